@@ -1,0 +1,44 @@
+"""prunelab's command line. See `python main.py --help`."""
+
+import importlib
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from runners.commands import COMMANDS, DEFAULT_COMMAND
+from utilities import signals
+from utilities.errors import InputError, RunError, Stopped
+from utilities.names import canonical
+from utilities.terminal.output import show_notices
+
+logger = logging.getLogger("prunelab")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    show_notices()
+    try:
+        with signals.handled():
+            is_named = bool(arguments) and not arguments[0].startswith("-")
+            command = (
+                canonical(arguments.pop(0), COMMANDS, "command") if is_named else DEFAULT_COMMAND
+            )
+            importlib.import_module(f"runners.commands.{command}").main(arguments)
+    except InputError as error:
+        logger.error("%s", error)
+        return 2
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (RunError, OSError) as error:
+        logger.error("%s", error)
+        return 1
+    except Stopped as stop:
+        name = signal.Signals(stop.signal_number).name
+        logger.info("Stopped by %s. The same command goes on from the last checkpoint.", name)
+        return 128 + stop.signal_number
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

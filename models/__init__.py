@@ -1,0 +1,1 @@
+"""Architectures, and the code that describes and rebuilds them."""

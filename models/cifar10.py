@@ -1,0 +1,10 @@
+"""The architectures for CIFAR-10."""
+
+from functools import partial
+
+from models.resnet import ResNet, projection_shortcut
+
+ARCHITECTURES = {
+    **{f"ResNet{6 * depth + 2}": partial(ResNet, depth=depth) for depth in (3, 5, 7, 9, 18)},
+    "ResNet18": partial(ResNet, depth=2, widths=(64, 128, 256, 512), shortcut=projection_shortcut),
+}

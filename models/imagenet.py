@@ -1,0 +1,16 @@
+"""The architectures for ImageNet."""
+
+from torch import nn
+
+
+def resnet50(input_shape: tuple[int, int, int], n_classes: int) -> nn.Module:
+    from torchvision import models
+
+    model = models.resnet50(num_classes=n_classes)
+    if input_shape[0] != 3:
+        model.conv1 = nn.Conv2d(input_shape[0], 64, 7, stride=2, padding=3, bias=False)
+        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+ARCHITECTURES = {"ResNet50": resnet50}

@@ -1,0 +1,62 @@
+"""Putting weights into a model, and saying what does not fit."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from models.description import ModelDescription, build_model
+from models.registry import ARCHITECTURES
+from utilities.errors import InputError
+from utilities.names import listing
+
+
+def load_model(
+    description: ModelDescription, weights: Mapping[str, Tensor], origin: str, device: torch.device
+) -> nn.Module:
+    model = build_model(description, device=device)
+    if problems := _misfits(model, weights):
+        raise InputError(
+            f"The weights in {origin} do not fit {description.arch} with "
+            f"{len(description.class_names)} classes. {' '.join(problems)} "
+            f"{_remedy(description, weights)}"
+        )
+    model.load_state_dict({**model.state_dict(), **_without_prefix(model, weights)})
+    return model
+
+
+def _without_prefix(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Drop what a wrapper, such as `model.` or `net.`, put before all the keys."""
+    expected = model.state_dict().keys()
+    while not expected & weights.keys():
+        prefixes = {key.partition(".")[0] for key in weights}
+        if len(prefixes) != 1 or not all("." in key for key in weights):
+            break
+        weights = {key.partition(".")[2]: tensor for key, tensor in weights.items()}
+    return weights
+
+
+def _misfits(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    expected, given = model.state_dict(), _without_prefix(model, weights)
+    findings = {
+        # Files from before PyTorch 0.4.1 have no batch counters, and nothing depends on them.
+        "Missing": [
+            k for k in expected if k not in given and not k.endswith("num_batches_tracked")
+        ],
+        "Unexpected": [key for key in given if key not in expected],
+        "Wrong shape": [
+            f"{key} is {list(given[key].shape)} instead of {list(tensor.shape)}"
+            for key, tensor in expected.items()
+            if key in given and given[key].shape != tensor.shape
+        ],
+    }
+    return [f"{kind}: {listing(keys)}." for kind, keys in findings.items() if keys]
+
+
+def _remedy(description: ModelDescription, weights: Mapping[str, Tensor]) -> str:
+    for name, factory in ARCHITECTURES.items():
+        with torch.device("meta"):
+            candidate = factory(description.input_shape, len(description.class_names))
+        if not _misfits(candidate, weights):
+            return f"They fit --arch {name}."
+    return "Check --arch and --dataset."

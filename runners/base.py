@@ -1,0 +1,155 @@
+"""What all runs share: the directory, the lock, reuse and resume, and the finished record."""
+
+import contextlib
+import copy
+import logging
+import uuid
+from typing import Any
+
+import torch
+from torch import nn
+
+from runners.jobs import Job
+from runners.journal import Journal
+from runners.plan import total_epochs
+from runners.setup import Setup
+from runners.trainer import Trainer
+from strategies.base import Context, Source
+from strategies.registry import STRATEGIES
+from strategies.settings import RunSettings
+from utilities.devices import DEFAULT_THREADS
+from utilities.errors import InputError
+from utilities.files import hash_value
+from utilities.metrics.snapshots import nested
+from utilities.seeding import seeded
+from utilities.store.identity import Identity
+from utilities.store.provenance import code_version, environment
+from utilities.store.run import Run
+from utilities.store.store import Store
+from utilities.terminal.progress import Progress
+from utilities.tracking import Tracker
+
+logger = logging.getLogger("prunelab")
+
+
+class Execution:
+    """A job with its data and starting model: everything that names the run is known."""
+
+    def __init__(
+        self,
+        job: Job,
+        setup: Setup,
+        model: nn.Module,
+        source: Source,
+        origin: dict[str, str] | None,
+    ) -> None:
+        self.job, self.setup, self.origin = job, setup, origin
+        self.settings = settings = job.settings
+        context = Context(model, setup.data, setup.evaluator(settings), source)
+        self.strategy = STRATEGIES[settings.strategy](settings, context)
+        history = source.history and vars(source.history)
+        source_fingerprint = origin and hash_value([origin["weights_sha256"], history])
+        self.identity = Identity.of(settings, setup.data.fingerprint, source_fingerprint or None)
+        self.store = Store(settings.out_dir)
+        self.run = self.store.run(self.identity.name)
+
+    def finished_equivalent(self) -> Run | None:
+        """A finished run with these weights, even if it measured other things on the way."""
+        if self.run.finished:
+            return self.run
+        for run in self.store.runs(self.identity.prefix):
+            with contextlib.suppress(InputError):  # another run's damage is not this one's problem
+                digest = run.provenance()["training_digest"]
+                if run.finished and digest == self.identity.training_digest:
+                    return run
+        return None
+
+    def complete(
+        self, progress: Progress, force: bool = False, wait: bool = False
+    ) -> dict[str, Any]:
+        """Return the run's result, after training what is missing."""
+        # A finished run needs no lock, so that a read-only store can serve it.
+        if force or not self.run.finished:
+            with self.store.locked(self.run, wait):
+                if force and self.run.path.exists():
+                    logger.info("The earlier run is kept in %s.", self.store.set_aside(self.run))
+                if not self.run.finished:
+                    self._train(progress)
+                    return self.run.result() | {"reused": False}
+        progress.done_steps += total_epochs(self.settings) * self.setup.steps_per_epoch
+        logger.info("%s has finished before; --force trains it anew.", self.run.name)
+        self._mention_other_code()
+        return self.run.result() | {"reused": True}
+
+    def _train(self, progress: Progress) -> None:
+        if self.run.started:
+            self._reopen()
+        else:
+            self._create()
+        tracker = Tracker(self.settings, self.run)
+        try:
+            journal = Journal(self.run, tracker)
+            Trainer(self.strategy, journal, progress, self.setup.device).train()
+            model = self.strategy.model
+            final = self.strategy.context.evaluator.snapshot(model, "val", "test")
+            journal.warn_of_empty_layers(final)
+            self.run.write_rates(journal.rates, self.strategy.history)
+            summary = {"final": nested(final), **self.strategy.summary}
+            self.run.finish(model.state_dict(), self.strategy.final_masks(), summary)
+            tracker.summarise(self.run.result())
+        finally:
+            tracker.close(succeeded=self.run.finished)
+
+    def _create(self) -> None:
+        logger.info("Starting %s", self.run.path)
+        threads = self.settings.threads or DEFAULT_THREADS
+        torch.set_num_threads(threads)
+        data = self.setup.data
+        provenance = {
+            **environment(self.setup.device),
+            "data": {
+                "fingerprint": data.fingerprint,
+                "directory": data.directory and str(data.directory.absolute()),
+            },
+            "source": self.origin,
+            "training_digest": self.identity.training_digest,
+            "tracking_id": f"{self.identity.digest}-{uuid.uuid4().hex[:8]}",
+            "resumes": [],
+        }
+        self.run.path.mkdir(parents=True, exist_ok=True)
+        if self.origin is None:
+            self.run.write_initial_weights(self.strategy.model.state_dict())
+        config = self.job.config() | {"threads": threads}
+        self.run.start(config, self.setup.description.model_dump(mode="json"), provenance)
+
+    def _reopen(self) -> None:
+        logger.info("Resuming %s", self.run.path)
+        provenance = self.run.provenance()
+        if provenance["threads"] != (self.settings.threads or DEFAULT_THREADS):
+            logger.info("It keeps its recorded thread count, %d.", provenance["threads"])
+        torch.set_num_threads(provenance["threads"])
+        self._mention_other_code()
+        provenance["resumes"].append(environment(self.setup.device))
+        self.run.write_provenance(provenance)
+
+    def _mention_other_code(self) -> None:
+        code = self.run.provenance()["code"]
+        if code["sha256"] != code_version()["sha256"]:
+            changed = ", with changes" if code["dirty"] else ""
+            commit = f" (commit {code['commit'][:10]}{changed})" if code["commit"] else ""
+            logger.warning("%s was made by other code%s.", self.run.name, commit)
+
+
+def check_last_batch(model: nn.Module, settings: RunSettings, setup: Setup) -> None:
+    """BatchNorm cannot train on one value per channel, which would show only at an epoch's end."""
+    if (len(setup.data.train) % settings.batch_size or settings.batch_size) != 1:
+        return
+    image = torch.zeros(1, *setup.description.input_shape, device=setup.device)
+    try:
+        with seeded(0, setup.device), torch.no_grad():
+            copy.deepcopy(model).train()(image)
+    except ValueError:
+        raise InputError(
+            f"--batch_size {settings.batch_size} leaves a batch of one image, on which "
+            f"{settings.arch}'s BatchNorm cannot train. Try {settings.batch_size + 1}."
+        ) from None

@@ -1,0 +1,17 @@
+"""One module per command of `main.py`, each with a `main(arguments)`."""
+
+import sys
+from pathlib import Path
+
+DEFAULT_COMMAND = "run"
+COMMANDS = {
+    "run": "train, prune and retrain (the default)",
+    "evaluate": "measure a run or a weights file",
+    "runs": "list the store",
+}
+
+
+def program(command: str = "") -> str:
+    """The command as this user would type it."""
+    name = "prunelab" if Path(sys.argv[0]).stem == "prunelab" else "python main.py"
+    return f"{name} {command}".strip()

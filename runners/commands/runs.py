@@ -1,0 +1,100 @@
+"""List the runs in a store."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from runners.commands import program
+from utilities.errors import InputError
+from utilities.files import to_json
+from utilities.names import counted
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.store.store import Store
+from utilities.terminal.output import percent, print_table
+
+logger = logging.getLogger("prunelab")
+
+HEADER = (
+    "Id",
+    "State",
+    "Strategy",
+    "Data",
+    "Arch",
+    "Settings",
+    "Source",
+    "Seed",
+    "Sparsity",
+    "Test",
+)
+
+
+def describe(store: Store, run: Run) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "id": _id(run.name),
+        "name": run.name,
+        "run_dir": str(run.path.absolute()),
+    }
+    try:
+        source = run.provenance()["source"]
+        entry["source"] = source and (source.get("run") or source["file"])
+        if not run.finished:
+            state = "running" if store.is_running(run) else "unfinished"
+            return entry | {"state": state, "config": run.config()}
+        result = run.result()
+        return entry | {
+            "state": "finished",
+            "config": result["config"],
+            "accuracy": result["final"]["test"]["accuracy"],
+            "sparsity": result["final"]["modular_sparsity"],
+        }
+    except (InputError, KeyError) as error:
+        logger.warning(
+            "%s", error if isinstance(error, InputError) else f"{run.path} lacks {error}."
+        )
+        return entry | {"state": "unreadable"}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("runs"), __doc__)
+    parser.add_argument("--out_dir", default="runs", help="The store. Default: runs.")
+    parser.add_switch("json", "Print one JSON object, with the list under `runs`.")
+    options, _ = parser.read(arguments)
+    store = Store(options.out_dir)
+    entries = [describe(store, run) for run in store.runs()]
+    if options.json:
+        print(to_json({"runs": entries}))
+    elif entries:
+        print_table(HEADER, map(_row, entries), stderr=False, n_text_columns=7)
+    else:
+        logger.info("There are no runs in %s. --out_dir names another store.", store.path)
+
+
+def _id(name: str) -> str:
+    return name.rpartition("-")[2]
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    config, source = entry.get("config", {}), entry.get("source") or ""
+    return [
+        entry["id"],
+        entry["state"],
+        *(config.get(key, "") for key in ("strategy", "dataset", "arch")),
+        _main_settings(config),
+        source.rpartition("/")[2] if "/" in source else _id(source),
+        str(config.get("seed", "")),
+        percent(entry.get("sparsity")),
+        percent(entry.get("accuracy")),
+    ]
+
+
+def _main_settings(config: dict[str, Any]) -> str:
+    parts = [counted(config["n_epochs"], "epoch")] if config.get("n_epochs") else []
+    if schedule := config.get("retrain_schedule"):
+        per_phase, n_phases = config.get("n_epochs_per_phase"), config["n_phases"]
+        total = config.get("n_epochs_to_split") if per_phase is None else per_phase * n_phases
+        parts.append(schedule if total is None else f"{schedule} for {total}")
+        parts += [counted(n_phases, "phase")] if n_phases > 1 else []
+    elif config.get("learning_rate"):
+        parts.append(config["learning_rate"])
+    return ", ".join(parts)

@@ -1,0 +1,202 @@
+"""From what the user gave to complete, validated settings. Nothing is trained or written here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic.fields import FieldInfo
+
+from runners.sources import StoredSource, locate_source
+from strategies.registry import STRATEGIES
+from strategies.settings import ModelSettings, PretrainedSettings, RunSettings, ScratchSettings
+from utilities.data.catalog import DATASETS
+from utilities.errors import InputError
+from utilities.names import canonical, suggestion
+from utilities.settings.fields import Role, traits
+from utilities.settings.flags import normalise
+from utilities.settings.groups import ScheduleSettings
+from utilities.settings.presets import PRESETS, preset_values
+from utilities.settings.yaml_file import read_yaml
+from utilities.store.run import Run
+
+S = TypeVar("S", bound=ModelSettings)
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: RunSettings
+    # A Job here is a source that is still to be found in the store, or trained.
+    source: "Job | StoredSource | None" = None
+
+    def config(self) -> dict[str, Any]:
+        """The settings as `--config` reads them back, with those that only the source has."""
+        own = self.settings.model_dump(mode="json")
+        source = self.source.config() if isinstance(self.source, Job) else {}
+        leading = {key: own[key] for key in ("strategy", "dataset", "arch", "seed")}
+        return leading | own | {key: value for key, value in source.items() if key not in own}
+
+
+def settings_by_group() -> dict[str, dict[str, FieldInfo]]:
+    """Every setting once, under a title that says which strategies take it."""
+    groups: dict[str, dict[str, FieldInfo]] = {}
+    for name, field in all_settings().items():
+        users = _users(name)
+        title = "every strategy" if len(users) == len(STRATEGIES) else ", ".join(users)
+        groups.setdefault(f"settings of {title}", {})[name] = field
+    return groups
+
+
+def all_settings() -> dict[str, FieldInfo]:
+    meaning = f"The method: {', '.join(STRATEGIES)}."
+    fields = {"strategy": FieldInfo(default="Dense", description=meaning)}
+    for strategy in STRATEGIES.values():
+        for name, field in strategy.settings_class.model_fields.items():
+            fields.setdefault(name, field)
+    return fields
+
+
+def read_config(path: str | None) -> dict[str, Any]:
+    if path is None or path == "None":
+        return {}
+    values = normalise(read_yaml(Path(path).expanduser()), path)
+    refuse_unknown(values, path)
+    return values
+
+
+def refuse_unknown(values: Mapping[str, Any], origin: str) -> None:
+    known = all_settings()
+    for key in values:
+        if key not in known:
+            raise InputError(f"Unknown setting {key!r} in {origin}.{suggestion(key, known)}")
+
+
+def resolve_job(given: Mapping[str, Any]) -> Job:
+    name = canonical(given.get("strategy") or "Dense", STRATEGIES, "strategy")
+    cls = STRATEGIES[name].settings_class
+    given = {**given, "strategy": name}
+    if not issubclass(cls, PretrainedSettings):
+        _refuse_unused(given, name)
+        return Job(resolve_settings(cls, given))
+
+    given = {k: v for k, v in given.items() if v is not None or k not in cls.inherited_if_none}
+    wanted = given.get("use_pretrained")
+    if source := locate_source(given):
+        _refuse_unused(given, name)
+        given |= {"checkpoint": _reference(source, given), "use_pretrained": None}
+        _refuse_other_origin(source, wanted)
+        return Job(resolve_settings(cls, given, source), source)
+
+    from_scratch = [
+        n for n, s in STRATEGIES.items() if issubclass(s.settings_class, ScratchSettings)
+    ]
+    source_name = canonical(wanted or "Dense", from_scratch, "--use_pretrained strategy")
+    _refuse_unused(given, name, source_name)
+    source_job = _source_job(source_name, given)
+    handed_on = source_job.settings.model_dump(
+        include={*cls.inherited, *ScheduleSettings.model_fields}
+    )
+    return Job(
+        resolve_settings(cls, given | handed_on | {"use_pretrained": source_name}), source_job
+    )
+
+
+def resolve_settings(
+    cls: type[S], given: Mapping[str, Any], source: StoredSource | None = None
+) -> S:
+    """Each layer overrides the one before: preset, strategy, source run, what was given."""
+    inherited = _inherited(cls, source) if isinstance(source, Run) else {}
+    stated = _merged(cls, inherited, given)
+    if "dataset" not in stated:
+        raise InputError(f"--dataset is required. Choose from: {', '.join(DATASETS)}.")
+    dataset = cls.typed(stated, "dataset", None)
+    preset = PRESETS[dataset][cls.typed(stated, "preset", "full")]
+    n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
+    # How an existing model was trained is a fact, for which a preset cannot stand in.
+    schedule = {} if source else preset.schedule(n_epochs)
+    defaults = cls.defaults(preset, n_epochs, stated)
+    if isinstance(source, Run):
+        _refuse_contradictions(cls, stated, source)
+    return cls.create(
+        _merged(cls, preset_values(dataset, preset), schedule, defaults, inherited, given)
+    )
+
+
+def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for layer in layers:
+        for key in layer.keys() & cls.model_fields.keys():
+            if layer[key] is not None:
+                values[key] = layer[key]
+            elif "if_none" in traits(cls.model_fields[key]):
+                values[key] = traits(cls.model_fields[key])["if_none"]
+    return values
+
+
+def _inherited(cls: type[ModelSettings], run: Run) -> dict[str, Any]:
+    config = run.config()
+    values = {k: config[k] for k in (*cls.inherited, *ScheduleSettings.model_fields) if k in config}
+    # A relative path means nothing from another directory, nor an absolute one on another machine.
+    places = (run.provenance()["data"]["directory"], config["data_dir"])
+    values["data_dir"] = next((place for place in places if place and Path(place).is_dir()), None)
+    return values
+
+
+def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run: Run) -> None:
+    config = run.config()
+    facts = ["arch", *(ScheduleSettings.model_fields if config["learning_rate"] else ())]
+    for key in (key for key in facts if key in cls.model_fields and key in config):
+        if (value := cls.typed(stated, key, config[key])) != config[key]:
+            raise InputError(
+                f"--{key} describes the source, and {run.name} has {config[key]}, not {value}. "
+                f"Leave --{key} out."
+            )
+    old, new = DATASETS[config["dataset"]], DATASETS[cls.typed(stated, "dataset", None)]
+    if (old.input_shape, old.n_classes) != (new.input_shape, new.n_classes):
+        raise InputError(
+            f"{run.name} was trained on {old.name}, whose images or classes differ from "
+            f"{new.name}'s. Leave --dataset out."
+        )
+
+
+def _source_job(name: str, given: Mapping[str, Any]) -> Job:
+    cls = STRATEGIES[name].settings_class
+    values = {**given, "strategy": name}
+    # A dense source serves every sparsity, so it is not told this run's.
+    if traits(cls.model_fields["goal_sparsity"])["role"] is not Role.WEIGHTS:
+        values.pop("goal_sparsity", None)
+    return Job(resolve_settings(cls, values))
+
+
+def _reference(source: StoredSource, given: Mapping[str, Any]) -> str:
+    """How `config.yaml` names the source: within a store by name, so that the store can move."""
+    if isinstance(source, Path):
+        return str(source.absolute())
+    store = Path(given.get("out_dir") or "runs").expanduser().resolve()
+    return source.name if source.path.resolve().parent == store else str(source.path.absolute())
+
+
+def _refuse_other_origin(source: StoredSource, wanted: object) -> None:
+    """`use_pretrained` only guides a search, so beside --checkpoint it may not claim otherwise."""
+    if wanted is None:
+        return
+    name = canonical(wanted, STRATEGIES, "--use_pretrained strategy")
+    if isinstance(source, Run) and name != source.config()["strategy"]:
+        raise InputError(
+            f"--use_pretrained {name} contradicts --checkpoint, a run of "
+            f"{source.config()['strategy']}. Give one of them."
+        )
+
+
+def _users(key: str) -> list[str]:
+    return [name for name, s in STRATEGIES.items() if key in s.settings_class.model_fields]
+
+
+def _refuse_unused(given: Mapping[str, Any], *strategies: str) -> None:
+    refuse_unknown(given, "the settings")
+    for key, value in given.items():
+        if value is not None and not set(strategies) & set(_users(key)):
+            raise InputError(
+                f"--strategy {strategies[0]} does not use --{key}; it belongs to "
+                f"{', '.join(_users(key))}. Leave it out, or pass None."
+            )

@@ -1,0 +1,50 @@
+"""The plan that is printed before a run starts."""
+
+import logging
+
+from runners.jobs import Job
+from runners.setup import Setup
+from runners.sources import StoredSource
+from strategies.settings import RunSettings
+from utilities.devices import device_name
+from utilities.names import counted
+from utilities.store.run import Run
+from utilities.terminal.progress import Progress
+
+logger = logging.getLogger("prunelab")
+
+MOST_STAGES_SHOWN = 6
+
+
+def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -> Progress:
+    """Print what will happen, and return the progress display for all of it."""
+    settings, data = job.settings, setup.data
+    sizes = (
+        f"{len(data.train):,} to train, {len(data.val):,} to validate, {len(data.test):,} to test"
+    )
+    lines = [
+        ("data", f"{sizes}; batches of {settings.batch_size}"),
+        ("device", f"{setup.device} ({device_name(setup.device)})"),
+    ]
+    n_epochs = total_epochs(settings)
+    if isinstance(source, Job):
+        n_epochs += total_epochs(source.settings)
+        lines.append(("source", f"a {source.settings.strategy} run, which is trained first"))
+        lines += _stage_lines(source.settings)
+    elif source is not None:
+        lines.append(("source", source.name if isinstance(source, Run) else str(source)))
+    lines += _stage_lines(settings)
+    title = f"{settings.strategy} of {settings.arch} on {settings.dataset}, seed {settings.seed}"
+    logger.info("Plan: %s%s", title, "".join(f"\n  {name:10}{text}" for name, text in lines))
+    return Progress(n_epochs * setup.steps_per_epoch, suggest_quick=settings.preset != "quick")
+
+
+def total_epochs(settings: RunSettings) -> int:
+    return sum(stage.n_epochs for stage in settings.plan())
+
+
+def _stage_lines(settings: RunSettings) -> list[tuple[str, str]]:
+    lines = [(name, f"{counted(n, 'epoch')} {note}") for name, n, note in settings.plan()]
+    if len(lines) > MOST_STAGES_SHOWN:
+        return [*lines[: MOST_STAGES_SHOWN - 2], ("...", ""), lines[-1]]
+    return lines

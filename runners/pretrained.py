@@ -1,0 +1,42 @@
+"""Runs that start from a trained model: one that was named, is found, or is trained first."""
+
+from typing import Any
+
+from runners import scratch
+from runners.base import Execution, check_last_batch
+from runners.jobs import Job
+from runners.plan import announce
+from runners.setup import Setup
+from runners.sources import StoredSource, describe_source, load_source_model
+from strategies.settings import PretrainedSettings
+from utilities.store.run import Run
+from utilities.store.weights import weights_sha256
+
+
+def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
+    assert isinstance(job.settings, PretrainedSettings) and job.source is not None
+    source = job.source
+    if isinstance(source, Job):
+        training = scratch.execution(source, setup)
+        found = training.finished_equivalent()
+        if found is None:
+            job.settings.check_history(training.strategy.history)
+            with announce(job, setup, source) as progress:
+                # Another process may be training this very source; then its work is used.
+                training.complete(progress, wait=True)
+                return execution(job, setup, training.run).complete(progress, force, wait)
+        source = found
+    planned = execution(job, setup, source)
+    with announce(job, setup, source) as progress:
+        return planned.complete(progress, force, wait)
+
+
+def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
+    assert isinstance(job.settings, PretrainedSettings)
+    model = load_source_model(stored, setup)
+    check_last_batch(model, job.settings, setup)
+    source = describe_source(stored, model, job.settings, setup)
+    job.settings.check_history(source.history)
+    origin = {"weights_sha256": weights_sha256(model.state_dict())}
+    origin |= {"run": stored.name} if isinstance(stored, Run) else {"file": str(stored.absolute())}
+    return Execution(job, setup, model, source, origin)

@@ -1,0 +1,1 @@
+"""The methods: their settings, state and maths."""

@@ -1,0 +1,136 @@
+"""What a strategy is: a sequence of stages, and a few hooks around each step."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from strategies.settings import RunSettings
+from utilities.data.loading import Data
+from utilities.data.splits import TrainingBatches
+from utilities.metrics.evaluation import Evaluator
+from utilities.metrics.snapshots import Snapshot
+from utilities.training.history import RateHistory
+from utilities.training.objectives import Objective, classification
+from utilities.training.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is known about the trained model that a strategy starts from."""
+
+    masks: dict[str, Tensor] = field(default_factory=dict)
+    history: RateHistory | None = None
+    summary: Snapshot | None = None  # None unless it was measured on this run's data
+
+
+@dataclass(frozen=True)
+class Context:
+    model: nn.Module  # initialised, or holding the source's weights
+    data: Data
+    evaluator: Evaluator
+    source: Source = Source()
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    module: nn.Module  # everything that trains: the model, with any gates or heads
+    batches: TrainingBatches
+    optimizer: Optimizer
+    schedule: Schedule
+    n_epochs: int
+    objective: Objective = classification
+    prefix: str = ""  # of the keys of its snapshots
+    ends_with_test: bool = True
+
+    @property
+    def n_steps(self) -> int:
+        return self.n_epochs * self.batches.steps_per_epoch
+
+
+S = TypeVar("S", bound=RunSettings)
+
+
+class Strategy(ABC, Generic[S]):
+    """The trainer calls, in this order:
+
+        for each stage:
+            begin_stage, stage
+            for each epoch:
+                for each step:
+                    before_step, (forward), penalty, (backward), after_backward,
+                    (update), after_step
+                after_epoch
+            end_stage
+        finish
+
+    A resumed run calls `load_state_dict` and `stage` in place of `begin_stage`. Steps and epochs
+    count within their stage.
+    """
+
+    settings_class: ClassVar[type[RunSettings]]
+    # The attributes that a checkpoint keeps, besides the stage's module and optimizer: plain
+    # values, tensors, or objects that have a `state_dict`.
+    saved: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, settings: S, context: Context) -> None:
+        self.settings = settings
+        self.context = context
+        self.model = context.model
+        self.history = context.source.history
+        self.summary: dict[str, Any] = {}  # goes into the result, beside `final`
+
+    def has_stage(self, index: int) -> bool:
+        return index < len(self.settings.plan())
+
+    def begin_stage(self, index: int) -> Snapshot:
+        """Prepare the model, for example by pruning it. What is returned is logged."""
+        return {}
+
+    @abstractmethod
+    def stage(self, index: int) -> Stage:
+        """Describe a stage from the saved state, changing nothing."""
+
+    def before_step(self, step: int) -> None:
+        """Runs before the forward pass."""
+
+    def penalty(self) -> Tensor | None:
+        """A term to add to the loss. The reported loss leaves it out."""
+        return None
+
+    def after_backward(self, step: int) -> None:
+        """Edit the gradients, which are unscaled."""
+
+    def after_step(self, step: int) -> None:
+        """Runs after the update."""
+
+    def after_epoch(self, n_done: int) -> None:
+        """Runs before the epoch's snapshot is taken."""
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        """`snapshot` is that of the stage's last epoch; empty if it had none."""
+
+    def finish(self) -> None:
+        """Leave the finished weights in `self.model`."""
+
+    def current_model(self) -> nn.Module:
+        """A plain model that holds the effective weights, for measuring."""
+        return self.model
+
+    def final_masks(self) -> dict[str, Tensor]:
+        """True where a weight is kept."""
+        return self.context.source.masks
+
+    def state_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in ("summary", *self.saved)}
+        return {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in values.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if hasattr(getattr(self, name), "load_state_dict"):
+                getattr(self, name).load_state_dict(value)
+            else:
+                setattr(self, name, value)

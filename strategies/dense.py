@@ -1,0 +1,41 @@
+"""Ordinary training from scratch, which the methods that sparsify during training build on."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from strategies.base import Context, Stage, Strategy
+from strategies.settings import ScratchSettings
+from utilities.data.splits import TrainingBatches
+from utilities.metrics.snapshots import Snapshot, nested
+from utilities.training.optimizers import build_optimizer
+
+S = TypeVar("S", bound=ScratchSettings)
+
+
+class Dense(Strategy[S]):
+    settings_class = ScratchSettings
+
+    def __init__(self, settings: S, context: Context) -> None:
+        super().__init__(settings, context)
+        self.n_epochs = settings.plan()[0].n_epochs
+        self.batches = TrainingBatches(context.data.train, settings.batch_size, settings.seed)
+        self.schedule = settings.schedule(self.batches.steps_per_epoch, self.n_epochs)
+        self.history = settings.history(self.batches.steps_per_epoch, self.n_epochs)
+        self.module = self.build_module()
+        self.optimizer = build_optimizer(self.module, settings)
+
+    def build_module(self) -> nn.Module:
+        return self.model
+
+    def begin_stage(self, index: int) -> Snapshot:
+        snapshot = self.context.evaluator.snapshot(self.current_model(), "val")
+        return {"epoch": 0, **snapshot, "learning_rate": self.schedule(0)}
+
+    def stage(self, index: int) -> Stage:
+        return Stage(
+            "training", self.module, self.batches, self.optimizer, self.schedule, self.n_epochs
+        )
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        self.summary["trained"] = nested(snapshot)

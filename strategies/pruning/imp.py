@@ -1,0 +1,95 @@
+"""Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from strategies.base import Context, Stage, Strategy
+from strategies.pruning.phases import Phases, PhaseSettings
+from strategies.settings import PlannedStage, PretrainedSettings
+from utilities.errors import InputError
+from utilities.metrics.snapshots import Snapshot, flattened, nested
+from utilities.settings.fields import setting
+from utilities.settings.presets import Preset
+from utilities.training.history import RateHistory
+from utilities.training.retraining import SCHEDULES_WITHOUT_HISTORY
+
+
+class IMPSettings(PhaseSettings, PretrainedSettings):
+    inherited: ClassVar[tuple[str, ...]] = (
+        *PretrainedSettings.inherited,
+        *("momentum", "weight_decay", "nesterov"),
+    )
+    inherited_if_none: ClassVar[tuple[str, ...]] = ("momentum", "n_epochs_warmup")
+
+    n_epochs_per_phase: int | None = setting("Retraining epochs in each phase.", None, ge=0)
+    n_epochs_to_split: int | None = setting(
+        "Retraining epochs in total; the last phase takes what does not divide. Without either "
+        "budget: a tenth of n_epochs, and at least one epoch a phase.",
+        None,
+        ge=0,
+    )
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, given: Mapping[str, Any]) -> dict[str, Any]:
+        if given.get("n_epochs_per_phase") is not None:
+            return {}
+        return {"n_epochs_to_split": max(cls.typed(given, "n_phases", 1), n_epochs // 10)}
+
+    @model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        if (self.n_epochs_per_phase is None) == (self.n_epochs_to_split is None):
+            raise ValueError(
+                "--n_epochs_per_phase and --n_epochs_to_split are two ways to give the retraining "
+                "budget. Give one, and leave the other out or pass None."
+            )
+        return self
+
+    def phase_epochs(self) -> list[int]:
+        if self.n_epochs_per_phase is not None:
+            return [self.n_epochs_per_phase] * self.n_phases
+        return self.split_epochs(self.n_epochs_to_split or 0)
+
+    def plan(self) -> list[PlannedStage]:
+        return self.phase_plan()
+
+    def check_history(self, history: RateHistory | None) -> None:
+        if history is not None:
+            self.check_rewinding(history.n_epochs)
+        elif self.retrain_schedule not in SCHEDULES_WITHOUT_HISTORY and any(self.phase_epochs()):
+            raise InputError(
+                f"--retrain_schedule {self.retrain_schedule} derives from the rates that the model "
+                f"was trained with, and {self.checkpoint} comes without them. Describe its "
+                'training, as in --n_epochs 200 --learning_rate "(MultiStepLR, 0.1, [100|150], '
+                f'0.1)", or choose from: {", ".join(SCHEDULES_WITHOUT_HISTORY)}.'
+            )
+
+
+class IMP(Strategy[IMPSettings]):
+    settings_class = IMPSettings
+    saved = ("phases",)
+
+    def __init__(self, settings: IMPSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.phases = Phases(settings, context, self.history)
+
+    def begin_stage(self, index: int) -> Snapshot:
+        if index == 0:
+            known, evaluator = self.context.source.summary, self.context.evaluator
+            trained = known or evaluator.snapshot(self.model, "train", "val", "test")
+            self.summary["trained"] = nested(trained)
+        return self.phases.prune(index, flattened(self.summary["trained"]))
+
+    def stage(self, index: int) -> Stage:
+        return self.phases.stage(index)
+
+    def after_backward(self, step: int) -> None:
+        self.phases.masks.zero_gradients()
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        self.summary |= self.phases.end(index, snapshot)
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return self.phases.masks.state_dict()

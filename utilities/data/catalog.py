@@ -1,0 +1,72 @@
+"""The facts about each data set."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    name: str
+    input_shape: tuple[int, int, int]  # channels, height, width
+    n_classes: int
+    sizes: tuple[int, int]  # of the official training and test sets
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    class_names: tuple[str, ...] = ()  # in label order; empty if the files say
+    folder_names: tuple[str, ...] = ()  # besides its own name
+    padding: int = 0  # of the random crop
+    flips: bool = False
+    rotation_degrees: float = 0.0
+    streamed: bool = False
+
+
+_DIGIT_NAMES = tuple("0123456789")
+_FASHION_NAMES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_CIFAR10_NAMES = (
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
+)
+
+DATASETS = {
+    info.name: info
+    for info in (
+        DatasetInfo("digits", (1, 8, 8), 10, (1_437, 360), class_names=_DIGIT_NAMES),
+        DatasetInfo("mnist", (1, 28, 28), 10, (60_000, 10_000), class_names=_DIGIT_NAMES),
+        DatasetInfo("fashion_mnist", (1, 28, 28), 10, (60_000, 10_000), class_names=_FASHION_NAMES),
+        DatasetInfo(
+            "cifar10",
+            (3, 32, 32),
+            10,
+            (50_000, 10_000),
+            mean=(0.4914, 0.4822, 0.4465),
+            std=(0.2023, 0.1994, 0.2010),
+            class_names=_CIFAR10_NAMES,
+            padding=4,
+            flips=True,
+        ),
+        DatasetInfo(
+            "cifar100",
+            (3, 32, 32),
+            100,
+            (50_000, 10_000),
+            mean=(0.5071, 0.4867, 0.4408),
+            std=(0.2675, 0.2565, 0.2761),
+            padding=4,
+            flips=True,
+            rotation_degrees=15.0,
+        ),
+        DatasetInfo(
+            "imagenet",
+            (3, 224, 224),
+            1000,
+            (1_281_167, 50_000),
+            mean=(0.485, 0.456, 0.406),
+            std=(0.229, 0.224, 0.225),
+            folder_names=("imagenet-1k", "ILSVRC2012"),
+            flips=True,
+            streamed=True,
+        ),
+    )
+}

@@ -1,0 +1,165 @@
+"""Finding a data set on disk, checking it, and fingerprinting its content."""
+
+import hashlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from utilities.data import cache
+from utilities.data.catalog import DatasetInfo
+from utilities.data.download import download
+from utilities.data.formats import cifar, folders, idx, imagenet_archives, parquet
+from utilities.data.formats.digits import read_digits
+from utilities.data.raw import (
+    EncodedImages,
+    Found,
+    RawData,
+    RawSplit,
+    hash_arrays,
+    open_image,
+    to_pixels,
+)
+from utilities.errors import InputError
+from utilities.files import hash_value
+
+logger = logging.getLogger("prunelab")
+
+READERS = (idx.find, cifar.find, parquet.find, folders.find, imagenet_archives.find)
+FILES_PER_TASK = 256
+
+
+@dataclass(frozen=True)
+class Content:
+    raw: RawData
+    fingerprint: str
+    directory: Path | None
+
+
+def read_dataset(info: DatasetInfo, data_dir: Path) -> Content:
+    if info.name == "digits":
+        raw = read_digits()
+        return Content(replace(raw, class_names=info.class_names), _fingerprint(raw), None)
+    try:
+        found = _find(info, data_dir)
+        if found is None:
+            download(info, data_dir)
+            return read_dataset(info, data_dir)
+        raw = found.read() if info.streamed else _decoded(found, info)
+        _check(raw, info, found.directory)
+        fingerprint = _streamed_fingerprint(raw, found) if info.streamed else _fingerprint(raw)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    numbers = tuple(map(str, range(info.n_classes)))
+    names = raw.class_names or info.class_names or numbers
+    return Content(replace(raw, class_names=names), fingerprint, found.directory)
+
+
+def _find(info: DatasetInfo, data_dir: Path) -> Found | None:
+    if data_dir.is_file():
+        raise InputError(f"--data_dir {data_dir} is a file. Pass its directory, {data_dir.parent}.")
+    names = [folders.plain_name(name) for name in (info.name, *info.folder_names)]
+    own = [path for path in folders.subfolders(data_dir) if folders.plain_name(path.name) in names]
+    for directory in (*own, data_dir):
+        for find in READERS:
+            if found := find(directory, info):
+                return found
+    return None
+
+
+def _splits(raw: RawData) -> dict[str, RawSplit]:
+    return {name: split for name, split in (("train", raw.train), ("test", raw.test)) if split}
+
+
+def _decoded(found: Found, info: DatasetInfo) -> RawData:
+    if not found.slow:
+        return found.read()
+    key = cache.key_for(info.name, found.files)
+    if entry := cache.load(key):
+        arrays, class_names = entry
+    else:
+        logger.info("Decoding %s from %s, once.", info.name, found.directory)
+        raw = found.read()
+        arrays, class_names = {}, raw.class_names
+        for name, split in _splits(raw).items():
+            images = split.images
+            if isinstance(images, EncodedImages):
+                shape, indices = info.input_shape, range(len(images))
+                images = np.stack(
+                    [to_pixels(images.read(i), images.name(i), shape) for i in indices]
+                )
+            arrays |= {name: images, f"{name}.labels": split.labels}
+        cache.store(key, arrays, class_names)
+    train = RawSplit(arrays["train"], arrays["train.labels"]) if "train" in arrays else None
+    return RawData(train, RawSplit(arrays["test"], arrays["test.labels"]), tuple(class_names))
+
+
+def _check(raw: RawData, info: DatasetInfo, directory: Path) -> None:
+    def wrong(finding: str) -> InputError:
+        return InputError(
+            f"{directory} does not hold {info.name}: {finding}. Check --dataset and --data_dir."
+        )
+
+    channels, height, width = info.input_shape
+    if raw.class_names and len(raw.class_names) != info.n_classes:
+        raise wrong(f"it names {len(raw.class_names)} classes, not {info.n_classes}")
+    for name, split in _splits(raw).items():
+        labels, official_size = split.labels, info.sizes[name == "test"]
+        if len(labels) < (2 if name == "train" else 1):
+            raise wrong(f"its {name} set has {len(labels)} images")
+        if labels.min() < 0 or labels.max() >= info.n_classes:
+            raise wrong(f"its {name} labels run from {labels.min()} to {labels.max()}")
+        if name == "train" and labels.max() < info.n_classes - 1:
+            raise wrong(f"it has {labels.max() + 1} classes, not {info.n_classes}")
+        shape = getattr(split.images, "shape", None)
+        if shape and shape[1:] != (height, width, channels):
+            raise wrong(f"its images have {shape[2]} x {shape[1]} pixels")
+        if len(labels) != official_size:
+            logger.warning(
+                "The %s set in %s has %s images; the official one has %s.",
+                *(name, directory, f"{len(labels):,}", f"{official_size:,}"),
+            )
+
+
+def _fingerprint(raw: RawData) -> str:
+    """A hash of the images and labels, whatever files they came in."""
+    return hash_value(
+        {
+            name: hash_arrays(_image_content(split), split.labels)
+            for name, split in _splits(raw).items()
+        }
+    )
+
+
+def _streamed_fingerprint(raw: RawData, found: Found) -> str:
+    key = cache.key_for("fingerprint", found.files)
+    if entry := cache.load(key):
+        return str(entry[1])
+    logger.info("Checking every image in %s, once.", found.directory)
+    fingerprint = _fingerprint(raw)
+    cache.store(key, {}, fingerprint)
+    return fingerprint
+
+
+def _image_content(split: RawSplit) -> np.ndarray:
+    """The pixels; or, for files, their hashes, after making sure that each can be decoded."""
+    images = split.images
+    if not isinstance(images, EncodedImages):
+        return images
+
+    def digests(start: int) -> bytes:
+        result = b""
+        for index in range(start, min(start + FILES_PER_TASK, len(images))):
+            content = images.read(index)
+            open_image(content, images.name(index), channels=3, draft=True)
+            result += hashlib.sha256(content).digest()
+        return result
+
+    pool = ThreadPoolExecutor()
+    try:
+        parts = pool.map(digests, range(0, len(images), FILES_PER_TASK))
+        return np.frombuffer(b"".join(parts), np.uint8)
+    finally:
+        pool.shutdown(cancel_futures=True)

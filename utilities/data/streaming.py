@@ -1,0 +1,84 @@
+"""A split too large for memory: worker processes decode and augment its images."""
+
+import os
+import signal
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from utilities.data.catalog import DatasetInfo
+from utilities.data.raw import EncodedImages, open_image
+from utilities.data.splits import Batch, Normaliser, Split
+from utilities.seeding import derive_seed, seeded
+
+CENTRE_CROP_SHARE = 224 / 256
+
+
+class StreamedSplit(Split):
+    def __init__(
+        self,
+        images: EncodedImages,
+        labels: Tensor,
+        info: DatasetInfo,
+        normalise: Normaliser,
+        num_workers: int,
+    ) -> None:
+        super().__init__(labels, info, normalise)
+        self.images = images
+        self.num_workers = min(num_workers, os.cpu_count() or 1)
+
+    def _batches(
+        self, indices: Tensor, batch_size: int, seed: int | None, start: int
+    ) -> Iterator[Batch]:
+        device = self.normalise.device
+        indices = indices[start * batch_size :]
+        if len(indices) == 0:
+            return
+        loader = DataLoader(
+            _Decoder(self.images, indices, self.info, seed),
+            batch_size,
+            num_workers=self.num_workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_interrupts_to_parent,
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        all_targets = self.labels[indices].to(device).split(batch_size)
+        for pixels, targets in zip(loader, all_targets, strict=True):
+            yield Batch(self.normalise(pixels), targets)
+
+
+class _Decoder(Dataset[Tensor]):
+    def __init__(
+        self, images: EncodedImages, indices: Tensor, info: DatasetInfo, seed: int | None
+    ) -> None:
+        from torchvision import transforms
+
+        self.images, self.indices, self.seed = images, indices, seed
+        self.channels, size, _ = info.input_shape
+        if seed is None:
+            steps = [
+                transforms.Resize(round(size / CENTRE_CROP_SHARE)),
+                transforms.CenterCrop(size),
+            ]
+        else:
+            steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+        self.transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Tensor:
+        index = int(self.indices[position])
+        image = open_image(self.images.read(index), self.images.name(index), self.channels)
+        # A seed for each image makes the batches independent of the number of workers.
+        with seeded(derive_seed(self.seed or 0, index)):
+            image = self.transform(image)
+        return torch.from_numpy(np.atleast_3d(np.array(image)))
+
+
+def _leave_interrupts_to_parent(_worker: int) -> None:
+    """Ctrl-C reaches every process of the terminal, and the parent wants to finish its step."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,42 @@
+"""Choosing and describing the hardware."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from utilities.errors import InputError
+
+# Read before any run changes it, so that one run's `--threads` does not leak into the next.
+DEFAULT_THREADS = torch.get_num_threads()
+
+
+def select_device(name: str) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if match is None:
+        raise InputError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    index, available = int(match[1] or 0), torch.cuda.device_count()
+    if index >= available:
+        raise InputError(
+            f"--device {name} is not there: PyTorch sees {available} CUDA devices. "
+            "Pass --device cpu, or check the driver and CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpu_info = Path("/proc/cpuinfo")
+    text = cpu_info.read_text() if cpu_info.exists() else ""
+    match = re.search(r"^model name\s*: (.+)$", text, re.MULTILINE)
+    return match[1] if match else platform.processor() or platform.machine()

@@ -1,0 +1,1 @@
+"""Measurements. None of them changes a model or a random stream."""

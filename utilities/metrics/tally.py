@@ -1,0 +1,95 @@
+"""Loss, accuracy and throughput over the batches of one pass.
+
+Adding a batch reads nothing back from the device, so a GPU never waits for it.
+"""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric
+from torchmetrics.functional.classification import multiclass_stat_scores
+
+from utilities.metrics.snapshots import Snapshot
+
+# A call of torchmetrics costs as much as a step of a small model, so batches are scored in groups.
+BATCHES_PER_GROUP = 32
+
+
+class Stopwatch:
+    """Times the work that is queued between its creation and `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._started = self._stopped = self._now()
+
+    def stop(self) -> None:
+        self._stopped = self._now()
+
+    def seconds(self) -> float:
+        if not self._on_gpu:
+            return float(self._stopped - self._started)
+        self._stopped.synchronize()
+        return float(self._started.elapsed_time(self._stopped) / 1000)
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.losses: list[float] = []  # of each batch
+        self.sizes: list[int] = []
+        self.seconds: list[float] = []
+        self.n_correct = 0
+        self.first_non_finite: int | None = None  # the number of a batch that has been scored
+        self._pending: list[tuple[Tensor, Tensor, Tensor, Stopwatch]] = []
+
+    def add(self, loss: Tensor, logits: Tensor, targets: Tensor, stopwatch: Stopwatch) -> None:
+        stopwatch.stop()
+        self._pending.append((loss.detach(), logits.detach(), targets, stopwatch))
+        if len(self._pending) == BATCHES_PER_GROUP:
+            self.score_pending()
+
+    def score_pending(self) -> None:
+        if not self._pending:
+            return
+        losses, logits, targets, stopwatches = zip(*self._pending, strict=True)
+        self._pending = []
+        for loss in torch.stack(losses).tolist():
+            if self.first_non_finite is None and not math.isfinite(loss):
+                self.first_non_finite = len(self.losses)
+            self.losses.append(loss)
+        self.sizes += map(len, targets)
+        self.seconds += [stopwatch.seconds() for stopwatch in stopwatches]
+        n_classes = logits[0].shape[1]
+        true_positives, *_ = multiclass_stat_scores(
+            torch.cat(logits), torch.cat(targets), n_classes, "micro", validate_args=False
+        )
+        self.n_correct += int(true_positives)
+
+    def result(self) -> Snapshot:
+        self.score_pending()
+        loss = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
+        loss.update(*(torch.tensor(v, dtype=torch.float64) for v in (self.losses, self.sizes)))
+        rates = [size / seconds for size, seconds in zip(self.sizes, self.seconds, strict=True)]
+        return {
+            "loss": float(loss.compute()),
+            "accuracy": self.n_correct / sum(self.sizes),
+            "n_correct": self.n_correct,
+            "n_samples": sum(self.sizes),
+            "ips_throughput": sum(rates) / len(rates),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        self.score_pending()
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

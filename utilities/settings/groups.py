@@ -1,0 +1,133 @@
+"""The groups of settings that several strategies and commands share."""
+
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from utilities.data.catalog import DATASETS
+from utilities.settings.fields import Numbers, Role, Settings, one_of, setting
+from utilities.training.schedules import canonical_schedule
+
+PRESET_NAMES = ("full", "quick")
+WANDB_MODES = ("disabled", "offline", "online")
+
+ScheduleText = Annotated[str, BeforeValidator(canonical_schedule)]
+
+
+class DataSettings(Settings):
+    dataset: Annotated[str, one_of(DATASETS, "data set")] = setting(
+        f"The data set: {', '.join(DATASETS)}."
+    )
+    preset: Annotated[str, one_of(PRESET_NAMES, "preset")] = setting(
+        "Where defaults come from: full, the usual recipe, or quick, a few minutes on a laptop.",
+        "full",
+        role=Role.OPERATION,
+    )
+    data_dir: str = setting(
+        "The data set's own directory, or its parent.", "data", role=Role.OPERATION
+    )
+    mean: Numbers = setting("Mean of each channel, subtracted from pixels in [0, 1].")
+    std: Numbers = setting("Standard deviation of each channel; pixels are divided by it.")
+    limit_train: int | None = setting(
+        "Train on a fixed, class-balanced subset of this many images.", None, if_none=None, ge=1
+    )
+    limit_test: int | None = setting(
+        "Test on a fixed, class-balanced subset of this many images, and validate on as many.",
+        None,
+        if_none=None,
+        ge=1,
+    )
+    batch_size: int = setting("Samples per update, and per evaluation batch.", ge=1)
+
+    @model_validator(mode="after")
+    def _check_normalisation(self) -> Self:
+        channels = DATASETS[self.dataset].input_shape[0]
+        for name in ("mean", "std"):
+            if len(getattr(self, name)) != channels:
+                raise ValueError(
+                    f"--{name} needs one value per channel, and {self.dataset} has {channels}."
+                )
+        if min(self.std) <= 0:
+            raise ValueError("--std must be above 0 in every channel.")
+        return self
+
+
+class MachineSettings(Settings):
+    out_dir: str = setting("The store: the directory that holds runs.", "runs", role=Role.OPERATION)
+    device: str = setting("auto, cpu, cuda or cuda:N.", "auto", role=Role.OPERATION)
+    threads: int | None = setting(
+        "CPU threads; PyTorch chooses if unset. A resumed run keeps its recorded count, because "
+        "the count changes rounding.",
+        None,
+        role=Role.OPERATION,
+        ge=1,
+        le=1024,
+    )
+    num_workers: int = setting(
+        "Processes that decode streamed images. The result does not depend on it.",
+        4,
+        role=Role.OPERATION,
+        ge=0,
+    )
+
+
+class TrackingSettings(Settings):
+    checkpoint_minutes: float = setting(
+        "Minutes between checkpoints within an epoch.", 3.0, role=Role.OPERATION, ge=0
+    )
+    wandb_mode: Annotated[str, one_of(WANDB_MODES, "mode")] = setting(
+        "Mirror the run to Weights & Biases: disabled, offline or online.",
+        "disabled",
+        role=Role.OPERATION,
+    )
+    wandb_project: str = setting("The W&B project.", "prunelab", role=Role.OPERATION)
+    wandb_entity: str | None = setting("The W&B team or user.", None, role=Role.OPERATION)
+    computer: str | None = setting(
+        "A name for this machine, recorded only; the host name if unset.", None, role=Role.OPERATION
+    )
+
+
+class OptimizerSettings(Settings):
+    momentum: float = setting("SGD's momentum.", if_none=0.0, ge=0, lt=1)
+    weight_decay: float = setting("L2 decay of all parameters.", if_none=0.0, ge=0)
+    nesterov: Annotated[str, one_of(("auto", "True", "False"), "value")] = setting(
+        "Nesterov momentum: True, False, or auto (on if there is weight decay).",
+        "auto",
+        neutral=True,
+    )
+    use_amp: bool = setting(
+        "Float16 autocast with loss scaling. It applies on CUDA only.", False, neutral=True
+    )
+
+    @model_validator(mode="after")
+    def _check_nesterov(self) -> Self:
+        if self.nesterov == "True" and self.momentum == 0:
+            raise ValueError("--nesterov True needs a --momentum above 0.")
+        return self
+
+
+class ScheduleSettings(Settings):
+    """The training from scratch: a strategy's own, or that of the model it starts from."""
+
+    n_epochs: int | None = setting("Epochs of training from scratch.", None, ge=1)
+    learning_rate: ScheduleText | None = setting(
+        "The schedule of that training: (Constant, RATE), (StepLR, RATE, EPOCHS, FACTOR), "
+        "(MultiStepLR, RATE, [EPOCH|EPOCH], FACTOR), (ExponentialLR, RATE, FACTOR), "
+        "(Linear, RATE[, END]) or (Cosine, RATE[, END]).",
+        None,
+    )
+    n_epochs_warmup: int = setting(
+        "Epochs of linear warm-up, counted inside n_epochs.", 0, if_none=0, ge=0
+    )
+    warmup_start: float = setting("The rate at which the warm-up starts.", 0.0, neutral=True, ge=0)
+
+    @model_validator(mode="after")
+    def _check_warmup(self) -> Self:
+        if self.n_epochs is not None and self.n_epochs_warmup >= self.n_epochs:
+            raise ValueError(
+                f"--n_epochs_warmup {self.n_epochs_warmup} leaves nothing of --n_epochs "
+                f"{self.n_epochs}. The longest warm-up is {self.n_epochs - 1}."
+            )
+        if self.warmup_start and not self.n_epochs_warmup:
+            raise ValueError("--warmup_start needs an --n_epochs_warmup above 0.")
+        return self

@@ -1,0 +1,69 @@
+"""What a data set trains with when nothing else is said. Presets never depend on the hardware."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from utilities.data.catalog import DATASETS
+from utilities.training.schedules import canonical_schedule
+
+
+@dataclass(frozen=True)
+class Preset:
+    arch: str
+    n_epochs: int
+    batch_size: int
+    rate: float
+    weight_decay: float
+    milestones: tuple[float, ...] = ()  # none: the rate falls linearly
+    decay_factor: float = 0.1
+    n_epochs_warmup: int = 0
+    limit_train: int | None = None
+    limit_test: int | None = None
+
+    def schedule(self, n_epochs: int) -> dict[str, Any]:
+        """The preset's schedule, stretched to `n_epochs`."""
+        epochs = "|".join(f"{m * n_epochs / self.n_epochs:.6f}" for m in self.milestones)
+        stepped = f"MultiStepLR, {self.rate}, [{epochs}], {self.decay_factor}"
+        return {
+            "n_epochs": n_epochs,
+            "learning_rate": canonical_schedule(stepped if epochs else f"Linear, {self.rate}"),
+            "n_epochs_warmup": self.n_epochs_warmup * n_epochs // self.n_epochs,
+        }
+
+
+_DIGITS = Preset("Simple", 20, 32, 0.1, 1e-4, milestones=(10, 15))
+_MNIST = Preset("Simple", 20, 128, 0.1, 1e-4, milestones=(10, 15))
+_MNIST_QUICK = replace(_MNIST, n_epochs=4, milestones=(2, 3))
+_CIFAR_QUICK = Preset("ResNet20", 5, 64, 0.1, 5e-4, limit_train=10_000, limit_test=2_000)
+
+PRESETS: dict[str, dict[str, Preset]] = {
+    "digits": {"full": _DIGITS, "quick": replace(_DIGITS, n_epochs=4, milestones=(2, 3))},
+    "mnist": {"full": _MNIST, "quick": _MNIST_QUICK},
+    "fashion_mnist": {"full": _MNIST, "quick": _MNIST_QUICK},
+    "cifar10": {
+        "full": Preset("ResNet56", 200, 128, 0.1, 5e-4, milestones=(90, 180)),
+        "quick": _CIFAR_QUICK,
+    },
+    "cifar100": {
+        "full": Preset("WideResNet", 200, 128, 0.1, 5e-4, (60, 120, 160), decay_factor=0.2),
+        "quick": _CIFAR_QUICK,
+    },
+    "imagenet": {
+        "full": Preset("ResNet50", 90, 256, 0.1, 1e-4, (30, 60, 80), n_epochs_warmup=5),
+        "quick": Preset("ResNet50", 2, 64, 0.025, 1e-4, limit_train=10_000, limit_test=2_000),
+    },
+}
+
+
+def preset_values(dataset: str, preset: Preset) -> dict[str, Any]:
+    """The preset as settings, apart from its schedule."""
+    return {
+        "arch": preset.arch,
+        "batch_size": preset.batch_size,
+        "momentum": 0.9,
+        "weight_decay": preset.weight_decay,
+        "limit_train": preset.limit_train,
+        "limit_test": preset.limit_test,
+        "mean": DATASETS[dataset].mean,
+        "std": DATASETS[dataset].std,
+    }

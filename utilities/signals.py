@@ -1,0 +1,56 @@
+"""Ctrl-C and SIGTERM: stop at once, or at a point where a checkpoint can be taken."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+from utilities.errors import Stopped
+
+
+@dataclass
+class _State:
+    postponing: bool = False
+    received: int | None = None
+
+
+_state = _State()
+
+
+def _on_signal(number: int, _frame: FrameType | None) -> None:
+    if not _state.postponing or _state.received is not None:
+        raise Stopped(number)
+    _state.received = number
+
+
+@contextmanager
+def handled() -> Iterator[None]:
+    """Turn SIGINT and SIGTERM into `Stopped`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {n: signal.signal(n, _on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Hold the first signal back until the block ends. A second one stops at once."""
+    _state.postponing = True
+    try:
+        yield
+    finally:
+        _state.postponing = False
+        received, _state.received = _state.received, None
+    if received is not None:
+        raise Stopped(received)
+
+
+def stop_requested() -> bool:
+    return _state.received is not None

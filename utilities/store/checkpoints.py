@@ -1,0 +1,54 @@
+"""The state that an unfinished run resumes from."""
+
+import io
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utilities.files import atomic_file
+
+logger = logging.getLogger("prunelab")
+
+
+class Checkpoints:
+    """The latest checkpoint, and the one before it in case that turns out damaged."""
+
+    def __init__(self, directory: Path) -> None:
+        self.latest = directory / "checkpoint.pt"
+        self.previous = directory / "checkpoint.previous.pt"
+
+    def save(self, state: dict[str, Any]) -> None:
+        # Through memory, since torch.save reports a full disk as an obscure RuntimeError.
+        content = io.BytesIO()
+        torch.save(state, content)
+        if self.latest.exists():
+            self.latest.replace(self.previous)
+        with atomic_file(self.latest) as file:
+            file.write(content.getbuffer())
+
+    def load(self) -> dict[str, Any] | None:
+        for path in (self.latest, self.previous):
+            if not path.exists():
+                continue
+            if _is_whole(path):
+                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+                return state
+            logger.warning("%s is damaged, so the run goes on from an earlier point.", path)
+            path.replace(path.with_suffix(".damaged"))
+        return None
+
+    def remove(self) -> None:
+        self.latest.unlink(missing_ok=True)
+        self.previous.unlink(missing_ok=True)
+
+
+def _is_whole(path: Path) -> bool:
+    """torch.load does not check the archive's checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False

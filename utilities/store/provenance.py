@@ -1,0 +1,74 @@
+"""The code, packages and hardware that a run was made with."""
+
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utilities.devices import device_name
+from utilities.files import hash_value, sha256
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCE_FOLDERS = ("runners", "strategies", "models", "utilities")
+PACKAGES = (
+    "torch",
+    "torchvision",
+    "torchmetrics",
+    "numpy",
+    "pillow",
+    "scikit-learn",
+    "safetensors",
+)
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(sys.argv),
+        "code": code_version(),
+        "packages": _package_versions(),
+        "hardware": {
+            "device": device.type,
+            "device_name": device_name(device),
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "cpu_count": os.cpu_count(),
+            "platform": platform.platform(),
+            "host": platform.node(),
+        },
+        "threads": torch.get_num_threads(),
+    }
+
+
+@functools.cache
+def code_version() -> dict[str, Any]:
+    """The commit where there is a clone, and a hash of the source that needs none."""
+    files = [ROOT / "main.py", *(p for f in SOURCE_FOLDERS for p in (ROOT / f).rglob("*.py"))]
+    hashes = {path.relative_to(ROOT).as_posix(): sha256(path.read_bytes()) for path in files}
+    commit = _git("rev-parse", "HEAD")
+    dirty = bool(_git("status", "--porcelain")) if commit else None
+    return {"commit": commit, "dirty": dirty, "sha256": hash_value(hashes)}
+
+
+@functools.cache
+def _package_versions() -> dict[str, str | None]:
+    versions = {name: metadata.version(name) for name in PACKAGES}
+    return {"python": platform.python_version(), **versions, "cuda": torch.version.cuda}
+
+
+def _git(*arguments: str) -> str | None:
+    # An installed copy may lie inside someone else's repository.
+    if not (ROOT / ".git").exists():
+        return None
+    try:
+        command = ["git", "--no-optional-locks", "-C", str(ROOT), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

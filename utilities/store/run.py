@@ -1,0 +1,171 @@
+"""One run's directory. This module alone knows its file names and formats."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+import yaml
+from safetensors import SafetensorError
+from torch import Tensor
+
+from utilities.errors import InputError
+from utilities.files import PARTIAL_SUFFIX, sha256, to_json, write_bytes, write_json, write_text
+from utilities.metrics.snapshots import Snapshot
+from utilities.settings.yaml_file import to_yaml
+from utilities.store.checkpoints import Checkpoints
+from utilities.store.weights import Weights, serialise
+from utilities.training.history import RateHistory
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.yaml"
+PROVENANCE = "provenance.json"
+METRICS = "metrics.jsonl"
+DESCRIPTION = "description.json"
+MODEL = "model.safetensors"
+INITIAL_MODEL = "initial.safetensors"
+MASKS = "masks.safetensors"
+RATES = "rates.safetensors"
+RESULT = "result.json"
+
+T = TypeVar("T")
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path)
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    @property
+    def started(self) -> bool:
+        return (self.path / PROVENANCE).is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / RESULT).is_file()
+
+    def provenance(self) -> dict[str, Any]:
+        provenance = self._read(PROVENANCE, _json_object)
+        if (version := provenance.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has run format {version}, and this prunelab reads format "
+                f"{FORMAT_VERSION}. Update prunelab."
+            )
+        return provenance
+
+    def config(self) -> dict[str, Any]:
+        return self._read(CONFIG, lambda content: dict(yaml.load(content, _YAML_LOADER)))
+
+    def description(self) -> dict[str, Any]:
+        return self._read(DESCRIPTION, _json_object)
+
+    def snapshots(self) -> list[Snapshot]:
+        if not (self.path / METRICS).exists():
+            return []
+        return self._read(METRICS, lambda content: list(map(_json_object, content.splitlines())))
+
+    def result(self) -> dict[str, Any]:
+        self.provenance()
+        # The store may have moved since the run finished.
+        return self._read(RESULT, _json_object) | {"run_dir": str(self.path.absolute())}
+
+    def weights(self) -> Weights:
+        recorded = self.result()["weights_sha256"]
+
+        def checked(content: bytes) -> Weights:
+            if sha256(content) != recorded:
+                raise ValueError(f"its hash is not the one in {RESULT}")
+            return safetensors.torch.load(content)
+
+        return self._read(MODEL, checked)
+
+    def masks(self) -> Weights:
+        """True where a weight is kept; empty for a model that was never pruned."""
+        return self._read(MASKS, safetensors.torch.load)
+
+    def stage_rates(self) -> dict[str, list[float]]:
+        """The rate of every step that this run took, by stage."""
+        tensors = self._read(RATES, safetensors.torch.load)
+        keys = sorted(key for key in tensors if key.startswith("stages/"))
+        return {key.split("/", 2)[2]: tensors[key].tolist() for key in keys}
+
+    def history(self) -> RateHistory | None:
+        """The training from scratch behind this model, in this run or in one before it."""
+        tensors = self._read(RATES, safetensors.torch.load)
+        if "training/rates" not in tensors:
+            return None
+        return RateHistory(
+            tuple(tensors["training/rates"].tolist()),
+            int(tensors["training/n_epochs"]),
+            int(tensors["training/n_epochs_warmup"]),
+        )
+
+    def start(
+        self, config: dict[str, Any], description: dict[str, Any], provenance: dict[str, Any]
+    ) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_text(self.path / CONFIG, to_yaml(config))
+        write_json(self.path / DESCRIPTION, description)
+        self.write_provenance(provenance)
+
+    def write_provenance(self, provenance: dict[str, Any]) -> None:
+        write_json(self.path / PROVENANCE, {"format_version": FORMAT_VERSION, **provenance})
+
+    def write_initial_weights(self, weights: Mapping[str, Tensor]) -> None:
+        write_bytes(self.path / INITIAL_MODEL, serialise(weights))
+
+    def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
+        write_text(self.path / METRICS, "".join(f"{to_json(s)}\n" for s in snapshots))
+
+    def write_rates(
+        self, stages: Mapping[str, Sequence[float]], history: RateHistory | None
+    ) -> None:
+        tensors = {
+            f"stages/{number:04}/{name}": torch.tensor(rates, dtype=torch.float64)
+            for number, (name, rates) in enumerate(stages.items())
+        }
+        if history is not None:
+            tensors["training/rates"] = torch.tensor(history.rates, dtype=torch.float64)
+            tensors["training/n_epochs"] = torch.tensor(history.n_epochs)
+            tensors["training/n_epochs_warmup"] = torch.tensor(history.n_epochs_warmup)
+        write_bytes(self.path / RATES, serialise(tensors))
+
+    def finish(
+        self, weights: Mapping[str, Tensor], masks: Mapping[str, Tensor], summary: dict[str, Any]
+    ) -> None:
+        content = serialise(weights)
+        write_bytes(self.path / MODEL, content)
+        write_bytes(self.path / MASKS, serialise(masks))
+        head = {"run_dir": str(self.path.absolute()), "config": self.config()}
+        # Last, since its presence marks the run as finished.
+        write_json(self.path / RESULT, head | {"weights_sha256": sha256(content)} | summary)
+        self.checkpoints.remove()
+        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+    def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        path = self.path / name
+        try:
+            return parse(path.read_bytes())
+        except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError, SafetensorError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise InputError(
+                f"Cannot read {path} ({reason}). Restore it, or train that run again with --force."
+            ) from None
+
+
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def _json_object(content: bytes) -> dict[str, Any]:
+    value = json.loads(content)
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value

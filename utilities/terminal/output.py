@@ -1,0 +1,58 @@
+"""Notices on standard error, and tables. Nothing that is printed is read as markup."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+# Wide enough that a pipe or a log file gets every table row on one line.
+UNBOUNDED_WIDTH = 1000
+
+
+def console(stderr: bool = True) -> Console:
+    result = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not result.is_terminal:
+        result.width = UNBOUNDED_WIDTH
+    return result
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        # Plain print: while a progress bar is up, rich redirects it above the bar.
+        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def show_notices() -> None:
+    logger = logging.getLogger("prunelab")
+    logger.handlers = [_Handler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], stderr: bool, n_text_columns: int = 1
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, title in enumerate(header):
+        justify: Literal["left", "right"] = "left" if number < n_text_columns else "right"
+        table.add_column(title, justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console(stderr).print(table)
+
+
+def percent(fraction: float | None) -> str:
+    return "" if fraction is None else f"{fraction:.2%}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"

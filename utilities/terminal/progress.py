@@ -1,0 +1,109 @@
+"""Progress and time left over a whole command, which may train a source and then a run."""
+
+import logging
+import time
+from types import TracebackType
+from typing import Self
+
+from rich import progress as bars
+
+from utilities.terminal.output import console, duration
+
+logger = logging.getLogger("prunelab")
+
+FIRST_LINE_SECONDS = 5.0
+LINE_INTERVAL_SECONDS = 30.0
+BAR_INTERVAL_SECONDS = 0.25
+LONG_RUN_SECONDS = 3600.0
+
+
+class Progress:
+    """Bars on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, total_steps: int, suggest_quick: bool = False) -> None:
+        self.total_steps = total_steps
+        self.done_steps = 0
+        self._suggest_quick = suggest_quick
+        self._label, self._batch, self._n_batches = "", 0, 0
+        self._started: float | None = None
+        self._timed_steps = 0
+        self._next_display = 0.0
+        self._bars: bars.Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if self._bars is not None:
+            self._bars.stop()
+
+    def begin_epoch(self, label: str, n_batches: int, first_batch: int) -> None:
+        self._label, self._batch, self._n_batches = label, first_batch, n_batches
+
+    def advance(self) -> None:
+        self.done_steps += 1
+        self._batch += 1
+        now = time.monotonic()
+        if self._started is None:  # the first step pays for warming up, so it is not timed
+            self._start(now)
+            return
+        self._timed_steps += 1
+        if now >= self._next_display:
+            self._display(now)
+
+    def end_epoch(self, summary: str) -> None:
+        left = f", ETA {duration(self._seconds_left())}" if self._timed_steps else ""
+        logger.info("%s: %s%s", self._label, summary, left)
+        if self._bars is None and self._timed_steps:
+            self._next_display = time.monotonic() + LINE_INTERVAL_SECONDS
+            self._point_to_quick()
+
+    def _seconds_left(self) -> float:
+        assert self._started is not None
+        pace = (time.monotonic() - self._started) / self._timed_steps
+        return pace * max(0, self.total_steps - self.done_steps)
+
+    def _start(self, now: float) -> None:
+        self._started = now
+        terminal = console()
+        self._next_display = now + (0 if terminal.is_interactive else FIRST_LINE_SECONDS)
+        if terminal.is_interactive:
+            self._bars = bars.Progress(
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(),
+                bars.MofNCompleteColumn(),
+                bars.TextColumn("{task.fields[note]}", markup=False),
+                console=terminal,
+                auto_refresh=False,
+                transient=True,
+            )
+            for title in (self._label, "Whole run"):
+                self._bars.add_task(title, note="")
+            self._bars.start()
+
+    def _display(self, now: float) -> None:
+        eta = f"ETA {duration(self._seconds_left())}"
+        if self._bars is None:
+            self._next_display = now + LINE_INTERVAL_SECONDS
+            logger.info("%s: batch %d/%d, %s", self._label, self._batch, self._n_batches, eta)
+        else:
+            self._next_display = now + BAR_INTERVAL_SECONDS
+            epoch, whole = self._bars.task_ids
+            self._bars.update(
+                epoch, description=self._label, completed=self._batch, total=self._n_batches
+            )
+            self._bars.update(whole, completed=self.done_steps, total=self.total_steps, note=eta)
+            self._bars.refresh()
+        self._point_to_quick()
+
+    def _point_to_quick(self) -> None:
+        assert self._started is not None
+        settled = time.monotonic() - self._started >= FIRST_LINE_SECONDS
+        if self._suggest_quick and settled and self._seconds_left() > LONG_RUN_SECONDS:
+            self._suggest_quick = False
+            logger.info(
+                "This will take over an hour. For a first look in minutes, add --preset quick. "
+                "Ctrl-C stops the run, and the same command resumes it."
+            )

@@ -1,0 +1,60 @@
+"""The closing table of a run or an evaluation."""
+
+from typing import Any
+
+from utilities.files import to_json
+from utilities.metrics.snapshots import Snapshot, flattened
+from utilities.terminal.output import percent, print_table
+
+HEADER = (
+    "Model",
+    "Val. accuracy",
+    "Test accuracy",
+    "Sparsity",
+    "Non-zero params",
+    "Speed-up (theory)",
+)
+
+
+def print_result(result: dict[str, Any], as_json: bool) -> None:
+    """With `as_json`, standard output carries the JSON object alone."""
+    rows = []
+    if "trained" in result:
+        rows.append(_row("trained", result["trained"]))
+    phases = result.get("phases", [])
+    for phase in phases:
+        label = f"phase {phase['phase']}, " if len(phases) > 1 else ""
+        rows.append(_row(f"{label}pruned", phase["pruned"]))
+        if "finetune" in phase and phase is not phases[-1]:
+            rows.append(_row(f"{label}retrained", phase["finetune"]))
+    rows.append(_row("final", result["final"]))
+    print_table(HEADER, rows, stderr=as_json)
+    if as_json:
+        print(to_json(result))
+    elif "run_dir" in result:
+        print(f"Saved in {result['run_dir']}")
+
+
+def epoch_summary(snapshot: Snapshot) -> str:
+    parts = [f"loss {snapshot['train.loss']:.4f}"]
+    parts += [
+        f"{split} {percent(snapshot[f'{split}.accuracy'])}"
+        for split in ("train", "val", "test")
+        if f"{split}.accuracy" in snapshot
+    ]
+    if snapshot["modular_sparsity"]:
+        parts.append(f"sparsity {percent(snapshot['modular_sparsity'])}")
+    return ", ".join(parts)
+
+
+def _row(label: str, summary: dict[str, Any]) -> list[str]:
+    snapshot = flattened(summary)
+    speedup = snapshot.get("theoretical_speedup")
+    return [
+        label,
+        percent(snapshot.get("val.accuracy")),
+        percent(snapshot.get("test.accuracy")),
+        percent(snapshot["modular_sparsity"]),
+        f"{snapshot['n_nonzero_params']:,}",
+        f"{speedup:.2f}x" if speedup else "",
+    ]

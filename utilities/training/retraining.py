@@ -1,0 +1,106 @@
+"""Schedules for retraining after pruning (Zimmer, Spiegel and Pokutta, ICLR 2023).
+
+FT is from Han et al. (2015), LRW from Renda et al. (2020), SLR and CLR from Le and Hua (2021).
+"""
+
+import math
+from dataclasses import dataclass
+
+from utilities.training.history import RateHistory
+from utilities.training.schedules import Schedule, half_cosine
+
+# These take their peak and warm-up from the history; the others from two settings.
+DERIVED_SCHEDULES = ("FT", "LRW", "SLR", "CLR", "LLR", "ALLR")
+TUNED_SCHEDULES = ("constant", "stepped", "cosine", "linear")
+SCHEDULES_WITHOUT_HISTORY = ("constant", "cosine", "linear")
+
+
+@dataclass(frozen=True)
+class Retraining:
+    """One phase of retraining."""
+
+    name: str
+    n_epochs: int
+    steps_per_epoch: int
+    history: RateHistory | None = None
+    init: float | None = None
+    warmup: float | None = None
+    relative_norm_drop: float = 0.0
+    pruned_fraction: float = 0.0  # of the weights that remained before this phase
+
+    @property
+    def n_steps(self) -> int:
+        return self.n_epochs * self.steps_per_epoch
+
+    @property
+    def peak(self) -> float:
+        if self.init is not None:
+            return self.init
+        history = self._known_history
+        match self.name:
+            case "FT":
+                return history.lowest
+            case "LRW":
+                return max(map(self._rewound, range(self.n_steps)))
+            case "ALLR":
+                # Pruning the smallest fraction p of the weights drops the norm by at most √p.
+                largest_drop = math.sqrt(self.pruned_fraction)
+                damage = self.relative_norm_drop / largest_drop if largest_drop else 0.0
+                return history.highest * min(1.0, max(damage, self.n_epochs / history.n_epochs))
+        return history.highest
+
+    def schedule(self) -> Schedule:
+        if self.n_steps == 0:  # a phase that only prunes needs no history
+            return lambda step: 0.0
+        if self.name == "LRW":
+            return self._rewound
+        peak, n_warmup = self.peak, self._n_warmup_steps
+        decay = self._decay(peak, max(1, self.n_steps - n_warmup))
+
+        def rate(step: int) -> float:
+            if step < n_warmup:
+                return peak * (1 - half_cosine(step / n_warmup))
+            return decay(step - n_warmup)
+
+        return rate
+
+    @property
+    def _known_history(self) -> RateHistory:
+        if self.history is None:
+            raise ValueError(f"{self.name} needs the rate history of the training.")
+        return self.history
+
+    @property
+    def _n_warmup_steps(self) -> int:
+        if self.warmup is not None:
+            # Rounded first, since 0.29 * 100 is just under 29.
+            return math.floor(round(self.warmup * self.n_steps, 9))
+        return 0 if self.name == "FT" else self.n_steps // 10
+
+    def _decay(self, peak: float, length: int) -> Schedule:
+        match self.name:
+            case "FT" | "constant":
+                return lambda step: peak
+            case "SLR" | "stepped":
+                return self._compressed_history(peak, length)
+            case "CLR" | "cosine":
+                low = self._known_history.lowest if self.name == "CLR" else 0.0
+                return lambda step: low + (peak - low) * half_cosine(step / length)
+        return lambda step: peak * (1 - step / length)
+
+    def _compressed_history(self, peak: float, length: int) -> Schedule:
+        history = self._known_history
+        rates, highest, n_warmup = history.rates, history.highest, history.n_warmup_steps
+
+        def rate(step: int) -> float:
+            index = min(step * len(rates) // length, len(rates) - 1)
+            return peak if index < n_warmup else peak * rates[index] / highest
+
+        return rate
+
+    def _rewound(self, step: int) -> float:
+        """The rates of the last `n_epochs` of training, also if an epoch had more steps then."""
+        history = self._known_history
+        n_steps_then = history.n_epochs * self.steps_per_epoch
+        index = (n_steps_then - self.n_steps + step) * len(history.rates) // n_steps_then
+        return history.rates[min(index, len(history.rates) - 1)]
