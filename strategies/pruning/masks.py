@@ -16,18 +16,25 @@ def all_but_smallest(scores: Tensor, count: int) -> Tensor:
     """False at exactly `count` smallest entries of a vector. Among ties, the earliest go first."""
     if count == 0:
         return torch.ones_like(scores, dtype=torch.bool)
-    if scores.device.type != "cpu":
-        threshold = scores.sort().values[count - 1]
-        tied = scores == threshold
-        n_tied_to_drop = count - (scores < threshold).sum()
-        return (scores > threshold) | (tied & (tied.cumsum(0) > n_tied_to_drop))
-    # NumPy's vectorised partition is several times faster than kthvalue.
+    return (by_partition if scores.device.type == "cpu" else by_sorting)(scores, count)
+
+
+def by_partition(scores: Tensor, count: int) -> Tensor:
+    """For a CPU, where NumPy's vectorised partition is several times faster than kthvalue."""
     values = scores.numpy()
-    cut = np.partition(values, count - 1)[count - 1]
-    keep = values > cut
+    threshold = np.partition(values, count - 1)[count - 1]
+    keep = values > threshold
     if n_spared := len(values) - count - np.count_nonzero(keep):
-        keep[np.flatnonzero(values == cut)[-n_spared:]] = True
+        keep[np.flatnonzero(values == threshold)[-n_spared:]] = True
     return torch.from_numpy(keep)
+
+
+def by_sorting(scores: Tensor, count: int) -> Tensor:
+    """For a GPU: nothing is read back, and no index of a tied value is relied on."""
+    threshold = scores.sort().values[count - 1]
+    tied = scores == threshold
+    n_tied_to_drop = count - (scores < threshold).sum()
+    return (scores > threshold) | (tied & (tied.cumsum(0) > n_tied_to_drop))
 
 
 class Masks:

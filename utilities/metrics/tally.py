@@ -76,16 +76,23 @@ class Tally:
 
     def result(self) -> Snapshot:
         self.score_pending()
-        loss = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
-        loss.update(*(torch.tensor(v, dtype=torch.float64) for v in (self.losses, self.sizes)))
         rates = [size / seconds for size, seconds in zip(self.sizes, self.seconds, strict=True)]
         return {
-            "loss": float(loss.compute()),
+            "loss": self._mean_loss(),
             "accuracy": self.n_correct / sum(self.sizes),
             "n_correct": self.n_correct,
             "n_samples": sum(self.sizes),
             "ips_throughput": sum(rates) / len(rates),
         }
+
+    def _mean_loss(self) -> float:
+        # Checked here, because each of MeanMetric's ways to pass over a NaN loses something:
+        # "ignore" drops the value, and "disable" drops all the weights.
+        if self.first_non_finite is not None:
+            return math.nan
+        mean = MeanMetric(sync_on_compute=False).set_dtype(torch.float64)
+        mean.update(*(torch.tensor(v, dtype=torch.float64) for v in (self.losses, self.sizes)))
+        return float(mean.compute())
 
     def state_dict(self) -> dict[str, Any]:
         self.score_pending()

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+# Before torch loads: one thread each suits parallel test workers and tiny models.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cli import Cli
+from utilities.data import download
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own directory and cache, and no address to download from."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(download, "remote_files", lambda dataset: [])
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    if not (directory := os.environ.get("PRUNELAB_TEST_DATA")):
+        pytest.skip("PRUNELAB_TEST_DATA is not set")
+    return Path(directory)

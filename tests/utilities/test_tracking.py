@@ -1,0 +1,66 @@
+"""Against the real client, offline."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.support.cli import snapshots
+
+BLOCK_BYTES, HEADER_BYTES = 32_768, 7
+
+
+@pytest.fixture(autouse=True)
+def _private_wandb(monkeypatch, tmp_path):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    yield
+    wandb.teardown()
+
+
+def records(run_dir):
+    """The client's log: LevelDB records, split over blocks."""
+    (path,) = Path(run_dir).glob("wandb/offline-run-*/*.wandb")
+    content, offset, pending = path.read_bytes(), HEADER_BYTES, b""
+    while offset + HEADER_BYTES <= len(content):
+        if (left := -offset % BLOCK_BYTES) < HEADER_BYTES:
+            offset += left
+        _, length, kind = struct.unpack_from("<IHB", content, offset)
+        offset += HEADER_BYTES + length
+        pending += content[offset - length : offset]
+        if kind in (1, 4):  # a whole record, or the last part of one
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_an_offline_run_mirrors_the_disk(cli):
+    result = cli.json(
+        "--dataset digits --n_epochs 2 --strategy IMP --n_phases 2 --wandb_mode offline"
+    )
+    logged = list(records(result["run_dir"]))
+    history = [values(r.history.item) for r in logged if r.HasField("history")]
+    for key in ("pruned.test.accuracy", "finetune.val.loss"):
+        assert [row.get(key) for row in history] == [row.get(key) for row in snapshots(result)]
+    summary = values(item for record in logged for item in record.summary.update)
+    assert summary["final.test.accuracy"] == result["final"]["test"]["accuracy"]
+    config = values(item for record in logged for item in record.run.config.update)
+    assert config["n_phases"] == 2
+
+
+def test_online_without_a_login_costs_a_warning_and_not_the_run(cli):
+    tracked = cli.json("--dataset digits --n_epochs 1 --wandb_mode online")
+    assert "Warning: Weights & Biases failed" in cli.last.err
+    plain = cli.json("--dataset digits --n_epochs 1 --out_dir other")
+    assert tracked["weights_sha256"] == plain["weights_sha256"]
+    assert not list(Path("other").rglob("wandb"))
