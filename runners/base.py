@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import uuid
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.metrics.snapshots import nested
 from utilities.seeding import seeded
+from utilities.settings.fields import Role
+from utilities.store.weights import weights_sha256
 from utilities.store.identity import Identity
 from utilities.store.provenance import code_version, environment
 from utilities.store.run import Run
@@ -30,6 +33,14 @@ from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker
 
 logger = logging.getLogger("prunelab")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's starting weights came from."""
+
+    record: dict[str, str]  # `weights_sha256`, and `run` or `file`
+    recipe: dict[str, Any]
 
 
 class Execution:
@@ -41,26 +52,25 @@ class Execution:
         setup: Setup,
         model: nn.Module,
         source: Source,
-        origin: dict[str, str] | None,
+        origin: Origin | None,
     ) -> None:
         self.job, self.setup, self.origin = job, setup, origin
         self.settings = settings = job.settings
         context = Context(model, setup.data, setup.evaluator(settings), source)
         self.strategy = STRATEGIES[settings.strategy](settings, context)
-        history = source.history and vars(source.history)
-        source_fingerprint = origin and hash_value([origin["weights_sha256"], history])
-        self.identity = Identity.of(settings, setup.data.fingerprint, source_fingerprint or None)
+        self.identity = Identity.of(settings, setup.data.fingerprint, _fingerprint(source, origin))
         self.store = Store(settings.out_dir)
         self.run = self.store.run(self.identity.name)
 
-    def finished_equivalent(self) -> Run | None:
+    def finished_equivalent(self, kept_epoch: int = 0) -> Run | None:
         """A finished run with these weights, even if it measured other things on the way."""
         if self.run.finished:
             return self.run
         for run in self.store.runs(self.identity.prefix):
             with contextlib.suppress(InputError):  # another run's damage is not this one's problem
                 digest = run.provenance()["training_digest"]
-                if run.finished and digest == self.identity.training_digest:
+                serves = run.finished and run.epoch_weights_path(kept_epoch).exists()
+                if serves and digest == self.identity.training_digest:
                     return run
         return None
 
@@ -94,7 +104,7 @@ class Execution:
             final = self.strategy.context.evaluator.snapshot(model, "val", "test")
             journal.warn_of_empty_layers(final)
             self.run.write_rates(journal.rates, self.strategy.history)
-            summary = {"final": nested(final), **self.strategy.summary}
+            summary = {"final": nested(final), "training": journal.cost, **self.strategy.summary}
             self.run.finish(model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise(self.run.result())
         finally:
@@ -111,16 +121,24 @@ class Execution:
                 "fingerprint": data.fingerprint,
                 "directory": data.directory and str(data.directory.absolute()),
             },
-            "source": self.origin,
+            "source": self.origin and self.origin.record,
+            "recipe": self._recipe(),
             "training_digest": self.identity.training_digest,
             "tracking_id": f"{self.identity.digest}-{uuid.uuid4().hex[:8]}",
             "resumes": [],
         }
         self.run.path.mkdir(parents=True, exist_ok=True)
         if self.origin is None:
-            self.run.write_initial_weights(self.strategy.model.state_dict())
+            self.run.write_epoch_weights(0, self.strategy.model.state_dict())
         config = self.job.config() | {"threads": threads}
         self.run.start(config, self.setup.description.model_dump(mode="json"), provenance)
+
+    def _recipe(self) -> dict[str, Any]:
+        """What determines the weights, apart from seeds. Reports average runs that share it."""
+        settings = self.settings.identifying(Role.WEIGHTS)
+        del settings["seed"]
+        recipe = {"settings": settings, "data": self.setup.data.fingerprint}
+        return recipe | ({"source": self.origin.recipe} if self.origin else {})
 
     def _reopen(self) -> None:
         logger.info("Resuming %s", self.run.path)
@@ -138,6 +156,15 @@ class Execution:
             changed = ", with changes" if code["dirty"] else ""
             commit = f" (commit {code['commit'][:10]}{changed})" if code["commit"] else ""
             logger.warning("%s was made by other code%s.", self.run.name, commit)
+
+
+def _fingerprint(source: Source, origin: Origin | None) -> str | None:
+    if origin is None:
+        return None
+    early = [weights_sha256(source.early_weights)] if source.early_weights else []
+    return hash_value(
+        [origin.record["weights_sha256"], source.history and vars(source.history), *early]
+    )
 
 
 def check_last_batch(model: nn.Module, settings: RunSettings, setup: Setup) -> None:

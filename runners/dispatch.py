@@ -1,7 +1,6 @@
 """Handing a job to the runner for its way of starting."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 from runners import pretrained, scratch
@@ -19,12 +18,7 @@ def run_job(job: Job, force: bool = False, wait: bool = False) -> dict[str, Any]
         raise InputError(f"{setup.data.directory} has no training set, only images to evaluate on.")
     if job.settings.use_amp and setup.device.type != "cuda":
         logger.info("--use_amp applies on CUDA only; this run uses float32 and is recorded so.")
-        job = _without_amp(job)
+        job = job.updated({"use_amp": False})
     runner = scratch if job.source is None else pretrained
     result: dict[str, Any] = runner.run(job, setup, force, wait)
     return result
-
-
-def _without_amp(job: Job) -> Job:
-    source = _without_amp(job.source) if isinstance(job.source, Job) else job.source
-    return replace(job, settings=job.settings.model_copy(update={"use_amp": False}), source=source)

@@ -29,6 +29,11 @@ class Job:
     # A Job here is a source that is still to be found in the store, or trained.
     source: "Job | StoredSource | None" = None
 
+    def updated(self, values: Mapping[str, Any]) -> "Job":
+        """The job with these values, which are not validated, for its source too."""
+        source = self.source.updated(values) if isinstance(self.source, Job) else self.source
+        return Job(self.settings.model_copy(update=values), source)
+
     def config(self) -> dict[str, Any]:
         """The settings as `--config` reads them back, with those that only the source has."""
         own = self.settings.model_dump(mode="json")
@@ -41,7 +46,7 @@ def settings_by_group() -> dict[str, dict[str, FieldInfo]]:
     """Every setting once, under a title that says which strategies take it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
     for name, field in all_settings().items():
-        users = _users(name)
+        users = strategies_using(name)
         title = "every strategy" if len(users) == len(STRATEGIES) else ", ".join(users)
         groups.setdefault(f"settings of {title}", {})[name] = field
     return groups
@@ -92,7 +97,7 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
     ]
     source_name = canonical(wanted or "Dense", from_scratch, "--use_pretrained strategy")
     _refuse_unused(given, name, source_name)
-    source_job = _source_job(source_name, given)
+    source_job = _source_job(source_name, cls.source_needs(given), given)
     handed_on = source_job.settings.model_dump(
         include={*cls.inherited, *ScheduleSettings.model_fields}
     )
@@ -114,12 +119,11 @@ def resolve_settings(
     n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
     # How an existing model was trained is a fact, for which a preset cannot stand in.
     schedule = {} if source else preset.schedule(n_epochs)
-    defaults = cls.defaults(preset, n_epochs, stated)
     if isinstance(source, Run):
         _refuse_contradictions(cls, stated, source)
-    return cls.create(
-        _merged(cls, preset_values(dataset, preset), schedule, defaults, inherited, given)
-    )
+    fallback = preset_values(dataset, preset) | schedule
+    defaults = cls.defaults(preset, n_epochs, _merged(cls, fallback, inherited, given))
+    return cls.create(_merged(cls, fallback, defaults, inherited, given))
 
 
 def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,10 +140,7 @@ def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, A
 def _inherited(cls: type[ModelSettings], run: Run) -> dict[str, Any]:
     config = run.config()
     values = {k: config[k] for k in (*cls.inherited, *ScheduleSettings.model_fields) if k in config}
-    # A relative path means nothing from another directory, nor an absolute one on another machine.
-    places = (run.provenance()["data"]["directory"], config["data_dir"])
-    values["data_dir"] = next((place for place in places if place and Path(place).is_dir()), None)
-    return values
+    return values | {"data_dir": run.data_dir()}
 
 
 def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run: Run) -> None:
@@ -159,9 +160,9 @@ def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run
         )
 
 
-def _source_job(name: str, given: Mapping[str, Any]) -> Job:
+def _source_job(name: str, needs: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
     cls = STRATEGIES[name].settings_class
-    values = {**given, "strategy": name}
+    values = {**given, **needs, "strategy": name}
     # A dense source serves every sparsity, so it is not told this run's.
     if traits(cls.model_fields["goal_sparsity"])["role"] is not Role.WEIGHTS:
         values.pop("goal_sparsity", None)
@@ -188,15 +189,15 @@ def _refuse_other_origin(source: StoredSource, wanted: object) -> None:
         )
 
 
-def _users(key: str) -> list[str]:
+def strategies_using(key: str) -> list[str]:
     return [name for name, s in STRATEGIES.items() if key in s.settings_class.model_fields]
 
 
 def _refuse_unused(given: Mapping[str, Any], *strategies: str) -> None:
     refuse_unknown(given, "the settings")
     for key, value in given.items():
-        if value is not None and not set(strategies) & set(_users(key)):
+        if value is not None and not set(strategies) & set(strategies_using(key)):
             raise InputError(
                 f"--strategy {strategies[0]} does not use --{key}; it belongs to "
-                f"{', '.join(_users(key))}. Leave it out, or pass None."
+                f"{', '.join(strategies_using(key))}. Leave it out, or pass None."
             )

@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from utilities.metrics.snapshots import Snapshot
+from strategies.base import Stage
+from utilities.metrics.snapshots import Snapshot, lookup
 from utilities.names import listing
 from utilities.store.run import Run
 from utilities.tracking import Tracker
@@ -22,6 +23,7 @@ class Journal:
         self.tracker = tracker
         self.snapshots: list[Snapshot] = []
         self.rates: dict[str, list[float]] = {}  # of each finished stage
+        self.cost = {"n_epochs": 0, "n_steps": 0, "baseline_flops": 0, "nonzero_flops": 0}
         self._n_published = 0
         self._empty_layers: set[str] = set()
 
@@ -29,9 +31,19 @@ class Journal:
         self.snapshots.append(snapshot)
         self.warn_of_empty_layers(snapshot)
 
+    def add_cost(self, n_samples: int, stage: Stage) -> None:
+        """Count an epoch at the sparsity that it began with, which the last snapshot has."""
+        dense = lookup(self.snapshots[-1], "baseline_inference_flops")
+        sparse = lookup(self.snapshots[-1], "nonzero_inference_flops")
+        per_sample = stage.n_dense_passes * dense + (3 - stage.n_dense_passes) * sparse
+        self.cost["n_epochs"] += 1
+        self.cost["n_steps"] += stage.batches.steps_per_epoch
+        self.cost["baseline_flops"] += n_samples * 3 * dense
+        self.cost["nonzero_flops"] += n_samples * per_sample
+
     def save(self, training_state: dict[str, Any]) -> None:
-        state = {"training": training_state, "snapshots": self.snapshots, "rates": self.rates}
-        self.run.checkpoints.save(state)
+        kept = {"snapshots": self.snapshots, "rates": self.rates, "cost": self.cost}
+        self.run.checkpoints.save({"training": training_state, **kept})
         if self._n_published < len(self.snapshots):
             self.run.write_snapshots(self.snapshots)
             for number in range(self._n_published, len(self.snapshots)):
@@ -43,16 +55,14 @@ class Journal:
         state = self.run.checkpoints.load()
         if state is None:
             return None
-        self.snapshots, self.rates = state["snapshots"], state["rates"]
+        self.snapshots, self.rates, self.cost = state["snapshots"], state["rates"], state["cost"]
         self._n_published = len(self.snapshots)
         self.run.write_snapshots(self.snapshots)
         training_state: dict[str, Any] = state["training"]
         return training_state
 
     def warn_of_empty_layers(self, snapshot: Snapshot) -> None:
-        layers: dict[str, float] = next(
-            (v for k, v in snapshot.items() if k.endswith("layer_sparsity")), {}
-        )
+        layers = lookup(snapshot, "layer_sparsity") or {}
         empty = [name for name, s in layers.items() if s == 1 and name not in self._empty_layers]
         if empty:
             self._empty_layers.update(empty)

@@ -3,12 +3,13 @@
 from typing import Any
 
 from runners import scratch
-from runners.base import Execution, check_last_batch
+from runners.base import Execution, Origin, check_last_batch
 from runners.jobs import Job
 from runners.plan import announce
 from runners.setup import Setup
 from runners.sources import StoredSource, describe_source, load_source_model
 from strategies.settings import PretrainedSettings
+from utilities.files import hash_value
 from utilities.store.run import Run
 from utilities.store.weights import weights_sha256
 
@@ -18,7 +19,7 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
     source = job.source
     if isinstance(source, Job):
         training = scratch.execution(source, setup)
-        found = training.finished_equivalent()
+        found = training.finished_equivalent(job.settings.source_epoch() or 0)
         if found is None:
             job.settings.check_history(training.strategy.history)
             with announce(job, setup, source) as progress:
@@ -37,6 +38,10 @@ def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
     check_last_batch(model, job.settings, setup)
     source = describe_source(stored, model, job.settings, setup)
     job.settings.check_history(source.history)
-    origin = {"weights_sha256": weights_sha256(model.state_dict())}
-    origin |= {"run": stored.name} if isinstance(stored, Run) else {"file": str(stored.absolute())}
+    record = {"weights_sha256": weights_sha256(model.state_dict())}
+    if isinstance(stored, Run):
+        origin = Origin(record | {"run": stored.name}, stored.provenance()["recipe"])
+    else:
+        history = source.history and hash_value(vars(source.history))
+        origin = Origin(record | {"file": str(stored.absolute())}, record | {"history": history})
     return Execution(job, setup, model, source, origin)

@@ -8,7 +8,7 @@ import torch
 from models.description import ModelDescription
 from strategies.settings import ModelSettings
 from utilities.data.loading import Data, load_data
-from utilities.devices import DEFAULT_THREADS, select_device
+from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
 from utilities.metrics.evaluation import Evaluator
 
 
@@ -25,6 +25,7 @@ class Setup:
 
 def prepare(settings: ModelSettings) -> Setup:
     device = select_device(settings.device)
+    set_determinism(settings.deterministic, device)
     torch.set_num_threads(settings.threads or DEFAULT_THREADS)
     data = load_data(settings, device, settings.num_workers)
     description = ModelDescription(

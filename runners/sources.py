@@ -19,7 +19,7 @@ from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.store.run import MODEL, Run
 from utilities.store.store import Store
-from utilities.store.weights import read_weights
+from utilities.store.weights import Weights, read_weights
 from utilities.training.history import RateHistory
 
 logger = logging.getLogger("prunelab")
@@ -28,6 +28,7 @@ StoredSource = Run | Path
 
 AUTHORS_HISTORY = "iteration-lr-dict.json"
 AUTHORS_MODEL = "trained_model.pt"
+AUTHORS_INITIAL_MODEL = "initial_model.pt"
 
 
 def locate_source(given: Mapping[str, Any]) -> StoredSource | None:
@@ -63,15 +64,31 @@ def describe_source(
     source: StoredSource, model: nn.Module, settings: PretrainedSettings, setup: Setup
 ) -> Source:
     steps_per_epoch = setup.steps_per_epoch
+    epoch = settings.source_epoch()
+    early = None if epoch is None else _early_weights(source, epoch, setup)
     if isinstance(source, Run):
         history = source.history() or _rebuilt_history(settings, steps_per_epoch)
-        return Source(source.masks(), history, _summary(source, settings, setup))
+        return Source(source.masks(), history, _summary(source, settings, setup), early)
     if (path := source.with_name(AUTHORS_HISTORY)).is_file():
         history = _read_history(path, settings, steps_per_epoch)
     else:
         history = _rebuilt_history(settings, steps_per_epoch)
     # A file has no masks, so its zeros stand for them.
-    return Source({key: weight != 0 for key, weight in prunable_weights(model).items()}, history)
+    masks = {key: weight != 0 for key, weight in prunable_weights(model).items()}
+    return Source(masks, history, early_weights=early)
+
+
+def _early_weights(source: StoredSource, epoch: int, setup: Setup) -> Weights:
+    if isinstance(source, Run):
+        path = source.epoch_weights_path(epoch)
+        remedy = "Start from a run that trained from scratch"
+        remedy += f" with --keep_epochs [{epoch}], or leave --checkpoint out." if epoch else "."
+    else:
+        path = source.with_name(AUTHORS_INITIAL_MODEL)
+        remedy = f"A weights file can only be rewound to epoch 0, with {path.name} beside it."
+    if not path.is_file() or (isinstance(source, Path) and epoch):
+        raise InputError(f"{source.name} comes without the weights of epoch {epoch}. {remedy}")
+    return load_source_model(path, setup).state_dict()
 
 
 def _summary(run: Run, settings: PretrainedSettings, setup: Setup) -> Snapshot | None:

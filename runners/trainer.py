@@ -11,7 +11,7 @@ from runners.journal import Journal
 from strategies.base import Stage, Strategy
 from utilities import signals
 from utilities.data.splits import Batch
-from utilities.errors import RunError
+from utilities.errors import Diverged
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.seeding import reseed
@@ -113,7 +113,11 @@ class Trainer:
         n_done = self.at.epoch + 1
         self.strategy.after_epoch(n_done)
         splits = ("val", "test") if stage.ends_with_test and n_done == stage.n_epochs else ("val",)
-        snapshot |= self.strategy.context.evaluator.snapshot(self.strategy.current_model(), *splits)
+        model = self.strategy.current_model()
+        snapshot |= self.strategy.context.evaluator.snapshot(model, *splits)
+        if n_done in stage.kept_epochs:
+            self.journal.run.write_epoch_weights(n_done, model.state_dict())
+        self.journal.add_cost(snapshot["train.n_samples"], stage)
         snapshot["learning_rate"] = stage.schedule(n_done * stage.batches.steps_per_epoch)
         snapshot["epoch_run_time"] = time.monotonic() - began
         self.journal.record(
@@ -130,7 +134,7 @@ class Trainer:
             )
 
     def _diverged(self, finding: str, stage: Stage) -> NoReturn:
-        raise RunError(
+        raise Diverged(
             f"{finding} ({stage.name}). The last good checkpoint stays in {self.journal.run.path}. "
             "A lower learning rate usually helps."
         )

@@ -24,6 +24,7 @@ class Source:
     masks: dict[str, Tensor] = field(default_factory=dict)
     history: RateHistory | None = None
     summary: Snapshot | None = None  # None unless it was measured on this run's data
+    early_weights: dict[str, Tensor] | None = None  # at the settings' `source_epoch`
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Stage:
     objective: Objective = classification
     prefix: str = ""  # of the keys of its snapshots
     ends_with_test: bool = True
+    # Of a step's three passes (forward, input gradient, weight gradient), how many need the zero
+    # weights too. It sets the theoretical training cost.
+    n_dense_passes: int = 0
+    kept_epochs: tuple[int, ...] = ()  # after which the weights are saved
 
     @property
     def n_steps(self) -> int:

@@ -1,6 +1,7 @@
 """Ordinary training from scratch, which the methods that sparsify during training build on."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import ClassVar, TypeVar
 
 from torch import nn
 
@@ -15,6 +16,7 @@ S = TypeVar("S", bound=ScratchSettings)
 
 class Dense(Strategy[S]):
     settings_class = ScratchSettings
+    n_dense_passes: ClassVar[int] = 3
 
     def __init__(self, settings: S, context: Context) -> None:
         super().__init__(settings, context)
@@ -23,18 +25,30 @@ class Dense(Strategy[S]):
         self.schedule = settings.schedule(self.batches.steps_per_epoch, self.n_epochs)
         self.history = settings.history(self.batches.steps_per_epoch, self.n_epochs)
         self.module = self.build_module()
-        self.optimizer = build_optimizer(self.module, settings)
+        self.optimizer = build_optimizer(self.module, settings, self.undecayed())
 
     def build_module(self) -> nn.Module:
+        """What trains: the model itself, or a module around it."""
         return self.model
+
+    def undecayed(self) -> Iterable[nn.Parameter]:
+        """The parameters that the optimizer's weight decay leaves alone."""
+        return ()
 
     def begin_stage(self, index: int) -> Snapshot:
         snapshot = self.context.evaluator.snapshot(self.current_model(), "val")
-        return {"epoch": 0, **snapshot, "learning_rate": self.schedule(0)}
+        return {**snapshot, "learning_rate": self.schedule(0)}
 
     def stage(self, index: int) -> Stage:
         return Stage(
-            "training", self.module, self.batches, self.optimizer, self.schedule, self.n_epochs
+            "training",
+            self.module,
+            self.batches,
+            self.optimizer,
+            self.schedule,
+            self.n_epochs,
+            n_dense_passes=self.n_dense_passes,
+            kept_epochs=self.settings.keep_epochs or (),
         )
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:

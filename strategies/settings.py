@@ -1,12 +1,14 @@
 """The settings that every strategy has, and those of the two ways to start."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from models.registry import ARCHITECTURES, canonical_arch
-from utilities.settings.fields import Role, Settings, setting
+from utilities.data.catalog import DATASETS
+from utilities.settings.fields import Epochs, Role, Settings, setting
 from utilities.settings.groups import (
     DataSettings,
     MachineSettings,
@@ -49,8 +51,8 @@ class ModelSettings(DataSettings, MachineSettings):
     )
 
     @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that depend on the preset or on other settings."""
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on the preset or on the other settings, still unvalidated."""
         return {}
 
 
@@ -90,6 +92,40 @@ class RunSettings(TrackingSettings, OptimizerSettings, ScheduleSettings, ModelSe
 class ScratchSettings(RunSettings):
     """For a strategy that starts from an initialisation."""
 
+    # Where a strategy cannot aim at a sparsity: the setting that raises it. `aim` searches it.
+    knob: ClassVar[str | None] = None
+
+    keep_epochs: Epochs | None = setting(
+        "Also save the weights after these epochs, as in [2, 5], for rewinding to them.",
+        None,
+        role=Role.METRICS,
+    )
+
+    @classmethod
+    def rate_mass(cls, values: Mapping[str, Any]) -> float:
+        """How far a constant gradient of 1 would move a parameter over the whole training.
+
+        A decay or penalty acts in proportion to this, so its default is stated as a multiple of
+        the inverse, which carries over between data sets and budgets.
+        """
+        n_official = DATASETS[cls.typed(values, "dataset", None)].sizes[0]
+        n_images = min(n_official * 9 // 10, cls.typed(values, "limit_train", n_official))
+        steps_per_epoch = math.ceil(n_images / cls.typed(values, "batch_size", None))
+        n_epochs, text = (cls.typed(values, key, None) for key in ("n_epochs", "learning_rate"))
+        schedule = training_schedule(text, n_epochs, steps_per_epoch)
+        total = math.fsum(map(schedule, range(n_epochs * steps_per_epoch)))
+        return total / (1 - cls.typed(values, "momentum", None))
+
+    @model_validator(mode="after")
+    def _check_kept_epochs(self) -> Self:
+        n_epochs = self.n_epochs or 0
+        if not all(0 < epoch <= n_epochs for epoch in self.keep_epochs or ()):
+            raise ValueError(
+                f"The training has {n_epochs} epochs, so --keep_epochs and --rewind_epoch cannot "
+                "name a later one; epoch 0 is always kept."
+            )
+        return self
+
     def plan(self) -> list[PlannedStage]:
         assert self.n_epochs is not None
         return [PlannedStage("training", self.n_epochs, f"at {self.learning_rate}")]
@@ -105,6 +141,15 @@ class PretrainedSettings(CheckpointSettings, RunSettings):
         role=Role.OPERATION,
     )
 
+    @classmethod
+    def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that a source must have, if it is still to be found or trained."""
+        return {}
+
+    def source_epoch(self) -> int | None:
+        """An epoch of the source's training whose weights the strategy needs."""
+        return None
+
     def check_history(self, history: RateHistory | None) -> None:
         """Raise InputError if the strategy cannot work with the source's rate history."""
 
@@ -113,3 +158,8 @@ def goal_sparsity_setting() -> Any:
     """`goal_sparsity` for a strategy that aims at it."""
     meaning = ModelSettings.model_fields["goal_sparsity"].description
     return setting(str(meaning), 0.9, ge=0, lt=1)
+
+
+def two_digits(value: float) -> float:
+    """A computed default, short enough to type again."""
+    return float(f"{value:.1e}")

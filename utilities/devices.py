@@ -1,5 +1,6 @@
 """Choosing and describing the hardware."""
 
+import os
 import platform
 import re
 from pathlib import Path
@@ -27,10 +28,20 @@ def select_device(name: str) -> torch.device:
             f"--device {name} is not there: PyTorch sees {available} CUDA devices. "
             "Pass --device cpu, or check the driver and CUDA_VISIBLE_DEVICES."
         )
+    # cuBLAS reads this when it starts, which may be a run earlier than the one that needs it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.cuda.set_device(index)
     torch.cuda.init()
-    torch.backends.cudnn.benchmark = True
     return torch.device("cuda", index)
+
+
+def set_determinism(wanted: bool | None, device: torch.device) -> None:
+    enabled = device.type == "cpu" if wanted is None else wanted
+    torch.use_deterministic_algorithms(enabled)
+    # Nothing here reads uninitialised memory, and filling it would slow every allocation.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.deterministic = enabled
+    torch.backends.cudnn.benchmark = not enabled
 
 
 def device_name(device: torch.device) -> str:

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A failure while running (exit code 1)."""
 
 
+class Diverged(RunError):
+    """The loss or the weights are not finite any more."""
+
+
 class Stopped(BaseException):
     """A signal ended the run. Like KeyboardInterrupt, it passes through `except Exception`."""
 

@@ -32,11 +32,26 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
         ge=0,
     )
 
+    rewind_epoch: int | None = setting(
+        "As a control, reset the remaining weights after each pruning step to their values after "
+        "this epoch of the source's training; 0 is the initialisation.",
+        None,
+        ge=0,
+    )
+
     @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        if given.get("n_epochs_per_phase") is not None:
+    def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        epoch = cls.typed(values, "rewind_epoch", None)
+        return {"keep_epochs": [epoch]} if epoch else {}
+
+    def source_epoch(self) -> int | None:
+        return self.rewind_epoch
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        if values.get("n_epochs_per_phase") is not None:
             return {}
-        return {"n_epochs_to_split": max(cls.typed(given, "n_phases", 1), n_epochs // 10)}
+        return {"n_epochs_to_split": max(cls.typed(values, "n_phases", 1), n_epochs // 10)}
 
     @model_validator(mode="after")
     def _check_budget(self) -> Self:
@@ -45,6 +60,8 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
                 "--n_epochs_per_phase and --n_epochs_to_split are two ways to give the retraining "
                 "budget. Give one, and leave the other out or pass None."
             )
+        if self.n_epochs is not None:
+            self.check_rewinding(self.n_epochs)
         return self
 
     def phase_epochs(self) -> list[int]:
@@ -80,7 +97,10 @@ class IMP(Strategy[IMPSettings]):
             known, evaluator = self.context.source.summary, self.context.evaluator
             trained = known or evaluator.snapshot(self.model, "train", "val", "test")
             self.summary["trained"] = nested(trained)
-        return self.phases.prune(index, flattened(self.summary["trained"]))
+        snapshot = self.phases.prune(index, flattened(self.summary["trained"]))
+        if early_weights := self.context.source.early_weights:
+            self.phases.rewind(early_weights)
+        return snapshot
 
     def stage(self, index: int) -> Stage:
         return self.phases.stage(index)

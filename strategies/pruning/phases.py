@@ -3,7 +3,9 @@
 import logging
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import model_validator
+from torch import Tensor
 
 from strategies.base import Context, Stage
 from strategies.pruning.masks import Masks
@@ -12,6 +14,7 @@ from utilities.data.splits import TrainingBatches
 from utilities.errors import InputError
 from utilities.metrics.snapshots import Snapshot, nested, prefixed
 from utilities.metrics.weights import l2_norm, n_to_prune
+from utilities.seeding import generator_for
 from utilities.settings.fields import one_of, setting
 from utilities.training.history import RateHistory
 from utilities.training.optimizers import build_optimizer
@@ -20,11 +23,18 @@ from utilities.training.retraining import DERIVED_SCHEDULES, TUNED_SCHEDULES, Re
 logger = logging.getLogger("prunelab")
 
 SCHEDULES = DERIVED_SCHEDULES + TUNED_SCHEDULES
+CRITERIA = ("magnitude", "random", "shuffled")
 
 
 class PhaseSettings(RunSettings):
     goal_sparsity: float = goal_sparsity_setting()
     n_phases: int = setting("The number of prune-retrain cycles.", 1, ge=1, le=1000)
+    criterion: Annotated[str, one_of(CRITERIA, "criterion")] = setting(
+        "Which weights go: the smallest (magnitude), or as a control any (random), or any but as "
+        "many in each layer as magnitude would take (shuffled).",
+        "magnitude",
+        neutral=True,
+    )
     retrain_schedule: Annotated[str, one_of(SCHEDULES, "retraining schedule")] = setting(
         f"The rates of each retraining. {', '.join(DERIVED_SCHEDULES)} derive from the training's; "
         f"{', '.join(TUNED_SCHEDULES)} take a peak and a warm-up.",
@@ -123,7 +133,7 @@ class Phases:
                 100 * masks.n_masked / masks.n_weights,
             )
         norm = l2_norm(model.parameters())
-        masks.grow(self.sparsities[phase])
+        masks.grow(self.sparsities[phase], self._scores(phase))
         norm_drop = l2_norm(weight * (1 - mask) for weight, mask in masks.pairs())
         masks.zero_weights()
         masks.zero_momentum(self.optimizer)
@@ -143,6 +153,12 @@ class Phases:
         if self.epochs[phase]:
             self.records[phase]["peak_learning_rate"] = self._retraining(phase).peak
         return prefixed("pruned", snapshot)
+
+    def rewind(self, weights: dict[str, Tensor]) -> None:
+        """Set everything that is not pruned back to `weights`, and forget the momentum."""
+        self.context.model.load_state_dict(weights)
+        self.masks.zero_weights()
+        self.optimizer = build_optimizer(self.context.model, self.settings)
 
     def stage(self, phase: int) -> Stage:
         return Stage(
@@ -168,6 +184,17 @@ class Phases:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.masks.load_state_dict(state["masks"])
         self.records = state["records"]
+
+    def _scores(self, phase: int) -> list[Tensor]:
+        magnitudes = self.masks.magnitudes()
+        generator = generator_for(self.settings.seed, "mask", phase)
+        if self.settings.criterion == "random":
+            return [torch.rand(m.shape, generator=generator).to(m.device) for m in magnitudes]
+        if self.settings.criterion == "shuffled":
+            for scores, mask in zip(magnitudes, self.masks.tensors, strict=True):
+                remaining = scores[mask != 0]
+                scores[mask != 0] = remaining[torch.randperm(len(remaining), generator=generator)]
+        return magnitudes
 
     def _batches(self, phase: int) -> TrainingBatches:
         settings, done = self.settings, sum(self.epochs[:phase])

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from strategies.registry import STRATEGIES
 from tests.support import intended
 from tests.support.replay import TRACES, doubles, network, replay
 
 TOLERANCE = TRACES["abs_tolerance"]
-CASES = [case for case in TRACES["cases"] if case["config"]["strategy"] in STRATEGIES]
+CASES = TRACES["cases"]
 
 
 def assert_layers(model, name, expected):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import main
+from utilities.metrics.snapshots import is_timing
 
 
 @dataclass
@@ -53,8 +54,7 @@ def without_timings(value):
     if isinstance(value, list):
         return [without_timings(item) for item in value]
     if isinstance(value, dict):
-        timed = ("ips_throughput", "epoch_run_time")
-        return {k: without_timings(v) for k, v in value.items() if not k.endswith(timed)}
+        return {k: without_timings(v) for k, v in value.items() if not is_timing(k)}
     return value
 
 

@@ -38,6 +38,10 @@ class Content:
     directory: Path | None
 
 
+# The runs of a sweep share their data, so a process keeps what it read last.
+_last_read: dict[str, Content] = {}
+
+
 def read_dataset(info: DatasetInfo, data_dir: Path) -> Content:
     if info.name == "digits":
         raw = read_digits()
@@ -47,11 +51,19 @@ def read_dataset(info: DatasetInfo, data_dir: Path) -> Content:
         if found is None:
             download(info, data_dir)
             return read_dataset(info, data_dir)
-        raw = found.read() if info.streamed else _decoded(found, info)
-        _check(raw, info, found.directory)
-        fingerprint = _streamed_fingerprint(raw, found) if info.streamed else _fingerprint(raw)
+        key = cache.key_for(info.name, found.files)
+        if key not in _last_read:
+            _last_read.clear()
+            _last_read[key] = _read(found, info, key)
+        return _last_read[key]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _read(found: Found, info: DatasetInfo, key: str) -> Content:
+    raw = found.read() if info.streamed else _decoded(found, info, key)
+    _check(raw, info, found.directory)
+    fingerprint = _streamed_fingerprint(raw, found) if info.streamed else _fingerprint(raw)
     numbers = tuple(map(str, range(info.n_classes)))
     names = raw.class_names or info.class_names or numbers
     return Content(replace(raw, class_names=names), fingerprint, found.directory)
@@ -73,10 +85,9 @@ def _splits(raw: RawData) -> dict[str, RawSplit]:
     return {name: split for name, split in (("train", raw.train), ("test", raw.test)) if split}
 
 
-def _decoded(found: Found, info: DatasetInfo) -> RawData:
+def _decoded(found: Found, info: DatasetInfo, key: str) -> RawData:
     if not found.slow:
         return found.read()
-    key = cache.key_for(info.name, found.files)
     if entry := cache.load(key):
         arrays, class_names = entry
     else:

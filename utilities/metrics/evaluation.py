@@ -62,4 +62,4 @@ class Evaluator:
             stopwatch = Stopwatch(self.device)
             loss, logits = classification(model, batch)
             tally.add(loss, logits, batch.targets, stopwatch)
-        return tally.result()
+        return tally.result() | tally.class_accuracy()

@@ -29,3 +29,13 @@ def flattened(summary: Mapping[str, Any]) -> Snapshot:
         is_group = isinstance(value, dict) and not key.startswith("layer_")
         result |= prefixed(key, flattened(value)) if is_group else {key: value}
     return result
+
+
+def lookup(line: Mapping[str, Any], key: str) -> Any:
+    """A value of a line of `metrics.jsonl`, whatever prefix its stage gives the keys."""
+    return next((v for name, v in line.items() if name == key or name.endswith(f".{key}")), None)
+
+
+def is_timing(key: str) -> bool:
+    """Timings are the only measurements that do not repeat."""
+    return key.endswith(("ips_throughput", "epoch_run_time"))

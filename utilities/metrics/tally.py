@@ -48,6 +48,7 @@ class Tally:
         self.sizes: list[int] = []
         self.seconds: list[float] = []
         self.n_correct = 0
+        self.class_counts = torch.zeros(0)  # rows: correct, and all; a column for each class
         self.first_non_finite: int | None = None  # the number of a batch that has been scored
         self._pending: list[tuple[Tensor, Tensor, Tensor, Stopwatch]] = []
 
@@ -68,11 +69,22 @@ class Tally:
             self.losses.append(loss)
         self.sizes += map(len, targets)
         self.seconds += [stopwatch.seconds() for stopwatch in stopwatches]
-        n_classes = logits[0].shape[1]
-        true_positives, *_ = multiclass_stat_scores(
-            torch.cat(logits), torch.cat(targets), n_classes, "micro", validate_args=False
+        self._count(torch.cat(logits), torch.cat(targets))
+
+    def _count(self, logits: Tensor, targets: Tensor) -> None:
+        n_classes = logits.shape[1]
+        predictions, targets = logits.argmax(1).cpu(), targets.cpu()
+        scores = multiclass_stat_scores(
+            predictions, targets, n_classes, "micro", validate_args=False
         )
-        self.n_correct += int(true_positives)
+        self.n_correct += int(scores[0])
+        # Not torchmetrics' own: in deterministic mode it allocates samples x classes².
+        by_class = [
+            t.bincount(minlength=n_classes) for t in (targets[predictions == targets], targets)
+        ]
+        self.class_counts = torch.stack(by_class) + (
+            self.class_counts if len(self.class_counts) else 0
+        )
 
     def result(self) -> Snapshot:
         self.score_pending()
@@ -84,6 +96,14 @@ class Tally:
             "n_samples": sum(self.sizes),
             "ips_throughput": sum(rates) / len(rates),
         }
+
+    def class_accuracy(self) -> Snapshot:
+        """In label order; None for a class without samples."""
+        self.score_pending()
+        pairs = self.class_counts.T.tolist()
+        accuracies = [n_correct / n if n else None for n_correct, n in pairs]
+        worst = min(accuracy for accuracy in accuracies if accuracy is not None)
+        return {"class_accuracy": accuracies, "worst_class_accuracy": worst}
 
     def _mean_loss(self) -> float:
         # Checked here, because each of MeanMetric's ways to pass over a NaN loses something:

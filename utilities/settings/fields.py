@@ -1,6 +1,7 @@
 """How a setting is declared: once, with its type, default, meaning and role."""
 
 import ast
+import functools
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any, Self, cast
@@ -56,11 +57,12 @@ def _as_list(value: object) -> object:
         try:
             value = ast.literal_eval(value.strip())
         except (ValueError, SyntaxError, TypeError):
-            raise ValueError("Write a list such as [0.5, 0.5, 0.5].") from None
+            raise ValueError("Write a list in brackets, such as [1, 2].") from None
     return value if isinstance(value, list | tuple) else [value]
 
 
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
+Epochs = Annotated[tuple[int, ...], BeforeValidator(_as_list)]
 
 
 class Settings(BaseModel):
@@ -79,10 +81,7 @@ class Settings(BaseModel):
         """One validated value, for a default that depends on it."""
         if values.get(name) is None:
             return fallback
-        field = cls.model_fields[name]
-        single: Any = {name: (field.annotation, field)}
-        model = create_model("Single", __base__=Settings, **single)
-        return getattr(model.create({name: values[name]}), name)
+        return getattr(_only(cls, name).create({name: values[name]}), name)
 
     def identifying(self, *roles: Role) -> dict[str, Any]:
         """The values that a hash over settings of these roles covers."""
@@ -94,6 +93,13 @@ class Settings(BaseModel):
             and values[name] is not None
             and not (traits(field)["neutral"] and getattr(self, name) == field.default)
         }
+
+
+@functools.cache
+def _only(cls: type[Settings], name: str) -> type[Settings]:
+    field = cls.model_fields[name]
+    fields: Any = {name: (field.annotation, field)}
+    return create_model("Only", __base__=Settings, **fields)
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -63,6 +63,12 @@ class MachineSettings(Settings):
         ge=1,
         le=1024,
     )
+    deterministic: bool | None = setting(
+        "Use only algorithms that repeat bit for bit. Unset: on for a CPU, off for CUDA, where it "
+        "costs speed.",
+        None,
+        role=Role.OPERATION,
+    )
     num_workers: int = setting(
         "Processes that decode streamed images. The result does not depend on it.",
         4,

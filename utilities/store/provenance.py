@@ -44,6 +44,7 @@ def environment(device: torch.device) -> dict[str, Any]:
             "host": platform.node(),
         },
         "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
 
 

@@ -26,7 +26,6 @@ PROVENANCE = "provenance.json"
 METRICS = "metrics.jsonl"
 DESCRIPTION = "description.json"
 MODEL = "model.safetensors"
-INITIAL_MODEL = "initial.safetensors"
 MASKS = "masks.safetensors"
 RATES = "rates.safetensors"
 RESULT = "result.json"
@@ -63,6 +62,12 @@ class Run:
     def config(self) -> dict[str, Any]:
         return self._read(CONFIG, lambda content: dict(yaml.load(content, _YAML_LOADER)))
 
+    def data_dir(self) -> str | None:
+        """Where the run's data is now, if it is still in a recorded place."""
+        # A relative path is lost in another directory, and an absolute one on another machine.
+        places = (self.provenance()["data"]["directory"], self.config()["data_dir"])
+        return next((place for place in places if place and Path(place).is_dir()), None)
+
     def description(self) -> dict[str, Any]:
         return self._read(DESCRIPTION, _json_object)
 
@@ -85,6 +90,9 @@ class Run:
             return safetensors.torch.load(content)
 
         return self._read(MODEL, checked)
+
+    def epoch_weights_path(self, epoch: int) -> Path:
+        return self.path / (f"epoch-{epoch}.safetensors" if epoch else "initial.safetensors")
 
     def masks(self) -> Weights:
         """True where a weight is kept; empty for a model that was never pruned."""
@@ -118,8 +126,8 @@ class Run:
     def write_provenance(self, provenance: dict[str, Any]) -> None:
         write_json(self.path / PROVENANCE, {"format_version": FORMAT_VERSION, **provenance})
 
-    def write_initial_weights(self, weights: Mapping[str, Tensor]) -> None:
-        write_bytes(self.path / INITIAL_MODEL, serialise(weights))
+    def write_epoch_weights(self, epoch: int, weights: Mapping[str, Tensor]) -> None:
+        write_bytes(self.epoch_weights_path(epoch), serialise(weights))
 
     def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
         write_text(self.path / METRICS, "".join(f"{to_json(s)}\n" for s in snapshots))

@@ -21,15 +21,19 @@ def console(stderr: bool = True) -> Console:
 
 
 class _Handler(logging.Handler):
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         # Plain print: while a progress bar is up, rich redirects it above the bar.
-        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)
+        print(f"{self.prefix}{label}{record.getMessage()}", file=sys.stderr, flush=True)
 
 
-def show_notices() -> None:
+def show_notices(prefix: str = "") -> None:
     logger = logging.getLogger("prunelab")
-    logger.handlers = [_Handler()]
+    logger.handlers = [_Handler(prefix)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 

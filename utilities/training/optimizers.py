@@ -1,6 +1,7 @@
 """Building the optimizer, and reaching into its state."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +10,18 @@ from torch.optim import Optimizer
 from utilities.settings.groups import OptimizerSettings
 
 
-def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> Optimizer:
+def build_optimizer(
+    module: nn.Module, settings: OptimizerSettings, undecayed: Iterable[nn.Parameter] = ()
+) -> Optimizer:
     """SGD over all parameters. The loop sets the rate before every step."""
+    exempt = set(undecayed)
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in module.parameters() if p not in exempt]},
+        {"params": [p for p in module.parameters() if p in exempt], "weight_decay": 0.0},
+    ]
     automatic = settings.nesterov == "auto" and settings.weight_decay > 0
     optimizer = torch.optim.SGD(
-        module.parameters(),
+        [group for group in groups if group["params"]],
         lr=0.0,
         momentum=settings.momentum,
         weight_decay=settings.weight_decay,
@@ -38,3 +46,10 @@ def mask_state(optimizer: Optimizer, masked: Iterable[tuple[nn.Parameter, Tensor
         for value in optimizer.state.get(parameter, {}).values():
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 value.mul_(mask)
+
+
+def gradient(parameter: nn.Parameter) -> Tensor:
+    """The gradient, to read or edit; zeros if the forward pass did not use the parameter."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad

@@ -11,7 +11,7 @@ from scipy.io import savemat
 from tests.support import datasets
 from tests.support.datasets import random_splits, tar, write_files
 from utilities.data.catalog import DATASETS
-from utilities.data.reading import read_dataset
+from utilities.data import reading
 from utilities.errors import InputError
 
 DATA = Path("data")
@@ -22,6 +22,12 @@ GREY, TEN, HUNDRED = (
 )
 SPLITS = {"mnist": GREY, "fashion_mnist": GREY, "cifar10": TEN, "cifar100": HUNDRED}
 FASHION_FOLDERS = [name.replace("/", "_") for name in DATASETS["fashion_mnist"].class_names]
+
+
+def read_dataset(info, directory):
+    """As a new process would."""
+    reading._last_read.clear()
+    return reading.read_dataset(info, directory)
 
 
 def cifar(n_classes, binary):

@@ -1,0 +1,68 @@
+"""Continuous sparsification (Savarese, Silva and Maire, NeurIPS 2020)."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from strategies.pruning.reweighted import Reweighted, ReweightedTraining
+from strategies.settings import ScratchSettings, two_digits
+from utilities.settings.fields import setting
+from utilities.settings.presets import Preset
+
+
+class CSSettings(ScratchSettings):
+    knob: ClassVar[str] = "penalty"
+
+    s_initial: float = setting("The start of CS's gate logits.", 0.0, ge=-20)
+    beta_final: float = setting("The gates' last inverse temperature.", 200.0, ge=1)
+    penalty: float | None = setting(
+        "The factor of the sparsity penalty. Unset: scaled to the length of the training.",
+        None,
+        ge=0,
+    )
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"penalty": two_digits(0.01 / cls.rate_mass(values))}
+
+
+class Gated(Reweighted):
+    beta: Tensor
+
+    def __init__(self, model: nn.Module, s_initial: float) -> None:
+        super().__init__(model)
+        self.logits = nn.ParameterList(torch.full_like(w, s_initial) for w in self.weights)
+        self.scale = 1 + math.exp(-s_initial)  # so that training starts from the plain model
+        self.register_buffer("beta", self.weights[0].new_ones(()))
+
+    def gates(self) -> list[Tensor]:
+        return [(self.beta * logits).sigmoid() for logits in self.logits]
+
+    def effective_weights(self) -> list[Tensor]:
+        return [self.scale * w * gate for w, gate in zip(self.weights, self.gates(), strict=True)]
+
+    def finished_weights(self) -> list[Tensor]:
+        return [w * (z > 0) for w, z in zip(self.effective_weights(), self.logits, strict=True)]
+
+
+class CS(ReweightedTraining[CSSettings]):
+    settings_class = CSSettings
+    module: Gated
+    n_dense_passes = 3
+
+    def build_module(self) -> nn.Module:
+        return Gated(self.model, self.settings.s_initial)
+
+    def undecayed(self) -> Iterable[nn.Parameter]:
+        return self.module.logits
+
+    def penalty(self) -> Tensor:
+        total = torch.stack([gate.sum() for gate in self.module.gates()]).sum()
+        return (self.settings.penalty or 0.0) * total
+
+    def after_step(self, step: int) -> None:
+        progress = (step + 1) / (self.n_epochs * self.batches.steps_per_epoch)
+        self.module.beta.fill_(self.settings.beta_final**progress)

@@ -1,0 +1,83 @@
+"""Dynamic sparse training (Liu, Xu, Shi, Cheung and So, ICLR 2020)."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from strategies.pruning.reweighted import Reweighted, ReweightedTraining
+from strategies.settings import ScratchSettings, two_digits
+from utilities.settings.fields import setting
+from utilities.settings.presets import Preset
+
+LEAST_KEPT_PERCENT = 1
+
+
+class DSTSettings(ScratchSettings):
+    knob: ClassVar[str] = "penalty"
+
+    penalty: float | None = setting(
+        "The factor of the sparsity penalty. Unset: scaled to the length of the training.",
+        None,
+        ge=0,
+    )
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"penalty": two_digits(0.2 / cls.rate_mass(values))}
+
+
+class _Step(torch.autograd.Function):
+    """The indicator of a positive margin, with the paper's long-tailed stand-in for its slope."""
+
+    @staticmethod
+    def forward(context: Any, margin: Tensor) -> Tensor:
+        context.save_for_backward(margin)
+        return margin.sign().relu_()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        distance = context.saved_tensors[0].abs()
+        within_one = torch.le(distance, 1, out=torch.empty_like(distance))
+        return distance.mul_(-4).add_(2).clamp_(min=0.4).mul_(within_one).mul_(gradient)
+
+
+class Thresholded(Reweighted):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        # One for each output unit or channel, shaped to broadcast over its weights.
+        self.thresholds = nn.ParameterList(
+            w.new_zeros(len(w), *[1] * (w.dim() - 1)) for w in self.weights
+        )
+
+    def masks(self) -> list[Tensor]:
+        return [
+            _Step.apply(w.abs() - t) for w, t in zip(self.weights, self.thresholds, strict=True)
+        ]
+
+    def effective_weights(self) -> list[Tensor]:
+        return [weight * mask for weight, mask in zip(self.weights, self.masks(), strict=True)]
+
+
+class DST(ReweightedTraining[DSTSettings]):
+    settings_class = DSTSettings
+    module: Thresholded
+    n_dense_passes = 1
+
+    def build_module(self) -> nn.Module:
+        return Thresholded(self.model)
+
+    def undecayed(self) -> Iterable[nn.Parameter]:
+        return self.module.thresholds
+
+    def penalty(self) -> Tensor:
+        total = torch.stack([(-t).exp().sum() for t in self.module.thresholds]).sum()
+        return (self.settings.penalty or 0.0) * total
+
+    @torch.no_grad()
+    def after_step(self, step: int) -> None:
+        """A layer that is nearly empty starts again from thresholds of 0."""
+        for mask, thresholds in zip(self.module.masks(), self.module.thresholds, strict=True):
+            is_starved = mask.sum() <= mask.numel() * LEAST_KEPT_PERCENT // 100
+            thresholds.masked_fill_(is_starved, 0)

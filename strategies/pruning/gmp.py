@@ -1,0 +1,30 @@
+"""Gradual magnitude pruning (Zhu and Gupta, "To prune, or not to prune", 2017)."""
+
+from torch import nn
+
+from strategies.pruning.gradual import GradualSettings
+from strategies.pruning.masks import Masks
+from strategies.pruning.reweighted import Masked, ReweightedTraining
+from utilities.settings.fields import setting
+
+
+class GMPSettings(GradualSettings):
+    allow_recovering: bool = setting(
+        "Rank pruned weights too at each event, so that one can return with its stored value.",
+        False,
+    )
+
+
+class GMP(ReweightedTraining[GMPSettings]):
+    settings_class = GMPSettings
+    saved = ("masks",)
+
+    def build_module(self) -> nn.Module:
+        self.masks = Masks(self.model)
+        return Masked(self.model, self.masks, straight_through=False)
+
+    def after_epoch(self, n_done: int) -> None:
+        if (sparsity := self.settings.sparsity_at_event(n_done)) is not None:
+            prune = self.masks.select if self.settings.allow_recovering else self.masks.grow
+            prune(sparsity)
+            self.masks.zero_momentum(self.optimizer)

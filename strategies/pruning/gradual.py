@@ -1,0 +1,41 @@
+"""The cubic sparsity schedule of Zhu and Gupta (2017), which GMP and DPF share."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from strategies.settings import ScratchSettings, goal_sparsity_setting
+from utilities.settings.fields import setting
+from utilities.settings.presets import Preset
+
+
+class GradualSettings(ScratchSettings):
+    goal_sparsity: float = goal_sparsity_setting()
+    pruning_interval: int | None = setting(
+        "Epochs between pruning events. Unset: a twentieth of n_epochs, at least one.", None, ge=1
+    )
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"pruning_interval": max(1, n_epochs // 20)}
+
+    @model_validator(mode="after")
+    def _check_interval(self) -> Self:
+        if self._n_events < 1:
+            raise ValueError(
+                f"--n_epochs {self.n_epochs} must hold two intervals of --pruning_interval "
+                f"{self.pruning_interval}: one before the first pruning, one after the last."
+            )
+        return self
+
+    @property
+    def _n_events(self) -> int:
+        return (self.n_epochs or 0) // (self.pruning_interval or 1) - 1
+
+    def sparsity_at_event(self, n_epochs_done: int) -> float | None:
+        """The sparsity to prune to now; None if there is no event at the end of this epoch."""
+        event, rest = divmod(n_epochs_done, self.pruning_interval or 1)
+        if rest or event > self._n_events:
+            return None
+        return self.goal_sparsity * (1 - (1 - event / self._n_events) ** 3)

@@ -1,0 +1,83 @@
+"""Training a model through weights that are computed from its own: masked, gated or thresholded."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from strategies.dense import Dense
+from strategies.pruning.masks import Masks
+from strategies.settings import ScratchSettings
+from utilities.metrics.layers import prunable_weights
+
+S = TypeVar("S", bound=ScratchSettings)
+
+
+class Reweighted(nn.Module):
+    """Runs a plain model with other prunable weights, and leaves the model itself as it is."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        named = prunable_weights(model)
+        self.keys, self.weights = list(named), list(named.values())
+
+    @abstractmethod
+    def effective_weights(self) -> list[Tensor]: ...
+
+    def finished_weights(self) -> list[Tensor]:
+        return self.effective_weights()
+
+    def forward(self, images: Tensor) -> Tensor:
+        weights = dict(zip(self.keys, self.effective_weights(), strict=True))
+        return functional_call(self.model, weights, (images,))
+
+
+class _StraightThroughMask(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, weight: Tensor, mask: Tensor) -> Tensor:
+        return weight * mask
+
+    @staticmethod
+    def backward(_context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class Masked(Reweighted):
+    """With `straight_through`, a masked weight still gets the gradient of its place."""
+
+    def __init__(self, model: nn.Module, masks: Masks, straight_through: bool) -> None:
+        super().__init__(model)
+        self.masks = masks
+        self.multiply = _StraightThroughMask.apply if straight_through else torch.mul
+
+    def effective_weights(self) -> list[Tensor]:
+        return [self.multiply(weight, mask) for weight, mask in self.masks.pairs()]
+
+
+class ReweightedTraining(Dense[S]):
+    """Dense training of a `Reweighted` module, whose effective weights are the result."""
+
+    module: Reweighted
+    n_dense_passes = 0
+
+    @torch.no_grad()
+    def current_model(self) -> nn.Module:
+        return _with_weights(copy.deepcopy(self.model), self.module.effective_weights())
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        _with_weights(self.model, self.module.finished_weights())
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return {key: weight != 0 for key, weight in prunable_weights(self.model).items()}
+
+
+def _with_weights(model: nn.Module, values: Sequence[Tensor]) -> nn.Module:
+    for weight, value in zip(prunable_weights(model).values(), values, strict=True):
+        weight.copy_(value + 0.0)  # turns -0.0 into 0.0, so that equal models have equal hashes
+    return model

@@ -1,0 +1,39 @@
+"""Soft threshold reparameterization (Kusupati et al., ICML 2020)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from strategies.pruning.reweighted import Reweighted, ReweightedTraining
+from strategies.settings import ScratchSettings, two_digits
+from utilities.settings.fields import setting
+from utilities.settings.presets import Preset
+
+
+class STRSettings(ScratchSettings):
+    knob: ClassVar[str] = "weight_decay"
+
+    s_initial: float = setting("The start of STR's threshold logits.", -20.0)
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"weight_decay": two_digits(2.0 / cls.rate_mass(values))}
+
+
+class SoftThresholded(Reweighted):
+    def __init__(self, model: nn.Module, s_initial: float) -> None:
+        super().__init__(model)
+        # Weight decay applies to these too. It pulls them towards 0, which raises the thresholds.
+        self.logits = nn.ParameterList(weight.new_tensor(s_initial) for weight in self.weights)
+
+    def effective_weights(self) -> list[Tensor]:
+        pairs = zip(self.weights, self.logits, strict=True)
+        return [w.detach().sign() * (w.abs() - logit.sigmoid()).relu() for w, logit in pairs]
+
+
+class STR(ReweightedTraining[STRSettings]):
+    settings_class = STRSettings
+
+    def build_module(self) -> nn.Module:
+        return SoftThresholded(self.model, self.settings.s_initial)
