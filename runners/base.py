@@ -24,11 +24,11 @@ from utilities.files import hash_value
 from utilities.metrics.snapshots import nested
 from utilities.seeding import seeded
 from utilities.settings.fields import Role
-from utilities.store.weights import weights_sha256
 from utilities.store.identity import Identity
 from utilities.store.provenance import code_version, environment
 from utilities.store.run import Run
 from utilities.store.store import Store
+from utilities.tensors import weights_sha256
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker
 
@@ -119,6 +119,7 @@ class Execution:
             **environment(self.setup.device),
             "data": {
                 "fingerprint": data.fingerprint,
+                "identity": data.identity,
                 "directory": data.directory and str(data.directory.absolute()),
             },
             "source": self.origin and self.origin.record,

@@ -11,7 +11,7 @@ from runners.sources import StoredSource, describe_source, load_source_model
 from strategies.settings import PretrainedSettings
 from utilities.files import hash_value
 from utilities.store.run import Run
-from utilities.store.weights import weights_sha256
+from utilities.tensors import weights_sha256
 
 
 def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:

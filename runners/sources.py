@@ -19,7 +19,8 @@ from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.store.run import MODEL, Run
 from utilities.store.store import Store
-from utilities.store.weights import Weights, read_weights
+from utilities.store.weights import read_weights
+from utilities.tensors import Weights
 from utilities.training.history import RateHistory
 
 logger = logging.getLogger("prunelab")
@@ -68,7 +69,7 @@ def describe_source(
     early = None if epoch is None else _early_weights(source, epoch, setup)
     if isinstance(source, Run):
         history = source.history() or _rebuilt_history(settings, steps_per_epoch)
-        return Source(source.masks(), history, _summary(source, settings, setup), early)
+        return Source(source.masks(), history, _summary(source, setup), early)
     if (path := source.with_name(AUTHORS_HISTORY)).is_file():
         history = _read_history(path, settings, steps_per_epoch)
     else:
@@ -91,14 +92,10 @@ def _early_weights(source: StoredSource, epoch: int, setup: Setup) -> Weights:
     return load_source_model(path, setup).state_dict()
 
 
-def _summary(run: Run, settings: PretrainedSettings, setup: Setup) -> Snapshot | None:
+def _summary(run: Run, setup: Setup) -> Snapshot | None:
     """The run's own measurements, if it ended its training on the data that this run sees."""
-    config, result = run.config(), run.result()
-    values = settings.model_dump(mode="json")
-    same_data = run.provenance()["data"]["fingerprint"] == setup.data.fingerprint and all(
-        config[key] == values[key] for key in ("mean", "std", "limit_train", "limit_test")
-    )
-    if not same_data or "phases" in result:
+    result = run.result()
+    if run.provenance()["data"]["identity"] != setup.data.identity or "phases" in result:
         return None
     return flattened(result["trained"]) | flattened(result["final"])
 

@@ -6,7 +6,7 @@ from typing import ClassVar, TypeVar
 from torch import nn
 
 from strategies.base import Context, Stage, Strategy
-from strategies.settings import ScratchSettings
+from strategies.settings import RunSettings, ScratchSettings
 from utilities.data.splits import TrainingBatches
 from utilities.metrics.snapshots import Snapshot, nested
 from utilities.training.optimizers import build_optimizer
@@ -15,7 +15,7 @@ S = TypeVar("S", bound=ScratchSettings)
 
 
 class Dense(Strategy[S]):
-    settings_class = ScratchSettings
+    settings_class: ClassVar[type[RunSettings]] = ScratchSettings
     n_dense_passes: ClassVar[int] = 3
 
     def __init__(self, settings: S, context: Context) -> None:

@@ -4,16 +4,16 @@ from typing import Any
 
 from strategies.base import Strategy
 from strategies.dense import Dense
-from strategies.pruning.imp import IMP
 from strategies.pruning.bimp import BIMP
-from strategies.pruning.gmp import GMP
-from strategies.pruning.dpf import DPF
+from strategies.pruning.cs import CS
 from strategies.pruning.dnw import DNW
+from strategies.pruning.dpf import DPF
+from strategies.pruning.dst import DST
+from strategies.pruning.gmp import GMP
 from strategies.pruning.gsm import GSM
+from strategies.pruning.imp import IMP
 from strategies.pruning.lc import LC
 from strategies.pruning.str import STR
-from strategies.pruning.cs import CS
-from strategies.pruning.dst import DST
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "Dense": Dense,

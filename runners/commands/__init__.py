@@ -8,6 +8,10 @@ COMMANDS = {
     "run": "train, prune and retrain (the default)",
     "evaluate": "measure a run or a weights file",
     "runs": "list the store",
+    "sweep": "run a grid",
+    "aim": "search the knob of STR, CS or DST for a sparsity",
+    "report": "tables and figures",
+    "verify": "train a run again and compare",
 }
 
 

@@ -11,7 +11,7 @@ from strategies.settings import CheckpointSettings, ModelSettings
 from utilities.errors import InputError
 from utilities.metrics.snapshots import nested
 from utilities.settings.flags import Parser
-from utilities.store.weights import weights_sha256
+from utilities.tensors import weights_sha256
 from utilities.terminal.summary import print_result
 
 

@@ -53,7 +53,7 @@ def replay(config, model):
     """Train `model` in place. Returns the strategy, per-step records and the snapshots."""
     settings = resolve_job({**config, "dataset": "digits", "batch_size": 8}).settings
     split = FixedBatches()
-    data = Data(split, split, split, INFO, ("a", "b", "c"), "", None)
+    data = Data(split, split, split, INFO, ("a", "b", "c"), "", None, "reference")
     context = Context(model, data, Evaluator(data, 8, CPU), Source(history=settings.history(7)))
     steps = defaultdict(list)
 

@@ -10,8 +10,10 @@ from utilities.data.raw import EncodedImages, RawSplit
 from utilities.data.reading import read_dataset
 from utilities.data.splits import Normaliser, ResidentSplit, Split
 from utilities.data.streaming import StreamedSplit
+from utilities.files import hash_value
 from utilities.settings.groups import DataSettings
 
+SHAPING_SETTINGS = {"dataset", "mean", "std", "limit_train", "limit_test"}
 SPLIT_SEED = 42  # the paper's; the split is the same whatever the run's seed
 
 
@@ -24,8 +26,9 @@ class Data:
     test: Split
     info: DatasetInfo
     class_names: tuple[str, ...]
-    fingerprint: str
+    fingerprint: str  # of the files' content
     directory: Path | None
+    identity: str  # of the batches: the content, the subsets and the normalisation
 
 
 def load_data(settings: DataSettings, device: torch.device, num_workers: int = 0) -> Data:
@@ -51,4 +54,5 @@ def load_data(settings: DataSettings, device: torch.device, num_workers: int = 0
         class_names=content.raw.class_names,
         fingerprint=content.fingerprint,
         directory=content.directory,
+        identity=hash_value([content.fingerprint, settings.model_dump(include=SHAPING_SETTINGS)]),
     )

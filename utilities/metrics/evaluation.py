@@ -13,9 +13,15 @@ from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.metrics.weights import weight_metrics
 from utilities.seeding import seeded
+from utilities.tensors import weights_sha256
 from utilities.training.objectives import classification
 
 TRAINING_SAMPLE_SIZE = 5_000
+
+# A pass is a pure function of the model and the data, so none is made twice in a row: the final
+# model is usually the last epoch's, and the runs of a sweep prune one source in the same way.
+N_RECENT_PASSES = 256
+_recent_passes: dict[tuple[object, ...], Snapshot] = {}
 
 
 class Evaluator:
@@ -35,16 +41,22 @@ class Evaluator:
 
     def snapshot(self, model: nn.Module, *splits: str) -> Snapshot:
         """The weights' metrics, and a pass over each of the named splits."""
+        conditions = (self.data.identity, self.batch_size, self.device, torch.get_num_threads())
+        subject = (repr(model), weights_sha256(model.state_dict()), *conditions)
         snapshot: Snapshot = {}
-        for name in splits:
-            if name == "train":
-                snapshot |= prefixed(name, self._training_pass(model))
-            elif split := getattr(self.data, name):
-                with evaluating(model):
-                    snapshot |= prefixed(
-                        name, self._score(model, split.evaluation_batches(self.batch_size))
-                    )
+        for name in (name for name in splits if getattr(self.data, name)):
+            scores = _recent_passes.pop((name, *subject), None) or self._pass(model, name)
+            _recent_passes[name, *subject] = scores
+            snapshot |= prefixed(name, scores)
+        while len(_recent_passes) > N_RECENT_PASSES:
+            del _recent_passes[next(iter(_recent_passes))]
         return snapshot | weight_metrics(model, self.data.info.input_shape, self.goal_sparsity)
+
+    def _pass(self, model: nn.Module, name: str) -> Snapshot:
+        if name == "train":
+            return self._training_pass(model)
+        with evaluating(model):
+            return self._score(model, getattr(self.data, name).evaluation_batches(self.batch_size))
 
     def _training_pass(self, model: nn.Module) -> Snapshot:
         """As training sees the model: augmentation, dropout and batch statistics."""

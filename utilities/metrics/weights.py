@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from utilities.metrics.layers import layer_name, output_positions, prunable_weights
 from utilities.metrics.snapshots import Snapshot
 
-
 # A sparsity is near a goal if the count of remaining weights is off by at most this share.
 AIM_TOLERANCE = 0.1
 

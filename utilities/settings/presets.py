@@ -34,7 +34,7 @@ class Preset:
 _DIGITS = Preset("Simple", 20, 32, 0.1, 1e-4, milestones=(10, 15))
 _MNIST = Preset("Simple", 20, 128, 0.05, 1e-4, milestones=(10, 15))
 _MNIST_QUICK = replace(_MNIST, n_epochs=4, milestones=(2, 3))
-_CIFAR_QUICK = Preset("ResNet20", 5, 32, 0.05, 5e-4, limit_train=10_000, limit_test=2_000)
+_CIFAR_QUICK = Preset("ResNet20", 5, 64, 0.05, 5e-4, limit_train=10_000, limit_test=2_000)
 
 PRESETS: dict[str, dict[str, Preset]] = {
     "digits": {"full": _DIGITS, "quick": replace(_DIGITS, n_epochs=4, milestones=(2, 3))},

@@ -16,7 +16,7 @@ from utilities.files import PARTIAL_SUFFIX, sha256, to_json, write_bytes, write_
 from utilities.metrics.snapshots import Snapshot
 from utilities.settings.yaml_file import to_yaml
 from utilities.store.checkpoints import Checkpoints
-from utilities.store.weights import Weights, serialise
+from utilities.tensors import Weights, serialise
 from utilities.training.history import RateHistory
 
 FORMAT_VERSION = 1
@@ -67,6 +67,12 @@ class Run:
         # A relative path is lost in another directory, and an absolute one on another machine.
         places = (self.provenance()["data"]["directory"], self.config()["data_dir"])
         return next((place for place in places if place and Path(place).is_dir()), None)
+
+    def source_run(self) -> "Run | None":
+        """The run that this one started from, if it is in the same store."""
+        name = (self.provenance()["source"] or {}).get("run")
+        source = name and Run(self.path.resolve().parent / name)
+        return source if source and source.finished else None
 
     def description(self) -> dict[str, Any]:
         return self._read(DESCRIPTION, _json_object)

@@ -1,4 +1,4 @@
-"""Reading and writing weights. No file can run code: pickles are read with `weights_only`."""
+"""Reading weights made elsewhere. No file can run code: pickles are read with `weights_only`."""
 
 import argparse
 import pickle
@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from utilities.errors import InputError
-from utilities.files import sha256
 from utilities.names import listing
-
-Weights = dict[str, Tensor]
+from utilities.tensors import Weights
 
 WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -30,19 +28,6 @@ _HARMLESS: list[Any] = [
     (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
     *(type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)),
 ]
-
-
-def serialise(weights: Mapping[str, Tensor]) -> bytes:
-    """The content of a safetensors file. Copying makes tensors contiguous and unties them."""
-    copies = {
-        key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for key, tensor in weights.items()
-    }
-    return safetensors.torch.save(copies)
-
-
-def weights_sha256(weights: Mapping[str, Tensor]) -> str:
-    return sha256(serialise(weights))
 
 
 def read_weights(path: Path) -> Weights:

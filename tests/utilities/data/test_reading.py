@@ -10,8 +10,8 @@ from scipy.io import savemat
 
 from tests.support import datasets
 from tests.support.datasets import random_splits, tar, write_files
-from utilities.data.catalog import DATASETS
 from utilities.data import reading
+from utilities.data.catalog import DATASETS
 from utilities.errors import InputError
 
 DATA = Path("data")

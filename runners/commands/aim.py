@@ -1,0 +1,54 @@
+"""Search the knob of STR (weight_decay), CS or DST (penalty) for --goal_sparsity.
+
+The search starts from the knob's value, and each trial is an ordinary run in the store.
+"""
+
+from collections.abc import Sequence
+
+from runners.commands import program
+from runners.jobs import all_settings, read_config, resolve_job
+from runners.sweeps.aiming import MAX_TRIALS, aim, knob_of
+from utilities.errors import RunError
+from utilities.files import to_json
+from utilities.metrics.weights import AIM_TOLERANCE, miss
+from utilities.settings.flags import Parser
+from utilities.terminal.output import percent, print_table
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("aim"), __doc__)
+    parser.usage = "%(prog)s --dataset NAME --strategy NAME --goal_sparsity S [--SETTING VALUE ...]"
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=AIM_TOLERANCE,
+        help=f"The share by which the remaining weights may be off. Default: {AIM_TOLERANCE}.",
+    )
+    parser.add_argument(
+        "--max_trials", type=int, default=MAX_TRIALS, help=f"Default: {MAX_TRIALS}."
+    )
+    parser.add_switch("json", "Print the closest run's result, with `knob`, as one JSON object.")
+    parser.add_settings("settings", all_settings())
+    options, flags = parser.read(arguments)
+    if not options.tolerance > 0 or options.max_trials < 1:
+        parser.error("--tolerance and --max_trials should be above 0")
+    job = resolve_job(read_config(options.config) | flags)
+    knob = knob_of(job)
+    trials = aim(job, options.tolerance, options.max_trials)
+
+    rows = [
+        (f"{t.value:g}", percent(t.sparsity), percent(t.result["final"]["val"]["accuracy"]))
+        if t.result
+        else (f"{t.value:g}", "diverged", "")
+        for t in sorted(trials, key=lambda trial: trial.value)
+    ]
+    print_table((knob, "Sparsity", "Val. accuracy"), rows, stderr=options.json)
+    closest = trials[0]
+    assert closest.result is not None
+    if options.json:
+        print(to_json(closest.result | {"knob": {knob: closest.value}}))
+    else:
+        print(f"Closest: --{knob} {closest.value:g}, in {closest.result['run_dir']}")
+    if miss(closest.sparsity, job.settings.goal_sparsity or 0.0) > options.tolerance:
+        raise RunError("The goal was missed. Raise --max_trials or --tolerance.")

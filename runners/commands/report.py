@@ -1,0 +1,87 @@
+"""Tables (Markdown, CSV, LaTeX), figures (PNG, PDF) and one HTML page over a store's runs.
+
+Runs are averaged only where they, and their sources, differ in nothing but the seed.
+"""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from runners.commands import program
+from utilities.errors import InputError
+from utilities.report.groups import Group, read_groups
+from utilities.report.sections import make_sections
+from utilities.report.tables import table_of
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.store.store import Store
+from utilities.terminal.output import print_table
+
+logger = logging.getLogger("prunelab")
+
+
+def add_selection(parser: Parser) -> None:
+    parser.add_argument(
+        "--select",
+        choices=["val"],
+        type=str.lower,
+        help="Keep each method's best setting by validation accuracy, per goal and budget.",
+    )
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("report"), __doc__)
+    parser.add_argument("store", nargs="?", help="The store. Default: runs.")
+    parser.add_argument("--out_dir", default="runs", help="Another way to name the store.")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="Where to write.")
+    add_selection(parser)
+    options, _ = parser.read(arguments)
+    store = Store(options.store or options.out_dir)
+    runs = store.runs()
+    if not runs:
+        raise InputError(
+            f"There are no runs in {store.path}. Name the store, as in `report STORE`."
+        )
+    write_report(runs, options.output, options.select, stderr=False)
+
+
+def write_report(runs: Sequence[Run], directory: Path, select: str | None, stderr: bool) -> None:
+    from utilities.report.document import write_document  # matplotlib is slow to import
+
+    if directory.is_file():
+        raise InputError(f"{directory} is a file; a report needs a directory.")
+    groups = read_groups(_with_sources(runs))
+    if not groups:
+        raise InputError("None of the runs has finished, so there is nothing to report.")
+    sections = make_sections(groups, select=select is not None)
+    selection = "Each row is the method's best setting by validation accuracy. " if select else ""
+    page = write_document(sections, selection + _made_with(groups), directory)
+    for section in sections:
+        header, rows, n_text_columns = table_of(section)
+        logger.info("%s", section.title)
+        print_table(header, rows, stderr, n_text_columns)
+    logger.info("The report is in %s", page)
+
+
+def _with_sources(runs: Sequence[Run]) -> list[Run]:
+    """The dense model that a run started from is the baseline to show beside it."""
+    by_path = {run.path.absolute(): run for run in runs}
+    for run in runs:
+        with contextlib.suppress(InputError):  # reading the groups will say what is wrong
+            if source := run.source_run():
+                by_path.setdefault(source.path.absolute(), source)
+    return list(by_path.values())
+
+
+def _made_with(groups: Sequence[Group]) -> str:
+    records = [record for group in groups for record in group.records]
+    facts = {
+        "Seeds": {record.result["config"]["seed"] for record in records},
+        "Hardware": {record.provenance["hardware"]["device_name"] for record in records},
+        "Threads": {record.provenance["threads"] for record in records},
+        "PyTorch": {record.provenance["packages"]["torch"] for record in records},
+    }
+    return " ".join(
+        f"{name}: {', '.join(map(str, sorted(values)))}." for name, values in facts.items()
+    )

@@ -1,0 +1,103 @@
+"""Run every combination of a grid file. A second call does only what is missing.
+
+Any setting given as a flag overrides the grid, for the strategies that use it.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from runners.commands import program
+from runners.commands.report import add_selection, write_report
+from runners.jobs import Job, all_settings
+from runners.plan import total_epochs
+from runners.sweeps.aiming import MAX_TRIALS
+from runners.sweeps.grids import read_grid
+from runners.sweeps.tasks import Outcome, Task, perform, plan_tasks, source_key
+from runners.sweeps.workers import perform_in_parallel
+from utilities.errors import RunError
+from utilities.files import hash_value, to_json
+from utilities.names import counted
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.terminal.output import percent, print_table
+
+logger = logging.getLogger("prunelab")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("sweep"), __doc__)
+    parser.usage = "%(prog)s GRID.yaml [--dry_run] [--jobs N] [--report DIR] [--SETTING VALUE ...]"
+    parser.add_argument("grid", type=Path, help="A grid file, or a W&B sweep file.")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="Runs at a time.")
+    parser.add_argument(
+        "--report", type=Path, metavar="DIR", help="End with a report on these runs."
+    )
+    add_selection(parser)
+    parser.add_switch("dry_run", "List the runs and their epochs; needs no data.")
+    parser.add_switch("json", "Print the outcome as one JSON object.")
+    parser.add_settings("settings", all_settings())
+    options, flags = parser.read(arguments)
+    if options.jobs < 1:
+        parser.error("--jobs should be at least 1")
+    tasks = plan_tasks(read_grid(options.grid), flags)
+    if options.dry_run:
+        _print_plan(tasks, options.json)
+        return
+
+    outcomes = []
+    in_turn = map(perform, tasks) if options.jobs == 1 else perform_in_parallel(tasks, options.jobs)
+    for number, outcome in enumerate(in_turn, 1):
+        logger.info("[%d/%d] %s: %s", number, len(tasks), outcome.label, _verdict(outcome))
+        outcomes.append(outcome)
+    runs = [run for outcome in outcomes for run in outcome.runs]
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if options.json:
+        print(to_json({"runs": runs, "failed": list(map(asdict, failed))}))
+    n_reused = sum(run["reused"] for run in runs)
+    logger.info(
+        "%d trained, %d finished before, %d failed.", len(runs) - n_reused, n_reused, len(failed)
+    )
+    if options.report and runs:
+        stored = [Run(Path(run["run_dir"])) for run in runs]
+        write_report(stored, options.report, options.select, stderr=options.json)
+    if failed:
+        raise RunError("These failed:" + "".join(f"\n  {o.label}: {o.error}" for o in failed))
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.error:
+        return f"failed. {outcome.error}"
+    return "; ".join(
+        f"{percent(run['accuracy'])} at {percent(run['sparsity'])} sparsity" for run in outcome.runs
+    )
+
+
+def _print_plan(tasks: Sequence[Task], as_json: bool) -> None:
+    listed = {hash_value(job.config()) for task in tasks for job in task.jobs}
+    sources: dict[str, dict[str, Any]] = {}
+    runs = []
+    for task in tasks:
+        for job in task.jobs:
+            label = task.label.rpartition("seed=")[0] + f"seed={job.settings.seed}"
+            runs.append(_entry(job, f"{label} (aimed)" if task.aim else label))
+            if isinstance(job.source, Job) and (key := source_key(job)) not in listed:
+                sources.setdefault(str(key), _entry(job.source, f"source of {label}"))
+    entries = [*sources.values(), *runs]
+    n_epochs = sum(entry["n_epochs"] for entry in entries)
+    n_search = sum((MAX_TRIALS - 1) * total_epochs(t.jobs[0].settings) for t in tasks if t.aim)
+    rows = [
+        (entry["config"]["strategy"], entry["label"], str(entry["n_epochs"])) for entry in entries
+    ]
+    print_table(("Strategy", "Run", "Epochs"), rows, stderr=as_json, n_text_columns=2)
+    if as_json:
+        print(to_json({"runs": entries, "n_epochs": n_epochs, "most_aiming_epochs": n_search}))
+    else:
+        search = f", and up to {n_search:,} more for aiming" if n_search else ""
+        print(f"{counted(len(entries), 'run')}, {counted(n_epochs, 'epoch')}{search}.")
+
+
+def _entry(job: Job, label: str) -> dict[str, Any]:
+    return {"label": label, "n_epochs": total_epochs(job.settings), "config": job.config()}

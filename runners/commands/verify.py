@@ -1,0 +1,127 @@
+"""Train a finished run again from its record, in a scratch store, and compare the two.
+
+The stored source is used as it is; verify that run separately.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runners.commands import program
+from runners.dispatch import run_job
+from runners.jobs import all_settings, resolve_job, strategies_using
+from utilities.errors import Diverged, InputError, RunError
+from utilities.files import to_json
+from utilities.metrics.snapshots import flattened, is_timing
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.store.store import Store
+
+logger = logging.getLogger("prunelab")
+
+OVERRIDES = (
+    "out_dir",
+    "data_dir",
+    "checkpoint",
+    "device",
+    "threads",
+    "num_workers",
+    "deterministic",
+)
+ENVIRONMENT = ("code", "packages", "hardware", "threads", "deterministic")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("verify"), __doc__)
+    parser.add_argument("run", help="A run's id or directory.")
+    parser.add_switch("json", "Print the verdict as one JSON object.")
+    parser.add_settings("to override the record", {key: all_settings()[key] for key in OVERRIDES})
+    options, flags = parser.read(arguments)
+    run = Store(flags.pop("out_dir", None) or "runs").find(options.run)
+    verdict = verify(run, {key: value for key, value in flags.items() if value is not None})
+    if options.json:
+        print(to_json(verdict))
+    else:
+        outcome = "Identical" if verdict["identical"] else "Different"
+        print(f"{outcome}: {run.name}")
+        if difference := verdict["first_difference"]:
+            print(f"First difference: {difference}")
+        changes = "".join(f"\n  {change}" for change in verdict["environment"])
+        print(
+            f"The environment differs in:{changes}" if changes else "The environment is the same."
+        )
+    if not verdict["identical"]:
+        raise RunError(f"{run.name} did not repeat.")
+
+
+def verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if not run.finished:
+        raise InputError(f"{run.name} has not finished, so there is nothing to compare with.")
+    with tempfile.TemporaryDirectory(prefix="prunelab-verify-") as scratch:
+        job = resolve_job(_recorded_settings(run, overrides) | {"out_dir": scratch})
+        try:
+            repeat = Run(Path(run_job(job)["run_dir"]))
+        except Diverged as error:
+            raise RunError(f"{run.name} did not repeat: the second training diverged.") from error
+        difference = next(_differences(run, repeat), None)
+        old, new = (
+            flattened({key: r.provenance()[key] for key in ENVIRONMENT}) for r in (run, repeat)
+        )
+        return {
+            "run": run.name,
+            "identical": difference is None,
+            "first_difference": difference,
+            "environment": list(_changes(old, new)),
+        }
+
+
+def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    provenance = run.provenance()
+    config = run.config() | {"wandb_mode": "disabled", "data_dir": run.data_dir()}
+    config["deterministic"] = provenance["deterministic"]
+    was_cuda = provenance["hardware"]["device"] == "cuda"
+    config["device"] = "cuda" if was_cuda and torch.cuda.is_available() else "cpu"
+    if source := run.source_run():
+        config["checkpoint"] = str(source.path)
+    config |= overrides
+    if config.get("checkpoint"):  # then the settings that only the source has are of no use
+        config = {k: v for k, v in config.items() if config["strategy"] in strategies_using(k)}
+    return config
+
+
+def _differences(run: Run, repeat: Run) -> Iterator[str]:
+    """In the order in which they would have arisen."""
+    old, new = run.provenance(), repeat.provenance()
+    if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
+        yield "the content of the data set"
+    if old["source"] and old["source"]["weights_sha256"] != new["source"]["weights_sha256"]:
+        yield "the source's weights"
+    first, second = run.epoch_weights_path(0), repeat.epoch_weights_path(0)
+    if first.exists() and first.read_bytes() != second.read_bytes():
+        yield "the initial weights"
+    nothing: dict[str, Any] = {}
+    for number, lines in enumerate(
+        zip_longest(run.snapshots(), repeat.snapshots(), fillvalue=nothing), 1
+    ):
+        if not all(lines):
+            yield f"line {number} of metrics.jsonl is in only one of the runs"
+        for change in _changes(*lines):
+            yield f"{lines[0]['stage']}, epoch {lines[0]['epoch']}: {change}"
+    try:
+        run.weights()
+    except InputError:
+        yield "model.safetensors does not have the hash in result.json"
+    keys = ("weights_sha256", "final")
+    yield from _changes(*(flattened({key: r.result()[key] for key in keys}) for r in (run, repeat)))
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Over the keys of the record, so that a metric that was added since is no difference."""
+    for key, value in old.items():
+        if not is_timing(key) and value != new.get(key):
+            yield f"{key} was {value}, and is {new.get(key)}"

@@ -1,0 +1,1 @@
+"""Running many jobs: grids, worker processes and the search for a sparsity."""

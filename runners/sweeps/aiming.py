@@ -1,0 +1,90 @@
+"""Searching the knob of STR, CS or DST for a sparsity. Each trial is an ordinary stored run."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runners.dispatch import run_job
+from runners.jobs import Job
+from strategies.registry import STRATEGIES
+from utilities.errors import Diverged, InputError, RunError
+from utilities.metrics.weights import AIM_TOLERANCE, miss
+
+logger = logging.getLogger("prunelab")
+
+MAX_TRIALS = 8
+LARGEST_STEP = math.log(4)
+
+
+@dataclass(frozen=True)
+class Trial:
+    value: float
+    result: dict[str, Any] | None  # None if the training diverged
+
+    @property
+    def sparsity(self) -> float:
+        """A knob that makes the training diverge counts as too strong."""
+        return 1.0 if self.result is None else self.result["final"]["modular_sparsity"]
+
+
+def knob_of(job: Job) -> str:
+    """The setting to search, if the job can be aimed."""
+    settings = job.settings
+    knob: str | None = getattr(settings, "knob", None)
+    if knob is None:
+        names = [n for n, s in STRATEGIES.items() if getattr(s.settings_class, "knob", None)]
+        raise InputError(f"{settings.strategy} has no knob to search. Aim {', '.join(names)}.")
+    if not settings.goal_sparsity or not getattr(settings, knob):
+        raise InputError(f"Aiming needs a --goal_sparsity, and a --{knob} to start from, above 0.")
+    return knob
+
+
+def with_knob(job: Job, value: float) -> Job:
+    return job.updated({knob_of(job): value})
+
+
+def aim(job: Job, tolerance: float = AIM_TOLERANCE, max_trials: int = MAX_TRIALS) -> list[Trial]:
+    """Train until the sparsity is near the goal. Returns the trials, the closest first."""
+    knob, goal = knob_of(job), job.settings.goal_sparsity or 0.0
+    value = getattr(job.settings, knob)
+    trials: list[Trial] = []
+    while len(trials) < max_trials and all(value != trial.value for trial in trials):
+        try:
+            trials.append(Trial(value, run_job(with_knob(job, value), wait=True)))
+            logger.info("--%s %g gives %.2f%% sparsity.", knob, value, 100 * trials[-1].sparsity)
+        except Diverged:
+            trials.append(Trial(value, None))
+            logger.info("--%s %g diverges.", knob, value)
+        if trials[-1].result and miss(trials[-1].sparsity, goal) <= tolerance:
+            break
+        value = next_value(trials, goal)
+    trials.sort(key=lambda trial: (trial.result is None, miss(trial.sparsity, goal)))
+    if trials[0].result is None:
+        raise RunError("Every trial diverged. A lower learning rate usually helps.")
+    if miss(trials[0].sparsity, goal) > tolerance:
+        logger.warning(
+            "No --%s reached %.2f%% sparsity in %d trials; the closest gives %.2f%%.",
+            *(knob, 100 * goal, len(trials), 100 * trials[0].sparsity),
+        )
+    return trials
+
+
+def next_value(trials: Sequence[Trial], goal: float) -> float:
+    """A secant step on the sparsity's logit against the knob's logarithm, kept in its bracket."""
+    points = [(math.log(t.value), _logit(t.sparsity) - _logit(goal)) for t in trials]
+    below, above = [p for p in points if p[1] < 0], [p for p in points if p[1] >= 0]
+    if below and above:
+        (x0, y0), (x1, y1) = max(below), min(above)
+        x = x0 + (x1 - x0) * min(0.85, max(0.15, y0 / (y0 - y1)))
+    else:
+        x1, y1 = points[-1]
+        slope = (y1 - points[-2][1]) / (x1 - points[-2][0]) if len(points) > 1 else 1.5
+        x = x1 + min(LARGEST_STEP, max(-LARGEST_STEP, -y1 / max(slope, 1e-3)))
+    return float(f"{math.exp(x):.2e}")
+
+
+def _logit(sparsity: float) -> float:
+    sparsity = min(1 - 1e-4, max(1e-2, sparsity))
+    return math.log(sparsity / (1 - sparsity))

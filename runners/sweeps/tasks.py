@@ -1,0 +1,108 @@
+"""From a grid's points to validated work, and doing one piece of it."""
+
+import logging
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from runners.dispatch import run_job
+from runners.jobs import Job, resolve_job, strategies_using
+from runners.sweeps.aiming import aim, knob_of, with_knob
+from runners.sweeps.grids import Point
+from utilities.errors import InputError, RunError
+from utilities.files import hash_value
+
+logger = logging.getLogger("prunelab")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One job; or, to be aimed, a job for each seed: the first finds the knob for all."""
+
+    label: str
+    jobs: tuple[Job, ...]
+    aim: bool = False
+
+
+@dataclass
+class Outcome:
+    label: str
+    runs: list[dict[str, Any]] = field(default_factory=list)  # `run_dir`, `reused` and so on
+    error: str | None = None
+
+
+def plan_tasks(points: Sequence[Point], flags: Mapping[str, Any]) -> list[Task]:
+    """Validate every run. Flags override the grid, for the strategies that use them."""
+    values = [point.values | _applicable(flags, point.values) for point in points]
+    if unused := [k for k, v in flags.items() if v is not None and not any(k in p for p in values)]:
+        raise InputError(f"No strategy in this grid uses --{unused[0]}. Leave it out.")
+    keys = dict.fromkeys(key for point in values for key in point)
+    varied = [key for key in keys if len({str(point.get(key)) for point in values}) > 1]
+
+    tasks: dict[str, Task] = {}
+    for point, given in zip(points, values, strict=True):
+        label = " ".join(f"{key}={given[key]}" for key in varied if given.get(key) is not None)
+        seeds = [flags["seed"]] if flags.get("seed") is not None else point.seeds
+        try:
+            jobs = [resolve_job(given | {"seed": seed}) for seed in seeds]
+            if point.aim:
+                knob_of(jobs[0])
+        except InputError as error:
+            raise InputError(f"In the grid{f', at {label}' if label else ''}: {error}") from None
+        for group in [jobs] if point.aim else [[job] for job in jobs]:
+            seed_list = ",".join(str(job.settings.seed) for job in group)
+            task = Task(f"{label} seed={seed_list}".strip(), tuple(group), point.aim)
+            tasks.setdefault(hash_value([point.aim, *(job.config() for job in group)]), task)
+    return _sources_first(tasks.values())
+
+
+def source_key(job: Job) -> str | None:
+    """Equal for jobs that share a source which is still to be found or trained."""
+    return hash_value(job.source.config()) if isinstance(job.source, Job) else None
+
+
+def perform(task: Task) -> Outcome:
+    """Whatever goes wrong in a task ends that task alone."""
+    outcome, jobs = Outcome(task.label), task.jobs
+    try:
+        if task.aim:
+            closest = aim(jobs[0])[0]
+            outcome.runs.append(_brief(closest.result or {}))
+            jobs = tuple(with_knob(job, closest.value) for job in jobs[1:])
+        for job in jobs:
+            outcome.runs.append(_brief(run_job(job, wait=True)))
+    except (InputError, RunError, OSError) as error:
+        outcome.error = str(error)
+    except Exception:
+        outcome.error = traceback.format_exc()
+    return outcome
+
+
+def _applicable(flags: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    stated = {**values, **flags}
+    names = {
+        str(stated.get("strategy") or "Dense").lower(),
+        str(stated.get("use_pretrained")).lower(),
+    }
+    return {
+        k: v for k, v in flags.items() if names & {name.lower() for name in strategies_using(k)}
+    }
+
+
+def _sources_first(tasks: Iterable[Task]) -> list[Task]:
+    """Each source's first user trains it, and goes early so that the others need not wait."""
+    seen: set[str] = set()
+    early: list[Task] = []
+    late: list[Task] = []
+    for task in tasks:
+        key = source_key(task.jobs[0])
+        (late if key in seen else early).append(task)
+        seen.update([key] if key else [])
+    return early + late
+
+
+def _brief(result: Mapping[str, Any]) -> dict[str, Any]:
+    final = result["final"]
+    measured = {"accuracy": final["test"]["accuracy"], "sparsity": final["modular_sparsity"]}
+    return {key: result[key] for key in ("run_dir", "reused")} | measured

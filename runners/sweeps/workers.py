@@ -1,0 +1,93 @@
+"""Worker processes that take tasks one after another, so that each pays for start-up once.
+
+Not a ProcessPoolExecutor: there, one worker that is killed takes all the others' work with it.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from runners.jobs import Job
+from runners.sweeps.tasks import Outcome, Task, perform
+from utilities import signals
+from utilities.devices import DEFAULT_THREADS
+from utilities.errors import Stopped
+from utilities.terminal.output import show_notices
+
+
+class _Worker:
+    def __init__(self, number: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.number = number
+        self.connection, other_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(other_end, number))
+        self.process.start()
+        other_end.close()
+
+    def stop(self, at_once: bool) -> None:
+        self.connection.close()
+        if at_once:
+            self.process.terminate()  # it saves a checkpoint first
+
+
+def perform_in_parallel(tasks: Sequence[Task], n_workers: int) -> Iterator[Outcome]:
+    waiting = list(reversed(tasks))
+    workers = [_Worker(number) for number in range(min(n_workers, len(tasks)))]
+    busy: dict[Connection, tuple[_Worker, Task]] = {}
+
+    def assign(worker: _Worker) -> None:
+        task = waiting.pop()
+        jobs = tuple(_on_its_share(job, worker.number, n_workers) for job in task.jobs)
+        busy[worker.connection] = (worker, task)
+        with contextlib.suppress(ConnectionError):  # reading will show that it has died
+            worker.connection.send(replace(task, jobs=jobs))
+
+    try:
+        for worker in workers:
+            assign(worker)
+        while busy:
+            connection = wait(busy)[0]
+            assert isinstance(connection, Connection)
+            worker, task = busy.pop(connection)
+            try:
+                outcome = connection.recv()
+            except (EOFError, ConnectionError):
+                worker.process.join()
+                code = worker.process.exitcode
+                error = f"Its process ended with code {code}; -9 often means a lack of memory."
+                outcome = Outcome(task.label, error=error)
+                if waiting:
+                    worker = workers[worker.number] = _Worker(worker.number)
+            if waiting:
+                assign(worker)
+            yield outcome
+    finally:
+        for worker in workers:
+            worker.stop(at_once=worker.connection in busy)
+        for worker in workers:
+            worker.process.join()
+
+
+def _on_its_share(job: Job, number: int, n_workers: int) -> Job:
+    """Divide the cores, and deal out the GPUs, unless the settings name their own."""
+    update: dict[str, object] = {
+        "threads": job.settings.threads or max(1, DEFAULT_THREADS // n_workers)
+    }
+    if job.settings.device == "auto" and (n_gpus := torch.cuda.device_count()):
+        update["device"] = f"cuda:{number % n_gpus}"
+    return job.updated(update)
+
+
+def _serve(connection: Connection, number: int) -> None:
+    os.environ["TTY_INTERACTIVE"] = "0"  # several processes cannot share progress bars
+    show_notices(prefix=f"worker {number + 1}: ")
+    with contextlib.suppress(EOFError, ConnectionError, Stopped), signals.handled():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on as SIGTERM
+        while True:
+            connection.send(perform(connection.recv()))
