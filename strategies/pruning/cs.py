@@ -17,7 +17,9 @@ class CSSettings(ScratchSettings):
     knob: ClassVar[str] = "penalty"
 
     s_initial: float = setting("The start of CS's gate logits.", 0.0, ge=-20)
-    beta_final: float = setting("The gates' last inverse temperature.", 200.0, ge=1)
+    # The paper's 200 leaves many gates half open after a short training, and closing them at the
+    # end then costs most of the accuracy.
+    beta_final: float = setting("The gates' last inverse temperature.", 3000.0, ge=1)
     penalty: float | None = setting(
         "The factor of the sparsity penalty. Unset: scaled to the length of the training.",
         None,
@@ -26,7 +28,7 @@ class CSSettings(ScratchSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"penalty": two_digits(0.01 / cls.rate_mass(values))}
+        return {"penalty": two_digits(0.001 / cls.rate_mass(values))}
 
 
 class Gated(Reweighted):

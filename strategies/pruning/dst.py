@@ -25,7 +25,7 @@ class DSTSettings(ScratchSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"penalty": two_digits(0.2 / cls.rate_mass(values))}
+        return {"penalty": two_digits(0.4 / cls.rate_mass(values))}
 
 
 class _Step(torch.autograd.Function):

@@ -7,7 +7,7 @@ from utilities.training.optimizers import gradient
 
 
 class GSMSettings(DecayingSettings):
-    e_foldings: ClassVar[float] = 6.0
+    e_foldings: ClassVar[float] = 3.5
 
 
 class GSM(DecayingTraining[GSMSettings]):

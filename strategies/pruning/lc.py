@@ -10,7 +10,7 @@ from utilities.training.optimizers import gradient
 
 
 class LCSettings(DecayingSettings):
-    e_foldings: ClassVar[float] = 30.0
+    e_foldings: ClassVar[float] = 10.0
 
 
 class LC(DecayingTraining[LCSettings]):

@@ -14,11 +14,11 @@ from utilities.settings.presets import Preset
 class STRSettings(ScratchSettings):
     knob: ClassVar[str] = "weight_decay"
 
-    s_initial: float = setting("The start of STR's threshold logits.", -20.0)
+    s_initial: float = setting("The start of STR's threshold logits.", -5.0)
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"weight_decay": two_digits(2.0 / cls.rate_mass(values))}
+        return {"weight_decay": two_digits(5.0 / cls.rate_mass(values))}
 
 
 class SoftThresholded(Reweighted):
