@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint install wheel docs lock
 
 demo: install
-	$(BIN)/python experiments/demo.py
+	PYTHON=$(BIN)/python experiments/schedules_digits.sh --out_dir runs/demo --report reports/demo
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
@@ -15,6 +15,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
+	shellcheck --external-sources --source-path=experiments .ci/run experiments/*.sh
 
 wheel: install
 	$(BIN)/python -m hatchling build --target wheel

@@ -18,7 +18,7 @@ from utilities.settings.groups import (
 )
 from utilities.settings.presets import Preset
 from utilities.training.history import RateHistory
-from utilities.training.schedules import Schedule, training_schedule
+from utilities.training.schedules import Schedule, sum_of_rates, training_schedule
 
 
 class PlannedStage(NamedTuple):
@@ -112,8 +112,7 @@ class ScratchSettings(RunSettings):
         n_images = min(n_official * 9 // 10, cls.typed(values, "limit_train", n_official))
         steps_per_epoch = math.ceil(n_images / cls.typed(values, "batch_size", None))
         n_epochs, text = (cls.typed(values, key, None) for key in ("n_epochs", "learning_rate"))
-        schedule = training_schedule(text, n_epochs, steps_per_epoch)
-        total = math.fsum(map(schedule, range(n_epochs * steps_per_epoch)))
+        total = sum_of_rates(text, n_epochs, steps_per_epoch)
         return total / (1 - cls.typed(values, "momentum", None))
 
     @model_validator(mode="after")

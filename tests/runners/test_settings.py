@@ -115,6 +115,12 @@ def test_a_flag_beats_the_file_which_beats_the_source_which_beats_the_preset(cli
         ("--strategy IMP --retrain_schedule linear", ["needs --retrain_schedule_init"]),
         ("--strategy IMP --retrain_schedule_warmup 0.1", ["ALLR sets its own"]),
         ("--strategy IMP --use_pretrained IMP", ["--use_pretrained", "Dense"]),
+        ("--strategy IMP --pruning_interval 1", ["GMP, DPF"]),
+        ("--strategy IMP --rewind_epoch 21", ["20 epochs", "--rewind_epoch"]),
+        ("--strategy GMP --n_epochs 3 --pruning_interval 2", ["two intervals"]),
+        ("--strategy BIMP --n_epochs 3 --n_epochs_dense 3", ["leaves nothing"]),
+        ("--strategy BIMP --n_epochs_to_split 3", ["BIMP does not use --n_epochs_to_split"]),
+        ("--strategy CS --penalty -1", ["--penalty -1"]),
         ("--strategy IMP --checkpoint absent.pt", ["absent.pt is neither a file nor a run"]),
     ],
 )

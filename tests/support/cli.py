@@ -1,15 +1,19 @@
 """Driving the real command line, in this process or in one that can be killed."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import pkgutil
 import shlex
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import main
+from runners.trainer import Trainer
 from utilities.metrics.snapshots import is_timing
 
 
@@ -56,6 +60,21 @@ def without_timings(value):
     if isinstance(value, dict):
         return {k: without_timings(v) for k, v in value.items() if not is_timing(k)}
     return value
+
+
+def interrupted(cli, command, step):
+    """Run in this process, with a real SIGTERM during that step; False if it finished first."""
+    original, counter = Trainer._step, itertools.count(1)
+
+    def signalling(*arguments):
+        if next(counter) == step:
+            signal.raise_signal(signal.SIGTERM)
+        return original(*arguments)
+
+    with mock.patch.object(Trainer, "_step", signalling):
+        outcome = cli(command)
+    assert outcome.code in (0, 128 + signal.SIGTERM), outcome.err
+    return outcome.code != 0
 
 
 def run_until_signal(command, method, call, signal_number):

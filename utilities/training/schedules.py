@@ -1,5 +1,6 @@
 """Training schedules: their grammar, and the rate as a pure function of the step."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -105,6 +106,12 @@ def training_schedule(
         return policy.rate * decay(step)
 
     return rate
+
+
+@functools.cache
+def sum_of_rates(text: str, n_epochs: int, steps_per_epoch: int) -> float:
+    schedule = training_schedule(text, n_epochs, steps_per_epoch)
+    return math.fsum(map(schedule, range(n_epochs * steps_per_epoch)))
 
 
 def half_cosine(progress: float) -> float:

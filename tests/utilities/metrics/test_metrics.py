@@ -9,6 +9,7 @@ from torch.nn import functional
 from models.description import build_model
 from runners.jobs import resolve_job
 from runners.setup import prepare
+from utilities.metrics import evaluation
 from utilities.metrics.snapshots import flattened, nested
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.metrics.weights import weight_metrics
@@ -82,3 +83,28 @@ def test_nesting_leaves_layer_names_whole():
     snapshot = {"val.loss": 1.0, "layer_sparsity": {"layer1.0.conv1": 0.5}}
     assert nested(snapshot) == {"val": {"loss": 1.0}, "layer_sparsity": {"layer1.0.conv1": 0.5}}
     assert flattened(nested(snapshot)) == snapshot
+
+
+def test_class_accuracy_is_each_classs_recall():
+    targets, predictions = torch.tensor([0, 0, 0, 0, 2, 2]), torch.tensor([0, 0, 0, 2, 2, 1])
+    tally = Tally()
+    for _ in range(40):
+        tally.add(torch.ones(()), functional.one_hot(predictions).float(), targets, Stopwatch(CPU))
+    assert tally.class_accuracy() == {
+        "class_accuracy": [0.75, None, 0.5],
+        "worst_class_accuracy": 0.5,
+    }
+
+
+def test_a_pass_is_reused_only_for_the_same_weights_and_data(monkeypatch):
+    monkeypatch.setattr(evaluation, "N_RECENT_PASSES", 9)
+
+    def measure(seed=0, **given):
+        settings = resolve_job({"dataset": "digits", **given}).settings
+        setup = prepare(settings)
+        snapshot = setup.evaluator(settings).snapshot(build_model(setup.description, seed), "val")
+        return snapshot["val.loss"], snapshot["val.ips_throughput"]
+
+    assert measure() == measure()
+    variants = [measure(), measure(seed=1), measure(std=2), measure(limit_test=50)]
+    assert len({loss for loss, _ in variants}) == 4

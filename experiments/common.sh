@@ -1,0 +1,18 @@
+# shellcheck shell=bash
+# Shared by the experiment scripts. Data, runs and reports lie under the caller's directory, as they
+# do for main.py; --data_dir, --out_dir and --report move them.
+set -euo pipefail
+
+experiments=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+if [[ -z ${PYTHON:-} ]]; then
+  PYTHON=$experiments/../.venv/bin/python
+  [[ -x $PYTHON ]] || PYTHON=python3
+fi
+
+# run_grid NAME [FLAG ...]: run grids/NAME.yaml and report on it.
+run_grid() {
+  local name=$1
+  shift
+  exec "$PYTHON" "$experiments/../main.py" sweep "$experiments/grids/$name.yaml" \
+    --report "reports/$name" "$@"
+}

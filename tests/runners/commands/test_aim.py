@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+SMALL = "--dataset digits --n_epochs 6"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "knob"), [("STR", "weight_decay"), ("CS", "penalty"), ("DST", "penalty")]
+)
+def test_the_knob_that_is_found_gives_the_sparsity(cli, strategy, knob):
+    command = f"{SMALL} --strategy {strategy} --goal_sparsity 0.85"
+    found = cli.json(f"aim {command}")
+    assert found["final"]["modular_sparsity"] == pytest.approx(0.85, abs=0.015)
+    again = cli.json(f"{command} --{knob} {found['knob'][knob]}")
+    assert (again["reused"], again["run_dir"]) == (True, found["run_dir"])
+
+
+def test_a_miss_is_an_error_that_shows_the_closest(cli):
+    outcome = cli(f"aim {SMALL} --strategy DST --goal_sparsity 0.2 --max_trials 1")
+    assert outcome.code == 1
+    assert "Closest: --penalty" in outcome.out
+
+
+def test_aiming_needs_a_goal_and_a_knob(cli):
+    assert "--goal_sparsity" in cli.refusal(f"aim {SMALL} --strategy CS")
+    assert "STR, CS, DST" in cli.refusal(f"aim {SMALL} --strategy DNW")
+
+
+def test_in_a_grid_the_first_seed_finds_the_knob_for_all(cli):
+    Path("grid.yaml").write_text("""
+        settings: {dataset: digits, n_epochs: 6, goal_sparsity: 0.6}
+        cases: [{strategy: DST, aim: True}]
+        seeds: [3, 4]
+    """)
+    runs = cli.json("sweep grid.yaml --report out")["runs"]
+    assert [run["sparsity"] for run in runs] == pytest.approx([0.6, 0.6], abs=0.06)
+    (row,) = Path("out/results.csv").read_text().splitlines()[1:]
+    assert ",0.6,6,2," in row

@@ -1,0 +1,129 @@
+import csv
+import html
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+from utilities.files import write_json
+from utilities.report import document
+from utilities.report.figures import FIGURES
+from utilities.store.run import Run
+
+BASE = "--dataset digits --limit_train 200 --n_epochs 2"
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(document, "render_figures", lambda section: ())
+
+
+def report(cli, flags=""):
+    outcome = cli(f"report --output out {flags}")
+    assert outcome.code == 0, outcome.err
+    with Path("out/results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_means_spreads_and_every_file(cli):
+    results = [
+        cli.json(f"{BASE} --strategy IMP --n_epochs_per_phase 1 --seed {s}") for s in range(3)
+    ]
+    cli.json(f"{BASE} --strategy IMP --n_epochs_per_phase 2")
+    cli.json(f"{BASE} --strategy DST")
+    Path("out").mkdir()
+    Path("out/1-old-layer_sparsity.png").touch()
+
+    rows = {(row["method"], row["epochs"]): row for row in report(cli)}
+    row, values = rows["IMP (ALLR)", "1"], [r["final"]["test"]["accuracy"] for r in results]
+    mean, std = np.mean(values), np.std(values, ddof=1)
+    assert (float(row["test_accuracy_mean"]), float(row["test_accuracy_std"])) == pytest.approx(
+        (mean, std)
+    )
+    assert (row["n"], rows["DST", "2"]["n"], rows["DST", "2"]["test_accuracy_std"]) == (
+        "3",
+        "1",
+        "",
+    )
+
+    figures = {f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")}
+    tables = {"results.csv", "results.md", "results.tex", "index.html"}
+    assert {path.name for path in Path("out").iterdir()} == figures | tables
+    page = Path("out/index.html").read_text()
+    assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/png;"] * len(FIGURES)
+    cell = f"{100 * mean:.2f} ± {100 * std:.2f}"
+    assert cell in page
+    assert cell in Path("out/results.md").read_text()
+    assert cell.replace("±", r"$\pm$") in Path("out/results.tex").read_text()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_runs_whose_sources_differ_are_not_averaged(cli):
+    for seed, strategy in enumerate(("Dense", "Dense", "DNW")):
+        source = cli.json(f"{BASE} --strategy {strategy} --seed {seed}")["run_dir"]
+        cli.json(f"--strategy IMP --checkpoint {source}")
+        shutil.rmtree(source)
+    rows = report(cli)
+    assert sorted(row["n"] for row in rows) == ["1", "2"]
+    assert {re.search(r"source.strategy=(\w+)", row["settings"])[1] for row in rows} == {
+        "Dense",
+        "DNW",
+    }
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_same_training_counts_once_and_broken_runs_are_named(cli):
+    cli.json(BASE)
+    cli.json(f"{BASE} --goal_sparsity 0.5")
+    Path(cli.json(f"{BASE} --seed 1")["run_dir"], "result.json").write_text("[]")
+    assert [row["n"] for row in report(cli)] == ["1"]
+    assert "Left out, as it cannot be read" in cli.last.err
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_selection_reads_validation_not_test_and_only_near_the_goal(cli):
+    for penalty, sparsity, val, test in (
+        (1, 0.9, 0.8, 0.9),
+        (2, 0.905, 0.85, 0.7),
+        (3, 0.5, 0.99, 0.99),
+    ):
+        result = cli.json(f"{BASE} --strategy DST --goal_sparsity 0.9 --penalty {penalty}e-3")
+        final = result["final"]
+        final["modular_sparsity"], final["val"]["accuracy"], final["test"]["accuracy"] = (
+            sparsity,
+            val,
+            test,
+        )
+        write_json(Path(result["run_dir"], "result.json"), result)
+    assert len(report(cli)) == 3
+    assert [row["settings"] for row in report(cli, "--select val")] == ["penalty=0.002"]
+
+
+def test_names_stay_text(cli):
+    name = r"=1+<b>x</b> a|b *c* _d_ [e](f) $\input{g}$ 5% & #h ~^"
+    run = Run(Path(cli.json(f"{BASE} --strategy GMP")["run_dir"]))
+    provenance = run.provenance()
+    provenance["recipe"]["settings"] |= {"arch": name, "strategy": name}
+    run.write_provenance(provenance)
+
+    (row,) = report(cli)
+    assert row["method"] == f"'{name}"
+    escaped = html.escape(name)
+    assert f'<td class="text">{escaped}</td>' in Path("out/index.html").read_text()
+    assert "<b>" not in Path("out/index.html").read_text()
+    rendered = MarkdownIt().enable("table").render(Path("out/results.md").read_text())
+    assert f"<td>{escaped}</td>" in rendered
+    latex = Path("out/results.tex").read_text()
+    assert r"\$\textbackslash{}input\{g\}\$ 5\% \& \#h \textasciitilde{}\textasciicircum{}" in latex
+    if shutil.which("pdflatex"):
+        preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        Path("paper.tex").write_text(rf"{preamble}\input{{out/results}}\end{{document}}")
+        subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, capture_output=True)
+
+
+def test_an_empty_store_is_refused(cli):
+    assert "no runs in absent" in cli.refusal("report absent --output out")

@@ -1,0 +1,72 @@
+"""What every strategy in the table must do. A new one is tested by being listed there."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from models.description import ModelDescription, build_model
+from runners.jobs import resolve_job
+from runners.setup import prepare
+from strategies.registry import STRATEGIES
+from tests.support.cli import interrupted, snapshots, without_timings
+
+# Six steps an epoch.
+TINY = "--dataset digits --limit_train 90 --batch_size 16 --limit_test 40 --n_epochs 4"
+
+pytestmark = pytest.mark.parametrize("strategy", STRATEGIES)
+
+
+def test_the_seed_alone_sets_the_weights(cli, strategy):
+    command = f"{TINY} --strategy {strategy}"
+    first, again = cli.json(command), cli.json(f"{command} --out_dir other")
+    assert not again["reused"]
+    assert first["weights_sha256"] == again["weights_sha256"]
+    assert first["weights_sha256"] != cli.json(f"{command} --seed 1")["weights_sha256"]
+
+
+@pytest.mark.parametrize("arch", ["Simple", "ResNet20"])
+def test_a_resumed_run_equals_the_unbroken_one_and_its_file_tells_the_truth(cli, strategy, arch):
+    command = f"{TINY} --strategy {strategy} --arch {arch}"
+    unbroken = cli.json(f"{command} --out_dir unbroken")
+    n_breaks = 0
+    while interrupted(cli, command, step=9):
+        n_breaks += 1
+    resumed = cli.json(command)
+    assert n_breaks >= 2
+    for key in unbroken.keys() - {"run_dir", "config", "reused"}:
+        assert without_timings(resumed[key]) == without_timings(unbroken[key]), key
+    assert without_timings(snapshots(resumed)) == without_timings(snapshots(unbroken))
+    assert_the_files_give_the_result(resumed)
+
+
+def assert_the_files_give_the_result(result):
+    directory = Path(result["run_dir"])
+    model = build_model(
+        ModelDescription(**json.loads((directory / "description.json").read_text()))
+    )
+    model.load_state_dict(load_file(directory / "model.safetensors"), strict=True)
+
+    test = prepare(resolve_job(result["config"]).settings).data.test
+    with torch.no_grad():
+        hits = [model.eval()(b.images).argmax(1) == b.targets for b in test.evaluation_batches(16)]
+    assert int(torch.cat(hits).sum()) / len(test) == result["final"]["test"]["accuracy"]
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    zeros = torch.cat([layer.weight.flatten() == 0 for layer in layers])
+    assert int(zeros.sum()) / len(zeros) == result["final"]["modular_sparsity"]
+    masks = load_file(directory / "masks.safetensors")
+    assert sum(int((~mask).sum()) for mask in masks.values()) == int(zeros.sum())
+    assert not any(model.get_parameter(key)[~mask].any() for key, mask in masks.items())
+
+
+def test_the_defaults_work(cli, strategy):
+    result = cli.json(f"--dataset digits --strategy {strategy}")
+    final, goal = result["final"], result["config"]["goal_sparsity"]
+    assert final["test"]["accuracy"] > 0.93
+    if goal is not None:
+        assert final["n_zero_weights"] == round(goal * final["n_prunable_weights"])
+    elif strategy != "Dense":
+        assert final["modular_sparsity"] > 0.5

@@ -1,0 +1,40 @@
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+EXPERIMENTS = ROOT / "experiments"
+GRIDS = sorted((EXPERIMENTS / "grids").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: grid.stem)
+def test_every_grid_is_valid_and_has_its_script(cli, grid):
+    Path("data/checkpoints").mkdir(parents=True)
+    Path("data/checkpoints/resnet20-12fca82f.th").touch()
+    assert cli.json(f"sweep {grid} --dry_run")["n_epochs"] > 0
+    script = EXPERIMENTS / f"{grid.stem}.sh"
+    assert f"run_grid {grid.stem} " in script.read_text()
+    assert os.access(script, os.X_OK)
+
+
+def test_the_smallest_script_runs_from_any_directory_to_its_report():
+    command = [
+        EXPERIMENTS / "schedules_digits.sh",
+        "--out_dir",
+        "a store",
+        "--goal_sparsity",
+        "0.98",
+    ]
+    process = subprocess.run(
+        command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    with Path("reports/schedules_digits/results.csv").open() as file:
+        accuracy = {row["method"]: float(row["test_accuracy_mean"]) for row in csv.DictReader(file)}
+    assert accuracy["Dense"] > accuracy["IMP (ALLR)"] > accuracy["IMP (FT)"] + 0.1
+    assert len(list(Path("a store").glob("*/result.json"))) == 9
