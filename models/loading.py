@@ -12,14 +12,18 @@ from utilities.names import listing
 
 
 def load_model(
-    description: ModelDescription, weights: Mapping[str, Tensor], origin: str, device: torch.device
+    description: ModelDescription,
+    weights: Mapping[str, Tensor],
+    origin: str,
+    device: torch.device,
+    setting: str = "arch",
 ) -> nn.Module:
     model = build_model(description, device=device)
     if problems := _misfits(model, weights):
         raise InputError(
             f"The weights in {origin} do not fit {description.arch} with "
             f"{len(description.class_names)} classes. {' '.join(problems)} "
-            f"{_remedy(description, weights)}"
+            f"{_remedy(description, weights, setting)}"
         )
     model.load_state_dict({**model.state_dict(), **_without_prefix(model, weights)})
     return model
@@ -53,10 +57,10 @@ def _misfits(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
     return [f"{kind}: {listing(keys)}." for kind, keys in findings.items() if keys]
 
 
-def _remedy(description: ModelDescription, weights: Mapping[str, Tensor]) -> str:
+def _remedy(description: ModelDescription, weights: Mapping[str, Tensor], setting: str) -> str:
     for name, factory in ARCHITECTURES.items():
         with torch.device("meta"):
             candidate = factory(description.input_shape, len(description.class_names))
         if not _misfits(candidate, weights):
-            return f"They fit --arch {name}."
-    return "Check --arch and --dataset."
+            return f"They fit --{setting} {name}."
+    return f"Check --{setting} and --dataset."

@@ -1,7 +1,6 @@
 """What all runs share: the directory, the lock, reuse and resume, and the finished record."""
 
 import contextlib
-import copy
 import logging
 import uuid
 from dataclasses import dataclass
@@ -10,27 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from runners.checks import check_fit
 from runners.jobs import Job
 from runners.journal import Journal
 from runners.plan import total_epochs
 from runners.setup import Setup
+from runners.teachers import load_teacher
 from runners.trainer import Trainer
 from strategies.base import Context, Source
 from strategies.registry import STRATEGIES
-from strategies.settings import RunSettings
 from utilities.devices import DEFAULT_THREADS
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.snapshots import nested
-from utilities.seeding import seeded
 from utilities.settings.fields import Role
 from utilities.store.identity import Identity
+from utilities.store.logits import Recording, write_logits
 from utilities.store.provenance import code_version, environment
-from utilities.store.run import Run
+from utilities.store.run import TEACHER_LOGITS, Run
 from utilities.store.store import Store
 from utilities.tensors import weights_sha256
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker
+from utilities.training.teachers import RecordedTeacher
 
 logger = logging.getLogger("prunelab")
 
@@ -56,9 +56,15 @@ class Execution:
     ) -> None:
         self.job, self.setup, self.origin = job, setup, origin
         self.settings = settings = job.settings
-        context = Context(model, setup.data, setup.evaluator(settings), source)
+        check_fit(model, settings, setup)
+        self.teacher = load_teacher(settings, setup)
+        teacher = self.teacher.teacher if self.teacher else None
+        context = Context(model, setup.data, setup.evaluator(settings), source, teacher)
         self.strategy = STRATEGIES[settings.strategy](settings, context)
-        self.identity = Identity.of(settings, setup.data.fingerprint, _fingerprint(source, origin))
+        fingerprint = _fingerprint(source, origin)
+        if self.teacher:
+            fingerprint = hash_value([fingerprint, self.teacher.fingerprint])
+        self.identity = Identity.of(settings, setup.data.fingerprint, fingerprint)
         self.store = Store(settings.out_dir)
         self.run = self.store.run(self.identity.name)
 
@@ -99,16 +105,21 @@ class Execution:
         tracker = Tracker(self.settings, self.run)
         try:
             journal = Journal(self.run, tracker)
-            Trainer(self.strategy, journal, progress, self.setup.device).train()
-            model = self.strategy.model
-            final = self.strategy.context.evaluator.snapshot(model, "val", "test")
-            journal.warn_of_empty_layers(final)
+            measured = Trainer(self.strategy, journal, progress, self.setup.device).train()
+            journal.warn_of_empty_layers(measured["final"])
             self.run.write_rates(journal.rates, self.strategy.history)
-            summary = {"final": nested(final), "training": journal.cost, **self.strategy.summary}
-            self.run.finish(model.state_dict(), self.strategy.final_masks(), summary)
+            self._keep_teacher_logits()
+            summary = {**measured, "training": journal.cost, **self.strategy.summary}
+            self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise(self.run.result())
         finally:
             tracker.close(succeeded=self.run.finished)
+
+    def _keep_teacher_logits(self) -> None:
+        """A later run can then learn from a named teacher without running it."""
+        if self.teacher and isinstance(teacher := self.teacher.teacher, RecordedTeacher):
+            recording = Recording(teacher.table, self.teacher.fingerprint, self.setup.data.identity)
+            write_logits(self.run.path / TEACHER_LOGITS, recording)
 
     def _create(self) -> None:
         logger.info("Starting %s", self.run.path)
@@ -123,6 +134,7 @@ class Execution:
                 "directory": data.directory and str(data.directory.absolute()),
             },
             "source": self.origin and self.origin.record,
+            "teacher": self.teacher and self.teacher.fingerprint,
             "recipe": self._recipe(),
             "training_digest": self.identity.training_digest,
             "tracking_id": f"{self.identity.digest}-{uuid.uuid4().hex[:8]}",
@@ -139,7 +151,8 @@ class Execution:
         settings = self.settings.identifying(Role.WEIGHTS)
         del settings["seed"]
         recipe = {"settings": settings, "data": self.setup.data.fingerprint}
-        return recipe | ({"source": self.origin.recipe} if self.origin else {})
+        inputs = {"source": self.origin, "teacher": self.teacher}
+        return recipe | {name: model.recipe for name, model in inputs.items() if model}
 
     def _reopen(self) -> None:
         logger.info("Resuming %s", self.run.path)
@@ -166,18 +179,3 @@ def _fingerprint(source: Source, origin: Origin | None) -> str | None:
     return hash_value(
         [origin.record["weights_sha256"], source.history and vars(source.history), *early]
     )
-
-
-def check_last_batch(model: nn.Module, settings: RunSettings, setup: Setup) -> None:
-    """BatchNorm cannot train on one value per channel, which would show only at an epoch's end."""
-    if (len(setup.data.train) % settings.batch_size or settings.batch_size) != 1:
-        return
-    image = torch.zeros(1, *setup.description.input_shape, device=setup.device)
-    try:
-        with seeded(0, setup.device), torch.no_grad():
-            copy.deepcopy(model).train()(image)
-    except ValueError:
-        raise InputError(
-            f"--batch_size {settings.batch_size} leaves a batch of one image, on which "
-            f"{settings.arch}'s BatchNorm cannot train. Try {settings.batch_size + 1}."
-        ) from None

@@ -7,9 +7,15 @@ from typing import Any, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from runners.sources import StoredSource, locate_source
+from runners.sources import StoredSource, locate, locate_source, reference_to
 from strategies.registry import STRATEGIES
-from strategies.settings import ModelSettings, PretrainedSettings, RunSettings, ScratchSettings
+from strategies.settings import (
+    RETRAINING_ONLY,
+    ModelSettings,
+    PretrainedSettings,
+    RunSettings,
+    ScratchSettings,
+)
 from utilities.data.catalog import DATASETS
 from utilities.errors import InputError
 from utilities.names import canonical, suggestion
@@ -17,6 +23,7 @@ from utilities.settings.fields import Role, traits
 from utilities.settings.flags import normalise
 from utilities.settings.groups import ScheduleSettings
 from utilities.settings.presets import PRESETS, preset_values
+from utilities.settings.recipe import OptimizerSettings
 from utilities.settings.yaml_file import read_yaml
 from utilities.store.run import Run
 
@@ -43,13 +50,19 @@ class Job:
 
 
 def settings_by_group() -> dict[str, dict[str, FieldInfo]]:
-    """Every setting once, under a title that says which strategies take it."""
+    """Every setting once, under its subject or under the strategies that take it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
     for name, field in all_settings().items():
         users = strategies_using(name)
-        title = "every strategy" if len(users) == len(STRATEGIES) else ", ".join(users)
-        groups.setdefault(f"settings of {title}", {})[name] = field
+        shared = _group_title(name)
+        title = shared if len(users) == len(STRATEGIES) else f"only for {', '.join(users)}"
+        groups.setdefault(title, {})[name] = field
     return groups
+
+
+def _group_title(name: str) -> str:
+    owners = (cls for cls in RunSettings.__mro__ if name in vars(cls).get("__annotations__", ()))
+    return str(next((vars(cls)["title"] for cls in owners if "title" in vars(cls)), "run"))
 
 
 def all_settings() -> dict[str, FieldInfo]:
@@ -80,6 +93,10 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
     name = canonical(given.get("strategy") or "Dense", STRATEGIES, "strategy")
     cls = STRATEGIES[name].settings_class
     given = {**given, "strategy": name}
+    if (teacher := given.get("teacher")) is not None:
+        given["teacher"] = reference_to(
+            locate(str(teacher), given.get("out_dir")), given.get("out_dir")
+        )
     if not issubclass(cls, PretrainedSettings):
         _refuse_unused(given, name)
         return Job(resolve_settings(cls, given))
@@ -88,7 +105,7 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
     wanted = given.get("use_pretrained")
     if source := locate_source(given):
         _refuse_unused(given, name)
-        given |= {"checkpoint": _reference(source, given), "use_pretrained": None}
+        given |= {"checkpoint": reference_to(source, given.get("out_dir")), "use_pretrained": None}
         _refuse_other_origin(source, wanted)
         return Job(resolve_settings(cls, given, source), source)
 
@@ -98,11 +115,12 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
     source_name = canonical(wanted or "Dense", from_scratch, "--use_pretrained strategy")
     _refuse_unused(given, name, source_name)
     source_job = _source_job(source_name, cls.source_needs(given), given)
+    stated = {key: value for key, value in given.items() if value is not None}
     handed_on = source_job.settings.model_dump(
         include={*cls.inherited, *ScheduleSettings.model_fields}
     )
     return Job(
-        resolve_settings(cls, given | handed_on | {"use_pretrained": source_name}), source_job
+        resolve_settings(cls, handed_on | stated | {"use_pretrained": source_name}), source_job
     )
 
 
@@ -116,6 +134,7 @@ def resolve_settings(
         raise InputError(f"--dataset is required. Choose from: {', '.join(DATASETS)}.")
     dataset = cls.typed(stated, "dataset", None)
     preset = PRESETS[dataset][cls.typed(stated, "preset", "full")]
+    preset = preset.for_optimizer(OptimizerSettings.typed(stated, "optimizer", "sgd"))
     n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
     # How an existing model was trained is a fact, for which a preset cannot stand in.
     schedule = {} if source else preset.schedule(n_epochs)
@@ -152,6 +171,7 @@ def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run
                 f"--{key} describes the source, and {run.name} has {config[key]}, not {value}. "
                 f"Leave --{key} out."
             )
+    cls.check_source(stated, config)
     old, new = DATASETS[config["dataset"]], DATASETS[cls.typed(stated, "dataset", None)]
     if (old.input_shape, old.n_classes) != (new.input_shape, new.n_classes):
         raise InputError(
@@ -162,19 +182,13 @@ def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run
 
 def _source_job(name: str, needs: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
     cls = STRATEGIES[name].settings_class
-    values = {**given, **needs, "strategy": name}
-    # A dense source serves every sparsity, so it is not told this run's.
-    if traits(cls.model_fields["goal_sparsity"])["role"] is not Role.WEIGHTS:
-        values.pop("goal_sparsity", None)
-    return Job(resolve_settings(cls, values))
-
-
-def _reference(source: StoredSource, given: Mapping[str, Any]) -> str:
-    """How `config.yaml` names the source: within a store by name, so that the store can move."""
-    if isinstance(source, Path):
-        return str(source.absolute())
-    store = Path(given.get("out_dir") or "runs").expanduser().resolve()
-    return source.name if source.path.resolve().parent == store else str(source.path.absolute())
+    own = {
+        *RETRAINING_ONLY,
+        *(k for k, f in cls.model_fields.items() if traits(f)["role"] is Role.METRICS),
+    }
+    # So one dense source serves every sparsity, whatever is measured of the runs that use it.
+    values = {key: value for key, value in given.items() if key not in own - {"keep_epochs"}}
+    return Job(resolve_settings(cls, {**values, **needs, "strategy": name}))
 
 
 def _refuse_other_origin(source: StoredSource, wanted: object) -> None:

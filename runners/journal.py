@@ -13,10 +13,7 @@ logger = logging.getLogger("prunelab")
 
 
 class Journal:
-    """Snapshots reach `metrics.jsonl` and the tracker only with the checkpoint that holds them.
-
-    So a resumed run neither loses a line nor repeats one.
-    """
+    """A checkpoint holds the snapshots up to it, so a resume neither loses nor repeats a line."""
 
     def __init__(self, run: Run, tracker: Tracker) -> None:
         self.run = run
@@ -24,42 +21,39 @@ class Journal:
         self.snapshots: list[Snapshot] = []
         self.rates: dict[str, list[float]] = {}  # of each finished stage
         self.cost = {"n_epochs": 0, "n_steps": 0, "baseline_flops": 0, "nonzero_flops": 0}
-        self._n_published = 0
         self._empty_layers: set[str] = set()
 
     def record(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)
+        self.run.write_snapshots(self.snapshots)
+        self.tracker.log(snapshot)
         self.warn_of_empty_layers(snapshot)
 
-    def add_cost(self, n_samples: int, stage: Stage) -> None:
+    def add_cost(self, stage: Stage) -> None:
         """Count an epoch at the sparsity that it began with, which the last snapshot has."""
         dense = lookup(self.snapshots[-1], "baseline_inference_flops")
         sparse = lookup(self.snapshots[-1], "nonzero_inference_flops")
         per_sample = stage.n_dense_passes * dense + (3 - stage.n_dense_passes) * sparse
         self.cost["n_epochs"] += 1
         self.cost["n_steps"] += stage.batches.steps_per_epoch
-        self.cost["baseline_flops"] += n_samples * 3 * dense
-        self.cost["nonzero_flops"] += n_samples * per_sample
+        self.cost["baseline_flops"] += stage.batches.images_per_epoch * 3 * dense
+        self.cost["nonzero_flops"] += stage.batches.images_per_epoch * per_sample
 
     def save(self, training_state: dict[str, Any]) -> None:
         kept = {"snapshots": self.snapshots, "rates": self.rates, "cost": self.cost}
         self.run.checkpoints.save({"training": training_state, **kept})
-        if self._n_published < len(self.snapshots):
-            self.run.write_snapshots(self.snapshots)
-            for number in range(self._n_published, len(self.snapshots)):
-                self.tracker.log(number, self.snapshots[number])
-            self._n_published = len(self.snapshots)
 
     def restore(self) -> dict[str, Any] | None:
-        """The training state of the last checkpoint, if there is one."""
-        state = self.run.checkpoints.load()
-        if state is None:
-            return None
-        self.snapshots, self.rates, self.cost = state["snapshots"], state["rates"], state["cost"]
-        self._n_published = len(self.snapshots)
-        self.run.write_snapshots(self.snapshots)
-        training_state: dict[str, Any] = state["training"]
-        return training_state
+        """Open the journal. Returns the training state of the last checkpoint, if there is one."""
+        if state := self.run.checkpoints.load():
+            self.snapshots, self.rates, self.cost = (
+                state["snapshots"],
+                state["rates"],
+                state["cost"],
+            )
+            self.run.write_snapshots(self.snapshots)
+        self.tracker.open(self.snapshots)
+        return state and state["training"]
 
     def warn_of_empty_layers(self, snapshot: Snapshot) -> None:
         layers = lookup(snapshot, "layer_sparsity") or {}

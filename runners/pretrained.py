@@ -3,11 +3,13 @@
 from typing import Any
 
 from runners import scratch
-from runners.base import Execution, Origin, check_last_batch
+from runners.base import Execution, Origin
+from runners.checks import check_fit
 from runners.jobs import Job
 from runners.plan import announce
 from runners.setup import Setup
 from runners.sources import StoredSource, describe_source, load_source_model
+from runners.teachers import load_teacher
 from strategies.settings import PretrainedSettings
 from utilities.files import hash_value
 from utilities.store.run import Run
@@ -21,7 +23,10 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
         training = scratch.execution(source, setup)
         found = training.finished_equivalent(job.settings.source_epoch() or 0)
         if found is None:
+            # Whatever is wrong with this run shows now, not after its source has trained.
             job.settings.check_history(training.strategy.history)
+            check_fit(training.strategy.model, job.settings, setup)
+            load_teacher(job.settings, setup)
             with announce(job, setup, source) as progress:
                 # Another process may be training this very source; then its work is used.
                 training.complete(progress, wait=True)
@@ -35,12 +40,11 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
 def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
     assert isinstance(job.settings, PretrainedSettings)
     model = load_source_model(stored, setup)
-    check_last_batch(model, job.settings, setup)
     source = describe_source(stored, model, job.settings, setup)
     job.settings.check_history(source.history)
     record = {"weights_sha256": weights_sha256(model.state_dict())}
     if isinstance(stored, Run):
-        origin = Origin(record | {"run": stored.name}, stored.provenance()["recipe"])
+        origin = Origin(record | {"run": stored.name}, stored.recipe())
     else:
         history = source.history and hash_value(vars(source.history))
         origin = Origin(record | {"file": str(stored.absolute())}, record | {"history": history})

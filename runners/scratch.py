@@ -3,7 +3,7 @@
 from typing import Any
 
 from models.description import build_model
-from runners.base import Execution, check_last_batch
+from runners.base import Execution
 from runners.jobs import Job
 from runners.plan import announce
 from runners.setup import Setup
@@ -12,7 +12,6 @@ from strategies.base import Source
 
 def execution(job: Job, setup: Setup) -> Execution:
     model = build_model(setup.description, job.settings.seed, setup.device)
-    check_last_batch(model, job.settings, setup)
     return Execution(job, setup, model, Source(), origin=None)
 
 

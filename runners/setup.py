@@ -20,7 +20,13 @@ class Setup:
     steps_per_epoch: int
 
     def evaluator(self, settings: ModelSettings) -> Evaluator:
-        return Evaluator(self.data, settings.batch_size, self.device, settings.goal_sparsity)
+        return Evaluator(
+            self.data,
+            settings.forward_size,
+            self.device,
+            settings.goal_sparsity,
+            settings.test_duplicates,
+        )
 
 
 def prepare(settings: ModelSettings) -> Setup:

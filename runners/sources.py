@@ -13,11 +13,11 @@ from models.description import ModelDescription
 from models.loading import load_model
 from runners.setup import Setup
 from strategies.base import Source
-from strategies.settings import PretrainedSettings
+from strategies.settings import LOSS_CHANGING, PretrainedSettings
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
-from utilities.store.run import MODEL, Run
+from utilities.store.run import CONFIG, MODEL, VARIANTS, Run
 from utilities.store.store import Store
 from utilities.store.weights import read_weights
 from utilities.tensors import Weights
@@ -34,21 +34,39 @@ AUTHORS_INITIAL_MODEL = "initial_model.pt"
 
 def locate_source(given: Mapping[str, Any]) -> StoredSource | None:
     """What `--checkpoint` names, if it was given."""
-    if given.get("checkpoint") is None:
-        return None
-    reference = str(given["checkpoint"])
-    path = Path(reference).expanduser()
-    if path.name == MODEL and Run(path.parent).started:
-        reference = str(path.parent)
+    reference = given.get("checkpoint")
+    return None if reference is None else locate(str(reference), given.get("out_dir"))
+
+
+def locate(reference: str, out_dir: str | None) -> StoredSource:
+    """A run's own weights files stand for that run, so they keep its settings and history."""
+    path, store = Path(reference).expanduser(), Store(out_dir or "runs")
+    is_in_a_run = path.name in (MODEL, *VARIANTS) and (
+        Run(path.parent).started or not path.exists()
+    )
+    if is_in_a_run:
+        run = Run(store.find(str(path.parent)).path, VARIANTS.get(path.name))
     elif files := [file for file in (path, path / AUTHORS_MODEL) if file.is_file()]:
         return files[0]
-    run = Store(str(given.get("out_dir") or "runs")).find(reference)
+    else:
+        run = store.find(reference)
     run.provenance()
     if not run.finished:
         raise InputError(
-            f"{run.name} has not finished. Resume it with --config {run.path / 'config.yaml'}."
+            f"{run.name} has not finished. Resume it with --config {run.path / CONFIG}."
         )
+    if run.variant and run.variant not in run.result():
+        raise InputError(f"{run.name} has no {path.name}; see --ema_decay and --keep_best.")
     return run
+
+
+def reference_to(source: StoredSource, out_dir: str | Path | None) -> str:
+    """How `config.yaml` names a model: within its store by name, so that the store can move."""
+    if isinstance(source, Path):
+        return str(source.absolute())
+    is_here = source.path.resolve().parent == Path(out_dir or "runs").expanduser().resolve()
+    place = source.name if is_here else str(source.path.absolute())
+    return f"{place}/{source.variant}.safetensors" if source.variant else place
 
 
 def load_source_model(source: StoredSource, setup: Setup) -> nn.Module:
@@ -67,16 +85,16 @@ def describe_source(
     steps_per_epoch = setup.steps_per_epoch
     epoch = settings.source_epoch()
     early = None if epoch is None else _early_weights(source, epoch, setup)
+    # Only a run's final model has masks. For any other, its zeros stand for them.
+    masks: Weights = {key: weight != 0 for key, weight in prunable_weights(model).items()}
     if isinstance(source, Run):
         history = source.history() or _rebuilt_history(settings, steps_per_epoch)
-        return Source(source.masks(), history, _summary(source, setup), early)
+        if source.variant:
+            return Source(masks, history, early_weights=early)
+        return Source(source.masks(), history, _summary(source, settings, setup), early)
     if (path := source.with_name(AUTHORS_HISTORY)).is_file():
-        history = _read_history(path, settings, steps_per_epoch)
-    else:
-        history = _rebuilt_history(settings, steps_per_epoch)
-    # A file has no masks, so its zeros stand for them.
-    masks = {key: weight != 0 for key, weight in prunable_weights(model).items()}
-    return Source(masks, history, early_weights=early)
+        return Source(masks, _read_history(path, settings, steps_per_epoch), early_weights=early)
+    return Source(masks, _rebuilt_history(settings, steps_per_epoch), early_weights=early)
 
 
 def _early_weights(source: StoredSource, epoch: int, setup: Setup) -> Weights:
@@ -92,12 +110,16 @@ def _early_weights(source: StoredSource, epoch: int, setup: Setup) -> Weights:
     return load_source_model(path, setup).state_dict()
 
 
-def _summary(run: Run, setup: Setup) -> Snapshot | None:
-    """The run's own measurements, if it ended its training on the data that this run sees."""
+def _summary(run: Run, settings: PretrainedSettings, setup: Setup) -> Snapshot | None:
+    """The run's own measurements, if this run would measure the same things on the same data."""
     result = run.result()
-    if run.provenance()["data"]["identity"] != setup.data.identity or "phases" in result:
-        return None
-    return flattened(result["trained"]) | flattened(result["final"])
+    is_comparable = (
+        run.provenance()["data"]["identity"] == setup.data.identity
+        and result["config"].get("test_duplicates", 1) == settings.test_duplicates
+        and not any(key in run.recipe()["settings"] for key in LOSS_CHANGING)
+        and "phases" not in result
+    )
+    return flattened(result["trained"]) | flattened(result["final"]) if is_comparable else None
 
 
 def _rebuilt_history(settings: PretrainedSettings, steps_per_epoch: int) -> RateHistory | None:

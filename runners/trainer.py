@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The one training loop. `update.py` has the step, and `monitor.py` what is measured."""
 
 import logging
 import time
@@ -8,16 +8,18 @@ from typing import Any, NoReturn
 import torch
 
 from runners.journal import Journal
+from runners.monitor import Monitor
+from runners.update import Updater
 from strategies.base import Stage, Strategy
 from utilities import signals
-from utilities.data.splits import Batch
+from utilities.data.batch import Batch
 from utilities.errors import Diverged
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.seeding import reseed
 from utilities.terminal.progress import Progress
 from utilities.terminal.summary import epoch_summary
-from utilities.training.optimizers import set_rate
+from utilities.training.optimizers import training
 
 logger = logging.getLogger("prunelab")
 
@@ -27,7 +29,7 @@ class Position:
     stage: int = 0
     epoch: int = 0  # epochs done in the stage
     batch: int = 0  # batches done in the epoch
-    seconds: float = 0.0  # spent on the epoch
+    seconds: float = 0.0  # spent on the epoch before this process took it up
     last_snapshot: Snapshot = field(default_factory=dict)
 
 
@@ -42,11 +44,12 @@ class Trainer:
             device,
         )
         self.settings = strategy.settings
-        self.scaler = torch.GradScaler(device.type, enabled=self.settings.use_amp)
-        self.at = Position()
-        self.tally = Tally()
+        self.monitor = Monitor(strategy, journal.run)
+        self.at, self.tally = Position(), Tally()
+        self._saved_at = time.monotonic()
 
-    def train(self) -> None:
+    def train(self) -> dict[str, Any]:
+        """Take the strategy through its stages, and return the measurements of what it made."""
         stage = self._resume() or self._begin_stage()
         while stage is not None:
             while self.at.epoch < stage.n_epochs:
@@ -56,82 +59,78 @@ class Trainer:
             self.strategy.end_stage(self.at.stage, self.at.last_snapshot)
             self.at = Position(stage=self.at.stage + 1)
             stage = self._begin_stage()
-        self.strategy.finish()
+        return self.monitor.finish()
 
     def _begin_stage(self) -> Stage | None:
         if not self.strategy.has_stage(self.at.stage):
             return None
         opening = self.strategy.begin_stage(self.at.stage)
-        stage = self.strategy.stage(self.at.stage)
+        stage = self._enter_stage()
         if opening:
             self.journal.record({"stage": stage.name, "epoch": 0, **opening})
         self._save(stage)
+        return stage
+
+    def _enter_stage(self) -> Stage:
+        stage = self.strategy.stage(self.at.stage)
+        self.updater = Updater(self.strategy, stage, self.device)
+        self.monitor.begin_stage(stage)
         return stage
 
     def _train_epoch(self, stage: Stage) -> None:
         at, batches = self.at, stage.batches
         label = f"{stage.name}, epoch {at.epoch + 1}/{stage.n_epochs}"
         self.progress.begin_epoch(label, batches.steps_per_epoch, at.batch)
-        epoch_seed = batches.epoch_seed(at.epoch)
-        saved_at = time.monotonic()
-        began = saved_at - at.seconds
-        stage.module.train()
-        for batch in batches.epoch(at.epoch, at.batch):
-            reseed(epoch_seed + at.batch, self.device)
-            self._step(stage, batch, at.epoch * batches.steps_per_epoch + at.batch)
-            at.batch += 1
-            self.progress.advance()
-            self._check_loss(stage)
-            is_due = time.monotonic() - saved_at >= 60 * self.settings.checkpoint_minutes
-            if is_due or signals.stop_requested():
-                at.seconds = time.monotonic() - began
-                self._save(stage)
-                saved_at = time.monotonic()
-                if signals.stop_requested():
-                    return
+        epoch_seed, began = batches.epoch_seed(at.epoch), time.monotonic() - at.seconds
+        with training(stage.module, stage.optimizer):
+            for batch in self.tally.timing(batches.epoch(at.epoch, at.batch)):
+                reseed(epoch_seed + at.batch, self.device)
+                self._step(stage, batch, at.epoch * batches.steps_per_epoch + at.batch)
+                at.batch += 1
+                self.progress.advance()
+                if self._wants_checkpoint():
+                    at.seconds = time.monotonic() - began
+                    self._save(stage)
+                    signals.stop_if_requested()
         self._end_epoch(stage, began)
 
     def _step(self, stage: Stage, batch: Batch, step: int) -> None:
         stopwatch = Stopwatch(self.device)
-        set_rate(stage.optimizer, stage.schedule(step))
-        stage.optimizer.zero_grad()
-        self.strategy.before_step(step)
-        with torch.autocast(self.device.type, torch.float16, enabled=self.settings.use_amp):
-            loss, logits = stage.objective(stage.module, batch)
-        penalty = self.strategy.penalty()
-        self.scaler.scale(loss if penalty is None else loss + penalty).backward()
-        self.scaler.unscale_(stage.optimizer)
-        self.strategy.after_backward(step)
-        self.scaler.step(stage.optimizer)
-        self.scaler.update()
-        self.strategy.after_step(step)
-        self.tally.add(loss, logits, batch.targets, stopwatch)
+        outcome, gradient_norm = self.updater.update(batch, step)
+        self.monitor.after_step()
+        self.tally.add(*outcome, stopwatch, gradient_norm)
+        self._check_loss(stage)
 
     def _end_epoch(self, stage: Stage, began: float) -> None:
-        snapshot = prefixed("train", self.tally.result())
+        snapshot = prefixed("train", self.tally.result() | self.tally.training_meters())
         self._check_loss(stage)
         n_done = self.at.epoch + 1
         self.strategy.after_epoch(n_done)
-        splits = ("val", "test") if stage.ends_with_test and n_done == stage.n_epochs else ("val",)
-        model = self.strategy.current_model()
-        snapshot |= self.strategy.context.evaluator.snapshot(model, *splits)
-        if n_done in stage.kept_epochs:
-            self.journal.run.write_epoch_weights(n_done, model.state_dict())
-        self.journal.add_cost(snapshot["train.n_samples"], stage)
+        snapshot |= self.monitor.after_epoch(stage, n_done)
         snapshot["learning_rate"] = stage.schedule(n_done * stage.batches.steps_per_epoch)
         snapshot["epoch_run_time"] = time.monotonic() - began
+        self.journal.add_cost(stage)
         self.journal.record(
             {"stage": stage.name, "epoch": n_done, **prefixed(stage.prefix, snapshot)}
         )
         self.at, self.tally = Position(self.at.stage, n_done, last_snapshot=snapshot), Tally()
-        self._save(stage)
         self.progress.end_epoch(epoch_summary(snapshot))
+        every = self.settings.save_every
+        if (
+            n_done == stage.n_epochs
+            or (every > 0 and n_done % every == 0)
+            or self._wants_checkpoint()
+        ):
+            self._save(stage)
+
+    def _wants_checkpoint(self) -> bool:
+        is_due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
+        return is_due or signals.stop_requested()
 
     def _check_loss(self, stage: Stage) -> None:
         if (batch := self.tally.first_non_finite) is not None:
-            self._diverged(
-                f"The loss is not finite at batch {batch + 1} of epoch {self.at.epoch + 1}", stage
-            )
+            place = f"batch {batch + 1} of epoch {self.at.epoch + 1}"
+            self._diverged(f"The loss is not finite at {place}", stage)
 
     def _diverged(self, finding: str, stage: Stage) -> NoReturn:
         raise Diverged(
@@ -139,21 +138,20 @@ class Trainer:
             "A lower learning rate usually helps."
         )
 
+    def _parts(self, stage: Stage) -> dict[str, Any]:
+        """What a checkpoint holds, besides the position and the strategy."""
+        own = {"updater": self.updater, "monitor": self.monitor, "tally": self.tally}
+        return {"module": stage.module, "optimizer": stage.optimizer, **own}
+
     def _save(self, stage: Stage) -> None:
-        tally, weights = self.tally.state_dict(), stage.module.state_dict()
+        state = {name: part.state_dict() for name, part in self._parts(stage).items()}
         self._check_loss(stage)
-        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
+        if not torch.stack([tensor.isfinite().all() for tensor in state["module"].values()]).all():
             self._diverged("The weights are not finite any more", stage)
         self.journal.save(
-            {
-                "position": asdict(self.at),
-                "strategy": self.strategy.state_dict(),
-                "module": weights,
-                "optimizer": stage.optimizer.state_dict(),
-                "scaler": self.scaler.state_dict(),
-                "tally": tally,
-            }
+            state | {"position": asdict(self.at), "strategy": self.strategy.state_dict()}
         )
+        self._saved_at = time.monotonic()
 
     def _resume(self) -> Stage | None:
         state = self.journal.restore()
@@ -161,11 +159,9 @@ class Trainer:
             return None
         self.at = Position(**state["position"])
         self.strategy.load_state_dict(state["strategy"])
-        stage = self.strategy.stage(self.at.stage)
-        stage.module.load_state_dict(state["module"])
-        stage.optimizer.load_state_dict(state["optimizer"])
-        self.scaler.load_state_dict(state["scaler"])
-        self.tally.load_state_dict(state["tally"])
+        stage = self._enter_stage()
+        for name, part in self._parts(stage).items():
+            part.load_state_dict(state[name])
         in_stage = self.at.epoch * stage.batches.steps_per_epoch + self.at.batch
         self.progress.done_steps += sum(map(len, self.journal.rates.values())) + in_stage
         logger.info("Going on with %s after %s steps.", stage.name, f"{in_stage:,}")

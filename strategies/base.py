@@ -9,12 +9,13 @@ from torch.optim import Optimizer
 
 from strategies.settings import RunSettings
 from utilities.data.loading import Data
-from utilities.data.splits import TrainingBatches
+from utilities.data.training_batches import TrainingBatches
 from utilities.metrics.evaluation import Evaluator
 from utilities.metrics.snapshots import Snapshot
 from utilities.training.history import RateHistory
-from utilities.training.objectives import Objective, classification
+from utilities.training.objectives import Objective
 from utilities.training.schedules import Schedule
+from utilities.training.teachers import Teacher
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Context:
     data: Data
     evaluator: Evaluator
     source: Source = Source()
+    teacher: Teacher | None = None  # the one that the settings name
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Stage:
     optimizer: Optimizer
     schedule: Schedule
     n_epochs: int
-    objective: Objective = classification
+    objective: Objective
     prefix: str = ""  # of the keys of its snapshots
     ends_with_test: bool = True
     # Of a step's three passes (forward, input gradient, weight gradient), how many need the zero
@@ -66,8 +68,8 @@ class Strategy(ABC, Generic[S]):
             begin_stage, stage
             for each epoch:
                 for each step:
-                    before_step, (forward), penalty, (backward), after_backward,
-                    (update), after_step
+                    before_step, penalty, (forward and backward), after_backward,
+                    (clipping), before_update, (update), after_step
                 after_epoch
             end_stage
         finish
@@ -107,7 +109,10 @@ class Strategy(ABC, Generic[S]):
         return None
 
     def after_backward(self, step: int) -> None:
-        """Edit the gradients, which are unscaled."""
+        """Mask the loss's gradients. It may also be called for a measurement, so keep no state."""
+
+    def before_update(self, step: int) -> None:
+        """Add to the gradients what clipping and loss scaling must not touch."""
 
     def after_step(self, step: int) -> None:
         """Runs after the update."""

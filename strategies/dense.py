@@ -5,9 +5,9 @@ from typing import ClassVar, TypeVar
 
 from torch import nn
 
+from strategies import supervised
 from strategies.base import Context, Stage, Strategy
 from strategies.settings import RunSettings, ScratchSettings
-from utilities.data.splits import TrainingBatches
 from utilities.metrics.snapshots import Snapshot, nested
 from utilities.training.optimizers import build_optimizer
 
@@ -21,11 +21,13 @@ class Dense(Strategy[S]):
     def __init__(self, settings: S, context: Context) -> None:
         super().__init__(settings, context)
         self.n_epochs = settings.plan()[0].n_epochs
-        self.batches = TrainingBatches(context.data.train, settings.batch_size, settings.seed)
+        self.batches = supervised.training_batches(settings, context)
         self.schedule = settings.schedule(self.batches.steps_per_epoch, self.n_epochs)
         self.history = settings.history(self.batches.steps_per_epoch, self.n_epochs)
         self.module = self.build_module()
-        self.optimizer = build_optimizer(self.module, settings, self.undecayed())
+        self.optimizer = build_optimizer(
+            self.model, settings.first_stage(), self.module, self.undecayed()
+        )
 
     def build_module(self) -> nn.Module:
         """What trains: the model itself, or a module around it."""
@@ -47,9 +49,13 @@ class Dense(Strategy[S]):
             self.optimizer,
             self.schedule,
             self.n_epochs,
+            supervised.objective(self.settings, self.context, self.context.teacher),
             n_dense_passes=self.n_dense_passes,
             kept_epochs=self.settings.keep_epochs or (),
         )
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
         self.summary["trained"] = nested(snapshot)
+
+    def finish(self) -> None:
+        supervised.recalibrate_if_asked(self.settings.first_stage(), self.context)

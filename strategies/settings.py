@@ -12,13 +12,36 @@ from utilities.settings.fields import Epochs, Role, Settings, setting
 from utilities.settings.groups import (
     DataSettings,
     MachineSettings,
-    OptimizerSettings,
     ScheduleSettings,
     TrackingSettings,
 )
 from utilities.settings.presets import Preset
+from utilities.settings.recipe import (
+    AugmentationSettings,
+    LossSettings,
+    MonitorSettings,
+    OptimizerSettings,
+    RecalibrationSettings,
+    UpdateSettings,
+)
 from utilities.training.history import RateHistory
 from utilities.training.schedules import Schedule, sum_of_rates, training_schedule
+
+DISTILLATION = tuple(name for name in LossSettings.model_fields if name != "label_smoothing")
+# Where a run trains a model and then retrains it, these concern the retraining alone.
+RETRAINING_ONLY = ("trainable", "frozen", *RecalibrationSettings.model_fields, *DISTILLATION)
+# With these, an epoch's `train.loss` is not the plain cross-entropy on the usual images.
+LOSS_CHANGING = (
+    *(
+        "label_smoothing",
+        "distill",
+        "mixup",
+        "cutmix",
+        "rand_augment",
+        "erasing",
+        "average_outputs",
+    ),
+)
 
 
 class PlannedStage(NamedTuple):
@@ -33,7 +56,7 @@ class ModelSettings(DataSettings, MachineSettings):
     # The settings that a source run hands on.
     inherited: ClassVar[tuple[str, ...]] = (
         *("dataset", "data_dir", "mean", "std", "limit_train", "limit_test", "batch_size"),
-        *("arch", "seed"),
+        *("chunk_size", "test_duplicates", "arch", "seed"),
     )
     # Here None means "as in the source", although it means 0 in a training from scratch.
     inherited_if_none: ClassVar[tuple[str, ...]] = ()
@@ -55,6 +78,10 @@ class ModelSettings(DataSettings, MachineSettings):
         """Defaults that depend on the preset or on the other settings, still unvalidated."""
         return {}
 
+    @classmethod
+    def check_source(cls, values: Mapping[str, Any], source_config: Mapping[str, Any]) -> None:
+        """Raise InputError if these values, still unvalidated, do not suit the source run."""
+
 
 class CheckpointSettings(Settings):
     checkpoint: str | None = setting(
@@ -64,11 +91,44 @@ class CheckpointSettings(Settings):
     )
 
 
-class RunSettings(TrackingSettings, OptimizerSettings, ScheduleSettings, ModelSettings):
+class RunSettings(
+    TrackingSettings,
+    MonitorSettings,
+    RecalibrationSettings,
+    LossSettings,
+    AugmentationSettings,
+    UpdateSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    ModelSettings,
+):
+    # Options that make no sense for a strategy, as `name` or `name value`, each with the reason.
+    unsupported: ClassVar[dict[str, str]] = {}
+    # Whether the strategy has a trained model of its own to learn from.
+    can_teach_itself: ClassVar[bool] = False
+
     strategy: str = setting("The method.", "Dense")
     seed: int = setting(
         "Equal seeds give equal initial weights and data order under every strategy.", 0, ge=0
     )
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        for option, reason in self.unsupported.items():
+            name, _, value = option.partition(" ")
+            if getattr(self, name) == value if value else self.is_set(name):
+                raise ValueError(f"{self.strategy} cannot take --{option}: {reason}.")
+        if self.distill and self.teacher is None and not self.can_teach_itself:
+            raise ValueError(
+                f"{self.strategy} starts from scratch, so --distill needs a --teacher."
+            )
+        is_augmented = DATASETS[self.dataset].is_augmented or self.rand_augment or self.erasing
+        if self.teacher_outputs == "recorded" and is_augmented:
+            raise ValueError(
+                "--teacher_outputs recorded holds the logits of plain images, but these are "
+                "augmented at random. Use a live teacher."
+            )
+        return self
 
     def plan(self) -> list[PlannedStage]:
         """The stages that this run trains."""
@@ -102,18 +162,25 @@ class ScratchSettings(RunSettings):
     )
 
     @classmethod
-    def rate_mass(cls, values: Mapping[str, Any]) -> float:
-        """How far a constant gradient of 1 would move a parameter over the whole training.
+    def scaled_to_training(cls, strength: float, values: Mapping[str, Any]) -> float | None:
+        """A default for a decay or a penalty that carries over between data sets and budgets.
 
-        A decay or penalty acts in proportion to this, so its default is stated as a multiple of
-        the inverse, which carries over between data sets and budgets.
+        Under SGD they act in proportion to how far a gradient of 1 would move a parameter over the
+        whole training, so `strength` is divided by that. The other optimizers have no such rule.
         """
+        if cls.typed(values, "optimizer", "sgd") != "sgd":
+            return None
         n_official = DATASETS[cls.typed(values, "dataset", None)].sizes[0]
         n_images = min(n_official * 9 // 10, cls.typed(values, "limit_train", n_official))
         steps_per_epoch = math.ceil(n_images / cls.typed(values, "batch_size", None))
         n_epochs, text = (cls.typed(values, key, None) for key in ("n_epochs", "learning_rate"))
         total = sum_of_rates(text, n_epochs, steps_per_epoch)
-        return total / (1 - cls.typed(values, "momentum", None))
+        distance = total / (1 - cls.typed(values, "momentum", None))
+        return float(f"{strength / distance:.1e}")  # short enough to type again
+
+    def first_stage(self) -> Self:
+        """The settings as they apply to the training from scratch."""
+        return self
 
     @model_validator(mode="after")
     def _check_kept_epochs(self) -> Self:
@@ -132,6 +199,8 @@ class ScratchSettings(RunSettings):
 
 class PretrainedSettings(CheckpointSettings, RunSettings):
     """For a strategy that starts from a trained model, which `n_epochs` and so on describe."""
+
+    can_teach_itself: ClassVar[bool] = True
 
     use_pretrained: str | None = setting(
         "Without --checkpoint: the strategy of the run to start from, found in the store or "
@@ -157,8 +226,3 @@ def goal_sparsity_setting() -> Any:
     """`goal_sparsity` for a strategy that aims at it."""
     meaning = ModelSettings.model_fields["goal_sparsity"].description
     return setting(str(meaning), 0.9, ge=0, lt=1)
-
-
-def two_digits(value: float) -> float:
-    """A computed default, short enough to type again."""
-    return float(f"{value:.1e}")

@@ -51,3 +51,8 @@ def device_name(device: torch.device) -> str:
     text = cpu_info.read_text() if cpu_info.exists() else ""
     match = re.search(r"^model name\s*: (.+)$", text, re.MULTILINE)
     return match[1] if match else platform.processor() or platform.machine()
+
+
+def peak_gpu_memory() -> int | None:
+    """The most bytes that tensors have held on the current GPU; None if none is in use."""
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None

@@ -6,7 +6,8 @@ cannot shift what training draws next.
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -29,9 +30,14 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
+def forked(device: torch.device = CPU) -> AbstractContextManager[Any]:
+    """Whatever the block draws, the global generators are afterwards as they were."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Draw from `seed` inside the block, and leave the global generators as they were."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with forked(device):
         reseed(seed, device)
         yield

@@ -54,3 +54,8 @@ def postponed() -> Iterator[None]:
 
 def stop_requested() -> bool:
     return _state.received is not None
+
+
+def stop_if_requested() -> None:
+    if _state.received is not None:
+        raise Stopped(_state.received)

@@ -1,67 +1,136 @@
-"""Mirroring a run to Weights & Biases. A tracker that fails costs a warning, never the run."""
+"""Mirroring a run to Weights & Biases and TensorBoard. One that fails costs a warning."""
 
+import contextlib
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from utilities.metrics.snapshots import Snapshot, flattened
+from utilities.metrics.snapshots import Snapshot, flattened, lookup
 from utilities.settings.groups import TrackingSettings
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
 
 TIMEOUT_SECONDS = 30.0
+SUMMARISED = ("trained", "pruned", "final", "ema", "best", "weights_sha256")
+
+
+class Mirror(Protocol):
+    def open(self, earlier: Sequence[Snapshot]) -> None:
+        """`earlier` is what the run had logged at the checkpoint that it resumes from."""
+
+    def log(self, snapshot: Snapshot) -> None: ...
+
+    def summarise(self, summary: Snapshot) -> None: ...
+
+    def close(self, succeeded: bool) -> None: ...
+
+
+class WandbMirror:
+    def __init__(self, settings: TrackingSettings, run: Run) -> None:
+        self._settings, self._run = settings, run
+
+    def open(self, earlier: Sequence[Snapshot]) -> None:
+        import wandb
+
+        settings, run = self._settings, self._run
+        options: dict[str, Any] = {"mode": settings.wandb_mode}
+        if settings.wandb_mode == "online":
+            options["resume"] = "allow"
+        # The step is the line in `metrics.jsonl`, so a resumed run logs none twice.
+        self._step = len(earlier)
+        self._client = wandb.init(
+            project=settings.wandb_project,
+            entity=settings.wandb_entity,
+            id=run.provenance()["tracking_id"],
+            name=run.name,
+            config=run.config(),
+            dir=run.path,
+            settings=wandb.Settings(
+                init_timeout=TIMEOUT_SECONDS, login_timeout=TIMEOUT_SECONDS, console="off"
+            ),
+            **options,
+        )
+
+    def log(self, snapshot: Snapshot) -> None:
+        self._client.log(snapshot, step=self._step, commit=True)
+        self._step += 1
+
+    def summarise(self, summary: Snapshot) -> None:
+        self._client.summary.update(summary)
+
+    def close(self, succeeded: bool) -> None:
+        self._client.finish(exit_code=0 if succeeded else 1)
+
+
+class TensorBoardMirror:
+    """Training meters go against the samples seen, and the rest against the run's epochs."""
+
+    def __init__(self, run: Run) -> None:
+        self._directory = run.path / "tensorboard"
+        self._n_epochs = self._n_samples = 0
+
+    def open(self, earlier: Sequence[Snapshot]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Written anew, or what was logged after the last checkpoint would show twice.
+        for path in self._directory.glob("events.out.tfevents.*"):
+            path.unlink()
+        self._writer = SummaryWriter(self._directory)
+        for snapshot in earlier:
+            self.log(snapshot)
+
+    def log(self, snapshot: Snapshot) -> None:
+        is_epoch = snapshot["epoch"] > 0
+        if is_epoch:
+            self._n_epochs += 1
+            self._n_samples += lookup(snapshot, "train.n_samples")
+        for key, value in snapshot.items():
+            is_meter = is_epoch and "train" in key.split(".")
+            self._write(key, value, self._n_samples if is_meter else self._n_epochs)
+        self._writer.flush()
+
+    def summarise(self, summary: Snapshot) -> None:
+        for key, value in summary.items():
+            self._write(f"summary.{key}", value, self._n_epochs)
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+
+    def _write(self, key: str, value: object, step: int) -> None:
+        if isinstance(value, int | float):
+            self._writer.add_scalar(key.replace(".", "/"), value, step)
 
 
 class Tracker:
+    """The mirrors that the user turned on, for as long as they work."""
+
     def __init__(self, settings: TrackingSettings, run: Run) -> None:
-        self._wandb_run: Any = None
-        if settings.wandb_mode == "disabled":
-            return
-        with self._forgiving():
-            import wandb
+        self._mirrors: dict[str, Mirror] = {}
+        if settings.wandb_mode != "disabled":
+            self._mirrors["Weights & Biases"] = WandbMirror(settings, run)
+        if settings.tensorboard:
+            self._mirrors["TensorBoard"] = TensorBoardMirror(run)
 
-            options: dict[str, Any] = {"mode": settings.wandb_mode}
-            if settings.wandb_mode == "online":
-                options["resume"] = "allow"
-            self._wandb_run = wandb.init(
-                project=settings.wandb_project,
-                entity=settings.wandb_entity,
-                id=run.provenance()["tracking_id"],
-                name=run.name,
-                config=run.config(),
-                dir=run.path,
-                settings=wandb.Settings(
-                    init_timeout=TIMEOUT_SECONDS, login_timeout=TIMEOUT_SECONDS, console="off"
-                ),
-                **options,
-            )
+    def open(self, earlier: Sequence[Snapshot]) -> None:
+        self._each(lambda mirror: mirror.open(earlier))
 
-    def log(self, number: int, snapshot: Snapshot) -> None:
-        """`number` is the line in `metrics.jsonl`, so a resumed run logs no step twice."""
-        if self._wandb_run is not None:
-            with self._forgiving():
-                self._wandb_run.log(snapshot, step=number, commit=True)
+    def log(self, snapshot: Snapshot) -> None:
+        self._each(lambda mirror: mirror.log(snapshot))
 
     def summarise(self, result: dict[str, Any]) -> None:
-        if self._wandb_run is not None:
-            wanted = ("trained", "pruned", "final", "weights_sha256")
-            with self._forgiving():
-                self._wandb_run.summary.update(
-                    flattened({k: result[k] for k in wanted if k in result})
-                )
+        summary = flattened({key: result[key] for key in SUMMARISED if key in result})
+        self._each(lambda mirror: mirror.summarise(summary))
 
     def close(self, succeeded: bool) -> None:
-        if self._wandb_run is not None:
-            wandb_run, self._wandb_run = self._wandb_run, None
-            with self._forgiving():
-                wandb_run.finish(exit_code=0 if succeeded else 1)
+        self._each(lambda mirror: mirror.close(succeeded))
 
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            logger.warning("Weights & Biases failed, so the run goes on without it: %s", error)
-            self.close(succeeded=False)
+    def _each(self, action: Callable[[Mirror], None]) -> None:
+        for name, mirror in list(self._mirrors.items()):
+            try:
+                action(mirror)
+            except Exception as error:
+                logger.warning("%s failed, so the run goes on without it: %s", name, error)
+                del self._mirrors[name]
+                with contextlib.suppress(Exception):
+                    mirror.close(succeeded=False)

@@ -28,6 +28,7 @@ OVERRIDES = (
     "out_dir",
     "data_dir",
     "checkpoint",
+    "teacher",
     "device",
     "threads",
     "num_workers",
@@ -82,12 +83,19 @@ def verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
     provenance = run.provenance()
-    config = run.config() | {"wandb_mode": "disabled", "data_dir": run.data_dir()}
+    config = run.config() | {
+        "wandb_mode": "disabled",
+        "tensorboard": False,
+        "data_dir": run.data_dir(),
+    }
     config["deterministic"] = provenance["deterministic"]
     was_cuda = provenance["hardware"]["device"] == "cuda"
     config["device"] = "cuda" if was_cuda and torch.cuda.is_available() else "cpu"
-    if source := run.source_run():
-        config["checkpoint"] = str(source.path)
+    if (source := run.source_run()) and not config["checkpoint"]:
+        config["checkpoint"] = source.name
+    for key in ("checkpoint", "teacher"):  # names in the run's store, which the scratch store lacks
+        if config.get(key):
+            config[key] = str(run.path.resolve().parent / str(config[key]))
     config |= overrides
     if config.get("checkpoint"):  # then the settings that only the source has are of no use
         config = {k: v for k, v in config.items() if config["strategy"] in strategies_using(k)}
@@ -101,6 +109,8 @@ def _differences(run: Run, repeat: Run) -> Iterator[str]:
         yield "the content of the data set"
     if old["source"] and old["source"]["weights_sha256"] != new["source"]["weights_sha256"]:
         yield "the source's weights"
+    if old.get("teacher") != new["teacher"]:
+        yield "the teacher's weights"
     first, second = run.epoch_weights_path(0), repeat.epoch_weights_path(0)
     if first.exists() and first.read_bytes() != second.read_bytes():
         yield "the initial weights"
@@ -116,7 +126,7 @@ def _differences(run: Run, repeat: Run) -> Iterator[str]:
         run.weights()
     except InputError:
         yield "model.safetensors does not have the hash in result.json"
-    keys = ("weights_sha256", "final")
+    keys = [key for key in ("weights_sha256", "final", "ema", "best") if key in run.result()]
     yield from _changes(*(flattened({key: r.result()[key] for key in keys}) for r in (run, repeat)))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from strategies.base import Context, Stage
 from strategies.dense import Dense
 from strategies.pruning.phases import Phases, PhaseSettings
-from strategies.settings import PlannedStage, ScratchSettings
+from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, PlannedStage, ScratchSettings
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.settings.fields import setting
 from utilities.settings.presets import Preset
@@ -48,6 +48,9 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
         self.check_rewinding(n_dense)
         return self
 
+    def first_stage(self) -> Self:
+        return self.without(RETRAINING_ONLY)
+
     def phase_epochs(self) -> list[int]:
         return self.split_epochs((self.n_epochs or 0) - (self.n_epochs_dense or 0))
 
@@ -80,6 +83,9 @@ class BIMP(Dense[BIMPSettings]):
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
         if index == 0:
+            if any(map(self.settings.first_stage().is_set, LOSS_CHANGING)) or self.context.teacher:
+                # The loss after pruning is the plain one, so it needs a plain one to compare with.
+                snapshot = snapshot | self.context.evaluator.scores(self.model, "train")
             super().end_stage(index, snapshot)
         else:
             self.summary |= self.phases.end(index - 1, snapshot)

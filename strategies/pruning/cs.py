@@ -1,34 +1,24 @@
 """Continuous sparsification (Savarese, Silva and Maire, NeurIPS 2020)."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from strategies.pruning.options import PenaltySettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
-from strategies.settings import ScratchSettings, two_digits
 from utilities.settings.fields import setting
-from utilities.settings.presets import Preset
 
 
-class CSSettings(ScratchSettings):
-    knob: ClassVar[str] = "penalty"
+class CSSettings(PenaltySettings):
+    default_strength: ClassVar[float] = 0.001
 
     s_initial: float = setting("The start of CS's gate logits.", 0.0, ge=-20)
     # The paper's 200 leaves many gates half open after a short training, and closing them at the
     # end then costs most of the accuracy.
     beta_final: float = setting("The gates' last inverse temperature.", 3000.0, ge=1)
-    penalty: float | None = setting(
-        "The factor of the sparsity penalty. Unset: scaled to the length of the training.",
-        None,
-        ge=0,
-    )
-
-    @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"penalty": two_digits(0.001 / cls.rate_mass(values))}
 
 
 class Gated(Reweighted):

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from strategies.dense import Dense
 from strategies.pruning.masks import Masks
-from strategies.settings import ScratchSettings, goal_sparsity_setting, two_digits
+from strategies.pruning.options import NO_BEST_EPOCH, SparsifyingSettings
+from strategies.settings import goal_sparsity_setting
 from utilities.settings.presets import Preset
 
 
-class DecayingSettings(ScratchSettings):
+class DecayingSettings(SparsifyingSettings):
+    unsupported: ClassVar[dict[str, str]] = SparsifyingSettings.unsupported | NO_BEST_EPOCH
     # By default, decay alone shrinks a weight by at least exp(-e_foldings) during the training.
     # A short training at the preset's decay would leave the last pruning far too much to remove.
     e_foldings: ClassVar[float]
@@ -20,7 +22,7 @@ class DecayingSettings(ScratchSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        needed = two_digits(cls.e_foldings / cls.rate_mass(values))
+        needed = cls.scaled_to_training(cls.e_foldings, values) or 0.0
         return {"weight_decay": max(preset.weight_decay, needed)}
 
 
@@ -35,6 +37,7 @@ class DecayingTraining(Dense[S]):
     def finish(self) -> None:
         self.masks.select(self.settings.goal_sparsity)
         self.masks.zero_weights()
+        super().finish()
 
     def final_masks(self) -> dict[str, Tensor]:
         return self.masks.state_dict()

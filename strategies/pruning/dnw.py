@@ -3,11 +3,12 @@
 from torch import nn
 
 from strategies.pruning.masks import Masks
+from strategies.pruning.options import SparsifyingSettings
 from strategies.pruning.reweighted import Masked, ReweightedTraining
-from strategies.settings import ScratchSettings, goal_sparsity_setting
+from strategies.settings import goal_sparsity_setting
 
 
-class DNWSettings(ScratchSettings):
+class DNWSettings(SparsifyingSettings):
     goal_sparsity: float = goal_sparsity_setting()
 
 

@@ -1,31 +1,19 @@
 """Dynamic sparse training (Liu, Xu, Shi, Cheung and So, ICLR 2020)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from strategies.pruning.options import PenaltySettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
-from strategies.settings import ScratchSettings, two_digits
-from utilities.settings.fields import setting
-from utilities.settings.presets import Preset
 
 LEAST_KEPT_PERCENT = 1
 
 
-class DSTSettings(ScratchSettings):
-    knob: ClassVar[str] = "penalty"
-
-    penalty: float | None = setting(
-        "The factor of the sparsity penalty. Unset: scaled to the length of the training.",
-        None,
-        ge=0,
-    )
-
-    @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"penalty": two_digits(0.4 / cls.rate_mass(values))}
+class DSTSettings(PenaltySettings):
+    default_strength: ClassVar[float] = 0.4
 
 
 class _Step(torch.autograd.Function):

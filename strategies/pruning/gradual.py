@@ -5,12 +5,13 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from strategies.settings import ScratchSettings, goal_sparsity_setting
+from strategies.pruning.options import SparsifyingSettings
+from strategies.settings import goal_sparsity_setting
 from utilities.settings.fields import setting
 from utilities.settings.presets import Preset
 
 
-class GradualSettings(ScratchSettings):
+class GradualSettings(SparsifyingSettings):
     goal_sparsity: float = goal_sparsity_setting()
     pruning_interval: int | None = setting(
         "Epochs between pruning events. Unset: a twentieth of n_epochs, at least one.", None, ge=1

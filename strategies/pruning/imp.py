@@ -14,13 +14,14 @@ from utilities.metrics.snapshots import Snapshot, flattened, nested
 from utilities.settings.fields import setting
 from utilities.settings.presets import Preset
 from utilities.training.history import RateHistory
-from utilities.training.retraining import SCHEDULES_WITHOUT_HISTORY
+from utilities.training.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
 
 
 class IMPSettings(PhaseSettings, PretrainedSettings):
     inherited: ClassVar[tuple[str, ...]] = (
         *PretrainedSettings.inherited,
-        *("momentum", "weight_decay", "nesterov"),
+        *("momentum", "weight_decay", "nesterov", "optimizer", "beta2"),
+        *("no_decay", "rate_multipliers", "layer_decay"),
     )
     inherited_if_none: ClassVar[tuple[str, ...]] = ("momentum", "n_epochs_warmup")
 
@@ -43,6 +44,16 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
     def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         epoch = cls.typed(values, "rewind_epoch", None)
         return {"keep_epochs": [epoch]} if epoch else {}
+
+    @classmethod
+    def check_source(cls, values: Mapping[str, Any], source_config: Mapping[str, Any]) -> None:
+        old, new = source_config.get("optimizer", "sgd"), cls.typed(values, "optimizer", "sgd")
+        schedule = cls.typed(values, "retrain_schedule", "ALLR")
+        if old != new and schedule not in TUNED_SCHEDULES:
+            raise InputError(
+                f"--retrain_schedule {schedule} would give {new} the rates that suited the "
+                f"source's {old}. Keep the optimizer, or choose from: {', '.join(TUNED_SCHEDULES)}."
+            )
 
     def source_epoch(self) -> int | None:
         return self.rewind_epoch

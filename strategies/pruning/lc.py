@@ -1,16 +1,22 @@
 """Learning-compression (Carreira-Perpiñán and Idelbayev, CVPR 2018), as a rule for each step."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import ClassVar
 
 from torch import nn
 
 from strategies.pruning.decaying import DecayingSettings, DecayingTraining
 from utilities.training.optimizers import gradient
+from utilities.training.parameters import select_parameters
 
 
 class LCSettings(DecayingSettings):
     e_foldings: ClassVar[float] = 10.0
+    unsupported: ClassVar[dict[str, str]] = DecayingSettings.unsupported | dict.fromkeys(
+        ("optimizer adamw", "optimizer lars"),
+        "its decay is a term of the gradient for single weights, which that optimizer's is not",
+    )
 
 
 class LC(DecayingTraining[LCSettings]):
@@ -19,9 +25,17 @@ class LC(DecayingTraining[LCSettings]):
     settings_class = LCSettings
 
     def undecayed(self) -> Iterable[nn.Parameter]:
+        """The optimizer leaves the prunable weights to `before_update`."""
         return self.masks.weights
 
-    def after_backward(self, step: int) -> None:
+    @cached_property
+    def _exempt(self) -> set[nn.Parameter]:
+        return select_parameters(self.model, self.settings.no_decay, "no_decay")
+
+    def before_update(self, step: int) -> None:
         self.masks.select(self.settings.goal_sparsity)
         for weight, mask in self.masks.pairs():
-            gradient(weight).addcmul_(weight.detach(), 1 - mask, value=self.settings.weight_decay)
+            if weight not in self._exempt:
+                gradient(weight).addcmul_(
+                    weight.detach(), 1 - mask, value=self.settings.weight_decay
+                )

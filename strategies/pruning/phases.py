@@ -1,24 +1,28 @@
 """Cycles of magnitude pruning and retraining: their settings and their maths."""
 
+import copy
 import logging
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import model_validator
 from torch import Tensor
 
+from strategies import supervised
 from strategies.base import Context, Stage
 from strategies.pruning.masks import Masks
 from strategies.settings import PlannedStage, RunSettings, goal_sparsity_setting
-from utilities.data.splits import TrainingBatches
+from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError
 from utilities.metrics.snapshots import Snapshot, nested, prefixed
 from utilities.metrics.weights import l2_norm, n_to_prune
 from utilities.seeding import generator_for
 from utilities.settings.fields import one_of, setting
+from utilities.tensors import Weights
 from utilities.training.history import RateHistory
 from utilities.training.optimizers import build_optimizer
 from utilities.training.retraining import DERIVED_SCHEDULES, TUNED_SCHEDULES, Retraining
+from utilities.training.teachers import Teacher, make_teacher
 
 logger = logging.getLogger("prunelab")
 
@@ -27,6 +31,8 @@ CRITERIA = ("magnitude", "random", "shuffled")
 
 
 class PhaseSettings(RunSettings):
+    can_teach_itself: ClassVar[bool] = True
+
     goal_sparsity: float = goal_sparsity_setting()
     n_phases: int = setting("The number of prune-retrain cycles.", 1, ge=1, le=1000)
     criterion: Annotated[str, one_of(CRITERIA, "criterion")] = setting(
@@ -123,6 +129,8 @@ class Phases:
         # One optimizer for all phases: momentum carries over.
         self.optimizer = build_optimizer(context.model, settings)
         self.records: list[dict[str, Any]] = []
+        self.teacher: Teacher | None = context.teacher
+        self._own_teacher: Weights | None = None
 
     def prune(self, phase: int, trained: Snapshot) -> Snapshot:
         """Take a phase's pruning step, and measure it against the `trained` model."""
@@ -132,11 +140,14 @@ class Phases:
                 "The source is %.2f%% sparse, which is past --goal_sparsity. It keeps its masks.",
                 100 * masks.n_masked / masks.n_weights,
             )
+        if self.settings.distill and self.teacher is None:
+            self._learn_from(copy.deepcopy(model.state_dict()))
         norm = l2_norm(model.parameters())
         masks.grow(self.sparsities[phase], self._scores(phase))
         norm_drop = l2_norm(weight * (1 - mask) for weight, mask in masks.pairs())
         masks.zero_weights()
         masks.zero_momentum(self.optimizer)
+        supervised.recalibrate_if_asked(self.settings, self.context)
 
         snapshot = self.context.evaluator.snapshot(model, "train", "val", "test")
         snapshot["norm_drop"] = norm_drop
@@ -168,6 +179,7 @@ class Phases:
             self.optimizer,
             self._retraining(phase).schedule(),
             self.epochs[phase],
+            supervised.objective(self.settings, self.context, self.teacher),
             prefix="finetune",
             ends_with_test=phase == len(self.epochs) - 1,
         )
@@ -179,11 +191,26 @@ class Phases:
         return {"pruned": self.records[phase]["pruned"], "phases": self.records}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"masks": self.masks.state_dict(), "records": self.records}
+        return {
+            "masks": self.masks.state_dict(),
+            "records": self.records,
+            "teacher": self._own_teacher,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.masks.load_state_dict(state["masks"])
         self.records = state["records"]
+        if state["teacher"]:
+            self._learn_from(state["teacher"])
+
+    def _learn_from(self, weights: Weights) -> None:
+        """Make the model, as it was before the first pruning step, the teacher of all phases."""
+        settings, model = self.settings, copy.deepcopy(self.context.model)
+        model.load_state_dict(weights)
+        self._own_teacher = weights
+        self.teacher = make_teacher(
+            model, settings.teacher_outputs, self.context.data, settings.forward_size
+        )
 
     def _scores(self, phase: int) -> list[Tensor]:
         magnitudes = self.masks.magnitudes()
@@ -197,9 +224,8 @@ class Phases:
         return magnitudes
 
     def _batches(self, phase: int) -> TrainingBatches:
-        settings, done = self.settings, sum(self.epochs[:phase])
-        return TrainingBatches(
-            self.context.data.train, settings.batch_size, settings.seed, "retrain", done
+        return supervised.training_batches(
+            self.settings, self.context, "retrain", sum(self.epochs[:phase])
         )
 
     def _retraining(self, phase: int) -> Retraining:

@@ -72,6 +72,7 @@ class ReweightedTraining(Dense[S]):
     @torch.no_grad()
     def finish(self) -> None:
         _with_weights(self.model, self.module.finished_weights())
+        super().finish()
 
     def final_masks(self) -> dict[str, Tensor]:
         return {key: weight != 0 for key, weight in prunable_weights(self.model).items()}

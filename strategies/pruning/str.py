@@ -5,20 +5,25 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from strategies.pruning.options import NO_BEST_EPOCH, SparsifyingSettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
-from strategies.settings import ScratchSettings, two_digits
 from utilities.settings.fields import setting
 from utilities.settings.presets import Preset
 
 
-class STRSettings(ScratchSettings):
+class STRSettings(SparsifyingSettings):
+    unsupported: ClassVar[dict[str, str]] = {
+        **SparsifyingSettings.unsupported,
+        **NO_BEST_EPOCH,
+        "optimizer lars": "LARS does not decay scalars, and decay is what raises the thresholds",
+    }
     knob: ClassVar[str] = "weight_decay"
 
     s_initial: float = setting("The start of STR's threshold logits.", -5.0)
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"weight_decay": two_digits(5.0 / cls.rate_mass(values))}
+        return {"weight_decay": cls.scaled_to_training(5.0, values) or preset.weight_decay}
 
 
 class SoftThresholded(Reweighted):

@@ -32,7 +32,7 @@ def assert_same_run(resumed, unbroken):
         ("strategies.pruning.masks:Masks.zero_momentum", 2, "", "phase 1 after 8 steps"),
         (STEP, 23, f"--arch ResNet20 {EVERY_STEP}", "phase 2 after 6 steps"),
         ("runners.trainer:Trainer._end_epoch", 3, EVERY_STEP, "phase 1 after 4 steps"),
-        ("utilities.store.run:Run.write_snapshots", 6, "", "phase 1 after 8 steps"),
+        ("utilities.store.run:Run.write_snapshots", 6, "", "phase 1 after 4 steps"),
         ("utilities.store.run:Run.finish", 2, "", "phase 2 after 8 steps"),
     ],
 )

@@ -13,9 +13,10 @@ from runners.trainer import Trainer
 from strategies.base import Context, Source
 from strategies.registry import STRATEGIES
 from tests.support import reference
+from utilities.data.batch import Batch
 from utilities.data.catalog import DatasetInfo
 from utilities.data.loading import Data
-from utilities.data.splits import Batch, Split
+from utilities.data.splits import Split
 from utilities.metrics.evaluation import Evaluator
 from utilities.seeding import CPU
 from utilities.store.run import Run
@@ -32,11 +33,15 @@ def doubles(values):
 
 class FixedBatches(Split):
     def __init__(self):
-        self.all = [Batch(doubles(b["x"]), torch.tensor(b["y"])) for b in TRACES["batches"]]
+        self.all = [
+            Batch(doubles(b["x"]), torch.tensor(b["y"]), torch.arange(8)) for b in TRACES["batches"]
+        ]
         super().__init__(torch.cat([batch.targets for batch in self.all]), INFO, None)
 
-    def _batches(self, indices, batch_size, seed, start):
+    def _batches(self, indices, batch_size, seed, start, *options):
         return iter(self.all[start:])
+
+    _pixels = None
 
 
 def network(weights, biases=None):

@@ -1,14 +1,16 @@
-"""Against the real client, offline."""
+"""Against the real clients, offline."""
 
 import json
+import signal
 import struct
 from pathlib import Path
 
 import pytest
 import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support.cli import snapshots
+from tests.support.cli import run_until_signal, snapshots
 
 BLOCK_BYTES, HEADER_BYTES = 32_768, 7
 
@@ -64,3 +66,19 @@ def test_online_without_a_login_costs_a_warning_and_not_the_run(cli):
     plain = cli.json("--dataset digits --n_epochs 1 --out_dir other")
     assert tracked["weights_sha256"] == plain["weights_sha256"]
     assert not list(Path("other").rglob("wandb"))
+
+
+def test_tensorboard_has_each_point_once_after_a_resume(cli):
+    command = "--dataset digits --limit_train 64 --n_epochs 4 --tensorboard --save_every 2"
+    run_until_signal(command, "runners.trainer:Trainer._step", 8, signal.SIGKILL)
+    result = cli.json(command)
+    assert "after 4 steps" in cli.last.err
+    events = EventAccumulator(
+        f"{result['run_dir']}/tensorboard", purge_orphaned_data=False
+    ).Reload()
+    lines = snapshots(result)
+    for tag, steps in (("val/loss", [0, 1, 2, 3, 4]), ("train/loss", [64, 128, 192, 256])):
+        key = tag.replace("/", ".")
+        assert [event.step for event in events.Scalars(tag)] == steps
+        expected = [line[key] for line in lines if key in line]
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx(expected)

@@ -18,6 +18,10 @@ class DatasetInfo:
     rotation_degrees: float = 0.0
     streamed: bool = False
 
+    @property
+    def is_augmented(self) -> bool:
+        return bool(self.padding or self.flips or self.rotation_degrees)
+
 
 _DIGIT_NAMES = tuple("0123456789")
 _FASHION_NAMES = (

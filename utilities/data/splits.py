@@ -1,24 +1,20 @@
 """A split of a data set, as batches on the device."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from utilities.data.augmentation import N_DRAWS, augment
+from utilities.data.batch import Batch
 from utilities.data.catalog import DatasetInfo
 from utilities.seeding import derive_seed, generator_for
 
-
-@dataclass(frozen=True)
-class Batch:
-    images: Tensor  # normalised; (batch, channels, height, width), stored channels-last
-    targets: Tensor
+# Turns a batch's uint8 pixels, and its number in the epoch, into the model's input.
+Finisher = Callable[[Tensor, int], Tensor]
 
 
 class Normaliser:
@@ -30,7 +26,7 @@ class Normaliser:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """From uint8 (batch, height, width, channels) to what a model takes."""
-        images = pixels.to(self.device, non_blocking=True).float().mul_(self.scale)
+        images = pixels.float().mul_(self.scale)
         return (images if self.shift is None else images.sub_(self.shift)).permute(0, 3, 1, 2)
 
 
@@ -62,19 +58,46 @@ class Split(ABC):
         chosen = by_class[rank_in_class.argsort(stable=True)[:size]]
         return self.select(order[chosen].sort().values)
 
-    def evaluation_batches(self, batch_size: int) -> Iterator[Batch]:
-        return self._batches(self.members, batch_size, seed=None, start=0)
+    def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[Batch]:
+        """In order. Several copies of each image are augmented, the same way in every pass."""
+        seed = None if n_copies == 1 else derive_seed("evaluation")
+        return self._batches(self.members, batch_size, seed, 0, n_copies)
 
-    def training_batches(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
+    def training_batches(
+        self,
+        batch_size: int,
+        seed: int,
+        start: int = 0,
+        n_copies: int = 1,
+        finish: Finisher | None = None,
+    ) -> Iterator[Batch]:
         """One shuffled and augmented epoch, from its batch number `start` on."""
         order = torch.randperm(len(self), generator=generator_for(seed, "order"))
-        return self._batches(self.members[order], batch_size, seed, start)
+        return self._batches(self.members[order], batch_size, seed, start, n_copies, finish)
+
+    def _batches(
+        self,
+        indices: Tensor,
+        batch_size: int,
+        seed: int | None,
+        start: int,
+        n_copies: int,
+        finish: Finisher | None = None,
+    ) -> Iterator[Batch]:
+        # A whole epoch's labels move to the device at once, so that no step waits for a copy.
+        targets, on_device = (t.to(self.normalise.device) for t in (self.labels[indices], indices))
+        for number, pixels in enumerate(
+            self._pixels(indices, batch_size, seed, start, n_copies), start
+        ):
+            part = slice(number * batch_size, (number + 1) * batch_size)
+            images = finish(pixels, number) if finish else self.normalise(pixels)
+            yield Batch(images, targets[part], on_device[part])
 
     @abstractmethod
-    def _batches(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int
-    ) -> Iterator[Batch]:
-        """The images at `indices`, augmented unless `seed` is None."""
+    def _pixels(
+        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+    ) -> Iterator[Tensor]:
+        """Batches of uint8 (images, height, width, channels), augmented unless `seed` is None."""
 
 
 class ResidentSplit(Split):
@@ -86,40 +109,18 @@ class ResidentSplit(Split):
         super().__init__(labels, info, normalise)
         self.pixels = pixels.to(normalise.device)
 
-    def _batches(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int
-    ) -> Iterator[Batch]:
-        # The epoch's order and draws move to the device at once, so that no step waits for a copy.
-        device = self.pixels.device
-        targets, indices = self.labels[indices].to(device), indices.to(device)
+    def _pixels(
+        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+    ) -> Iterator[Tensor]:
+        rows, size = (
+            indices.repeat_interleave(n_copies).to(self.pixels.device),
+            batch_size * n_copies,
+        )
         draws = None
-        if seed is not None:
-            draws = torch.rand(len(indices), N_DRAWS, generator=generator_for(seed, "augment"))
-            draws = draws.to(device)
-        for first in range(start * batch_size, len(indices), batch_size):
-            part = slice(first, first + batch_size)
-            pixels = self.pixels.index_select(0, indices[part])
-            if draws is not None:
-                pixels = augment(pixels, draws[part], self.info)
-            yield Batch(self.normalise(pixels), targets[part])
-
-
-@dataclass(frozen=True)
-class TrainingBatches:
-    """What a stage trains on. Equal seeds and streams give equal batches under any strategy."""
-
-    split: Split
-    batch_size: int
-    seed: int
-    stream: str = "train"
-    first_epoch: int = 0  # lets a later stage go on where the last one stopped
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.split) / self.batch_size)
-
-    def epoch_seed(self, epoch: int) -> int:
-        return derive_seed(self.seed, self.stream, self.first_epoch + epoch)
-
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        return self.split.training_batches(self.batch_size, self.epoch_seed(epoch), start)
+        if seed is not None and self.info.is_augmented:
+            draws = torch.rand(len(rows), N_DRAWS, generator=generator_for(seed, "augment"))
+            draws = draws.to(self.pixels.device)
+        for first in range(start * size, len(rows), size):
+            part = slice(first, first + size)
+            pixels = self.pixels.index_select(0, rows[part])
+            yield pixels if draws is None else augment(pixels, draws[part], self.info)

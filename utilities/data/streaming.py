@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from utilities.data.catalog import DatasetInfo
 from utilities.data.raw import EncodedImages, open_image
-from utilities.data.splits import Batch, Normaliser, Split
+from utilities.data.splits import Normaliser, Split
 from utilities.seeding import derive_seed, seeded
 
 CENTRE_CROP_SHARE = 224 / 256
@@ -30,33 +30,34 @@ class StreamedSplit(Split):
         self.images = images
         self.num_workers = min(num_workers, os.cpu_count() or 1)
 
-    def _batches(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int
-    ) -> Iterator[Batch]:
+    def _pixels(
+        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+    ) -> Iterator[Tensor]:
         device = self.normalise.device
-        indices = indices[start * batch_size :]
-        if len(indices) == 0:
-            return
         loader = DataLoader(
-            _Decoder(self.images, indices, self.info, seed),
+            _Decoder(self.images, indices[start * batch_size :], self.info, seed, n_copies),
             batch_size,
             num_workers=self.num_workers,
             pin_memory=device.type == "cuda",
             worker_init_fn=_leave_interrupts_to_parent,
             generator=torch.Generator(),  # or the loader would draw from the global one
         )
-        all_targets = self.labels[indices].to(device).split(batch_size)
-        for pixels, targets in zip(loader, all_targets, strict=True):
-            yield Batch(self.normalise(pixels), targets)
+        for pixels in loader:
+            yield pixels.to(device, non_blocking=True).flatten(0, 1)
 
 
 class _Decoder(Dataset[Tensor]):
     def __init__(
-        self, images: EncodedImages, indices: Tensor, info: DatasetInfo, seed: int | None
+        self,
+        images: EncodedImages,
+        indices: Tensor,
+        info: DatasetInfo,
+        seed: int | None,
+        n_copies: int,
     ) -> None:
         from torchvision import transforms
 
-        self.images, self.indices, self.seed = images, indices, seed
+        self.images, self.indices, self.seed, self.n_copies = images, indices, seed, n_copies
         self.channels, size, _ = info.input_shape
         if seed is None:
             steps = [
@@ -75,8 +76,8 @@ class _Decoder(Dataset[Tensor]):
         image = open_image(self.images.read(index), self.images.name(index), self.channels)
         # A seed for each image makes the batches independent of the number of workers.
         with seeded(derive_seed(self.seed or 0, index)):
-            image = self.transform(image)
-        return torch.from_numpy(np.atleast_3d(np.array(image)))
+            copies = [np.atleast_3d(self.transform(image)) for _ in range(self.n_copies)]
+        return torch.from_numpy(np.stack(copies))
 
 
 def _leave_interrupts_to_parent(_worker: int) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from utilities.data.batch import Batch
 from utilities.data.loading import Data
-from utilities.data.splits import Batch
 from utilities.metrics.layers import evaluating
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
@@ -33,16 +33,27 @@ class Evaluator:
         batch_size: int,
         device: torch.device,
         goal_sparsity: float | None = None,
+        n_copies: int = 1,
     ) -> None:
         self.data = data
         self.batch_size = batch_size
         self.device = device
         self.goal_sparsity = goal_sparsity
+        self.n_copies = n_copies
 
     def snapshot(self, model: nn.Module, *splits: str) -> Snapshot:
         """The weights' metrics, and a pass over each of the named splits."""
-        conditions = (self.data.identity, self.batch_size, self.device, torch.get_num_threads())
-        subject = (repr(model), weights_sha256(model.state_dict()), *conditions)
+        metrics = weight_metrics(model, self.data.info.input_shape, self.goal_sparsity)
+        return self.scores(model, *splits) | metrics
+
+    def scores(self, model: nn.Module, *splits: str) -> Snapshot:
+        conditions = (self.data.identity, self.batch_size, self.n_copies, self.device)
+        subject = (
+            repr(model),
+            weights_sha256(model.state_dict()),
+            torch.get_num_threads(),
+            *conditions,
+        )
         snapshot: Snapshot = {}
         for name in (name for name in splits if getattr(self.data, name)):
             scores = _recent_passes.pop((name, *subject), None) or self._pass(model, name)
@@ -50,13 +61,15 @@ class Evaluator:
             snapshot |= prefixed(name, scores)
         while len(_recent_passes) > N_RECENT_PASSES:
             del _recent_passes[next(iter(_recent_passes))]
-        return snapshot | weight_metrics(model, self.data.info.input_shape, self.goal_sparsity)
+        return snapshot
 
     def _pass(self, model: nn.Module, name: str) -> Snapshot:
         if name == "train":
             return self._training_pass(model)
         with evaluating(model):
-            return self._score(model, getattr(self.data, name).evaluation_batches(self.batch_size))
+            return self._score(
+                model, getattr(self.data, name).evaluation_batches(self.batch_size, self.n_copies)
+            )
 
     def _training_pass(self, model: nn.Module) -> Snapshot:
         """As training sees the model: augmentation, dropout and batch statistics."""
@@ -72,6 +85,5 @@ class Evaluator:
         tally = Tally()
         for batch in batches:
             stopwatch = Stopwatch(self.device)
-            loss, logits = classification(model, batch)
-            tally.add(loss, logits, batch.targets, stopwatch)
+            tally.add(*classification(model, batch), stopwatch)
         return tally.result() | tally.class_accuracy()

@@ -21,16 +21,21 @@ def layer_name(key: str) -> str:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients; afterwards each module has the mode it had."""
+def restoring_modes(model: nn.Module) -> Iterator[None]:
+    """After the block, each module is in the mode that it was in before."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with restoring_modes(model), torch.no_grad():
+        model.eval()
+        yield
 
 
 def output_positions(model: nn.Module, input_shape: Sequence[int]) -> dict[str, int]:

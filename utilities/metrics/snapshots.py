@@ -33,9 +33,11 @@ def flattened(summary: Mapping[str, Any]) -> Snapshot:
 
 def lookup(line: Mapping[str, Any], key: str) -> Any:
     """A value of a line of `metrics.jsonl`, whatever prefix its stage gives the keys."""
-    return next((v for name, v in line.items() if name == key or name.endswith(f".{key}")), None)
+    return next(
+        (line[name] for p in ("", "pruned.", "finetune.") if (name := p + key) in line), None
+    )
 
 
 def is_timing(key: str) -> bool:
     """Timings are the only measurements that do not repeat."""
-    return key.endswith(("ips_throughput", "epoch_run_time"))
+    return key.endswith(("ips_throughput", "_time"))

@@ -5,7 +5,9 @@ Adding a batch reads nothing back from the device, so a GPU never waits for it.
 
 import math
 import time
-from typing import Any
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ from utilities.metrics.snapshots import Snapshot
 
 # A call of torchmetrics costs as much as a step of a small model, so batches are scored in groups.
 BATCHES_PER_GROUP = 32
+
+T = TypeVar("T")
 
 
 class Stopwatch:
@@ -47,21 +51,38 @@ class Tally:
         self.losses: list[float] = []  # of each batch
         self.sizes: list[int] = []
         self.seconds: list[float] = []
-        self.n_correct = 0
+        self.gradient_norms: list[float] = []
+        self.data_seconds = 0.0
+        self.n_correct = self.n_in_top5 = 0
         self.class_counts = torch.zeros(0)  # rows: correct, and all; a column for each class
         self.first_non_finite: int | None = None  # the number of a batch that has been scored
-        self._pending: list[tuple[Tensor, Tensor, Tensor, Stopwatch]] = []
+        self._pending: list[tuple[Tensor, Tensor, Tensor, Stopwatch, Tensor | None]] = []
 
-    def add(self, loss: Tensor, logits: Tensor, targets: Tensor, stopwatch: Stopwatch) -> None:
+    def timing(self, batches: Iterable[T]) -> Iterator[T]:
+        """Pass the batches on, and add up the time that they take to come."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.data_seconds += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def add(
+        self,
+        loss: Tensor,
+        logits: Tensor,
+        targets: Tensor,
+        stopwatch: Stopwatch,
+        gradient_norm: Tensor | None = None,
+    ) -> None:
         stopwatch.stop()
-        self._pending.append((loss.detach(), logits.detach(), targets, stopwatch))
+        self._pending.append((loss.detach(), logits.detach(), targets, stopwatch, gradient_norm))
         if len(self._pending) == BATCHES_PER_GROUP:
             self.score_pending()
 
     def score_pending(self) -> None:
         if not self._pending:
             return
-        losses, logits, targets, stopwatches = zip(*self._pending, strict=True)
+        losses, logits, targets, stopwatches, norms = zip(*self._pending, strict=True)
         self._pending = []
         for loss in torch.stack(losses).tolist():
             if self.first_non_finite is None and not math.isfinite(loss):
@@ -69,10 +90,18 @@ class Tally:
             self.losses.append(loss)
         self.sizes += map(len, targets)
         self.seconds += [stopwatch.seconds() for stopwatch in stopwatches]
+        if norms[0] is not None:
+            # A norm that overflowed belongs to a step that loss scaling skipped.
+            self.gradient_norms += filter(math.isfinite, torch.stack(norms).tolist())
         self._count(torch.cat(logits), torch.cat(targets))
 
     def _count(self, logits: Tensor, targets: Tensor) -> None:
         n_classes = logits.shape[1]
+        top_k = min(5, n_classes)
+        in_top = multiclass_stat_scores(
+            logits.float(), targets, n_classes, "micro", top_k, validate_args=False
+        )
+        self.n_in_top5 += int(in_top[0])
         predictions, targets = logits.argmax(1).cpu(), targets.cpu()
         scores = multiclass_stat_scores(
             predictions, targets, n_classes, "micro", validate_args=False
@@ -92,10 +121,20 @@ class Tally:
         return {
             "loss": self._mean_loss(),
             "accuracy": self.n_correct / sum(self.sizes),
+            "top5_accuracy": self.n_in_top5 / sum(self.sizes),
             "n_correct": self.n_correct,
             "n_samples": sum(self.sizes),
-            "ips_throughput": sum(rates) / len(rates),
+            "ips_throughput": fmean(rates),
         }
+
+    def training_meters(self) -> Snapshot:
+        """Means over the steps."""
+        self.score_pending()
+        meters = {
+            "step_time": fmean(self.seconds),
+            "data_time": self.data_seconds / len(self.sizes),
+        }
+        return meters | ({"grad_norm": fmean(self.gradient_norms)} if self.gradient_norms else {})
 
     def class_accuracy(self) -> Snapshot:
         """In label order; None for a class without samples."""

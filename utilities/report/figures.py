@@ -168,8 +168,10 @@ class _Drawing:
 
     def _band(self, axes: Axes, group: Group, rows: Sequence[Sequence[float]]) -> None:
         """The mean over seeds, in per cent, within one standard deviation."""
-        values, style = 100 * np.array(rows), self.styles.of(group.method)
-        x, mean = 1 + np.arange(values.shape[1]), values.mean(0)
+        values, style = 100 * np.array(rows, dtype=float), self.styles.of(group.method)
+        measured = np.flatnonzero(np.isfinite(values).all(0))  # `test_interval` skips epochs
+        values = values[:, measured]
+        x, mean = 1 + measured, values.mean(0)
         axes.plot(x, mean, markevery=max(1, len(x) // 20), **style)
         if len(values) > 1:
             std = values.std(0, ddof=1)

@@ -95,14 +95,18 @@ def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def read_groups(runs: Iterable[Run]) -> list[Group]:
     # Runs that trained the same weights and only measured other things count once.
-    records: dict[str, Record] = {}
+    records: dict[tuple[str, int], Record] = {}
     for run in runs:
         try:
             if run.finished:
                 provenance, result = run.provenance(), run.result()
                 values = flattened({key: result[key] for key in ("final", "training")})
+                # Averaging over augmentations changes the accuracy, so it makes another row.
+                if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
+                    provenance["recipe"]["settings"]["test_duplicates"] = n_copies
                 records.setdefault(
-                    provenance["training_digest"], Record(run, provenance, result, values)
+                    (provenance["training_digest"], n_copies),
+                    Record(run, provenance, result, values),
                 )
             else:
                 logger.info("Left out, as it has not finished: %s", run.name)

@@ -9,6 +9,7 @@ from utilities.training.retraining import DERIVED_SCHEDULES
 
 # The columns and the method's name already say these.
 SHOWN_ELSEWHERE = ("strategy", "goal_sparsity", "retrain_schedule", "criterion")
+SHAPING = ("limit_train", "limit_test", "test_duplicates")
 BUDGETS = ("n_epochs_per_phase", "n_epochs_to_split")
 
 
@@ -52,24 +53,27 @@ def _order(group: Group) -> tuple[Any, ...]:
 
 def _title(group: Group) -> str:
     settings = group.settings
-    limits = [
-        f", {key} {settings[key]}" for key in ("limit_train", "limit_test") if key in settings
-    ]
+    limits = [f", {key} {settings[key]}" for key in SHAPING if key in settings]
     return f"{settings['arch']} on {settings['dataset']}{''.join(limits)}"
 
 
 def _facts(group: Group) -> dict[str, Any]:
-    """The settings, and those of the sources where they differ from the run's own."""
+    """The settings, and those of sources and teachers where they differ from the run's own."""
     facts = {key: value for key, value in group.settings.items() if key not in SHOWN_ELSEWHERE}
-    recipe, prefix = group.recipe, ""
-    while recipe := recipe.get("source", {}):
-        prefix += "source."
-        for key, value in recipe.get("settings", {}).items():
+    return facts | _facts_of_inputs(group.recipe, group, "")
+
+
+def _facts_of_inputs(recipe: dict[str, Any], group: Group, prefix: str) -> dict[str, Any]:
+    facts = {}
+    for role in (role for role in ("source", "teacher") if role in recipe):
+        inner, name = recipe[role], f"{prefix}{role}."
+        for key, value in inner.get("settings", {}).items():
             if key in SHOWN_ELSEWHERE or group.settings.get(key) != value:
-                facts[prefix + key] = value
+                facts[name + key] = value
         for key in ("weights_sha256", "history", "data"):
-            if recipe.get(key) not in (None, group.recipe["data"]):
-                facts[prefix + key] = recipe[key][:8]
+            if inner.get(key) not in (None, group.recipe["data"]):
+                facts[name + key] = inner[key][:8]
+        facts |= _facts_of_inputs(inner, group, name)
     return facts
 
 

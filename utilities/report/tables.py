@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ class Measure(NamedTuple):
     column: str  # in the CSV file, which has unscaled values
     key: str
     scale: float = 100.0
-    digits: int = 2
+    digits: int | None = 2  # after the point; None: three significant ones
 
 
 MEASURES = (
@@ -25,7 +26,7 @@ MEASURES = (
     Measure("Test (%)", "test_accuracy", "final.test.accuracy"),
     Measure("Worst class (%)", "worst_class_accuracy", "final.test.worst_class_accuracy", digits=1),
     Measure("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
-    Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=1),
+    Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
 )
 LEGEND = (
     "Mean ± standard deviation over n seeds. Epochs and training FLOPs (multiply-adds, skipping "
@@ -57,11 +58,14 @@ def _cell(group: Group, measure: Measure) -> str:
     spread = group.spread(measure.key)
     if spread is None:
         return ""
-    mean = f"{measure.scale * spread.mean:.{measure.digits}f}"
+    value, digits = measure.scale * spread.mean, measure.digits
+    if digits is None:
+        digits = max(0, 2 - math.floor(math.log10(value))) if value else 0
+    mean = f"{value:.{digits}f}"
     # An accuracy always shows its spread; an exact count that has none does not.
     if spread.std is None or (spread.std == 0 and "accuracy" not in measure.key):
         return mean
-    return f"{mean} ± {measure.scale * spread.std:.{measure.digits}f}"
+    return f"{mean} ± {measure.scale * spread.std:.{digits}f}"
 
 
 def to_markdown(sections: Sequence[Section], note: str) -> str:

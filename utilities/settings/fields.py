@@ -2,11 +2,21 @@
 
 import ast
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
@@ -27,6 +37,7 @@ def setting(
     role: Role = Role.WEIGHTS,
     neutral: bool = False,
     if_none: Any = ...,
+    needs: str | None = None,
     **bounds: Any,
 ) -> Any:
     """Declare a setting. One without a default takes its value from a preset.
@@ -35,8 +46,10 @@ def setting(
     omits None, so a new setting renames no stored run. A neutral default must never change.
 
     An explicit None normally means "not given"; with `if_none` it means that value.
+
+    `needs` names the setting that turns the feature on; this one is refused without it.
     """
-    traits: dict[str, Any] = {"role": role, "neutral": neutral}
+    traits: dict[str, Any] = {"role": role, "neutral": neutral, "needs": needs}
     if if_none is not ...:
         traits["if_none"] = if_none
     return Field(default, description=meaning, json_schema_extra=traits, **bounds)
@@ -65,6 +78,35 @@ Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
 Epochs = Annotated[tuple[int, ...], BeforeValidator(_as_list)]
 
 
+def _as_names(value: object) -> object:
+    """`[a, b]`, `a,b` and `['a', 'b']` are one list, in whatever order."""
+    if isinstance(value, str):
+        text = value.strip()
+        value = (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")
+    if not isinstance(value, list | tuple):
+        return value
+    if not (names := sorted({str(name).strip(" '\"") for name in value} - {""})):
+        raise ValueError("Name at least one, or pass None.")
+    return names
+
+
+def _as_factors(value: object) -> object:
+    """`a=1,b=2`, or a mapping as YAML and Python write it."""
+    if not isinstance(value, str):
+        return value
+    pairs = [re.split("[=:]", item) for item in value.strip().strip("{}").split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError("Write pairs, such as backbone=0.1,head=2.")
+    factors = {name.strip(" '\""): factor.strip() for name, factor in pairs}
+    if len(factors) < len(pairs):
+        raise ValueError("A name is given twice.")
+    return factors
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+Factors = Annotated[dict[str, NonNegativeFloat], BeforeValidator(_as_factors)]
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -83,6 +125,25 @@ class Settings(BaseModel):
             return fallback
         return getattr(_only(cls, name).create({name: values[name]}), name)
 
+    def is_set(self, name: str) -> bool:
+        """Whether a setting differs from its declared default."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
+
+    def without(self, names: Iterable[str]) -> Self:
+        """A copy with these settings at their declared defaults."""
+        return self.model_copy(
+            update={name: type(self).model_fields[name].default for name in names}
+        )
+
+    @model_validator(mode="after")
+    def _check_needs(self) -> Self:
+        fields = type(self).model_fields
+        for name, field in fields.items():
+            needed = traits(field)["needs"]
+            if needed in fields and self.is_set(name) and not self.is_set(needed):
+                raise ValueError(f"--{name} has no effect without --{needed}.")
+        return self
+
     def identifying(self, *roles: Role) -> dict[str, Any]:
         """The values that a hash over settings of these roles covers."""
         values = self.model_dump(mode="json")
@@ -91,7 +152,7 @@ class Settings(BaseModel):
             for name, field in type(self).model_fields.items()
             if traits(field)["role"] in roles
             and values[name] is not None
-            and not (traits(field)["neutral"] and getattr(self, name) == field.default)
+            and (self.is_set(name) or not traits(field)["neutral"])
         }
 
 

@@ -1,6 +1,6 @@
 """The groups of settings that several strategies and commands share."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -15,6 +15,8 @@ ScheduleText = Annotated[str, BeforeValidator(canonical_schedule)]
 
 
 class DataSettings(Settings):
+    title: ClassVar[str] = "data"
+
     dataset: Annotated[str, one_of(DATASETS, "data set")] = setting(
         f"The data set: {', '.join(DATASETS)}."
     )
@@ -38,6 +40,34 @@ class DataSettings(Settings):
         ge=1,
     )
     batch_size: int = setting("Samples per update, and per evaluation batch.", ge=1)
+    chunk_size: int | None = setting(
+        "Run at most this many samples at a time, and add up their gradients, to save memory.",
+        None,
+        if_none=None,
+        ge=1,
+    )
+    test_duplicates: int = setting(
+        "Evaluate with the logits averaged over this many fixed augmentations of each image.",
+        1,
+        role=Role.METRICS,
+        neutral=True,
+        ge=1,
+        le=1024,
+    )
+
+    @property
+    def forward_size(self) -> int:
+        """The most samples in one forward pass."""
+        return min(self.batch_size, self.chunk_size or self.batch_size)
+
+    @model_validator(mode="after")
+    def _check_test_duplicates(self) -> Self:
+        if self.test_duplicates > 1 and not DATASETS[self.dataset].is_augmented:
+            raise ValueError(
+                f"{self.dataset} has no augmentation, so --test_duplicates would average equal "
+                "images. Leave it out."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_normalisation(self) -> Self:
@@ -53,6 +83,8 @@ class DataSettings(Settings):
 
 
 class MachineSettings(Settings):
+    title: ClassVar[str] = "machine"
+
     out_dir: str = setting("The store: the directory that holds runs.", "runs", role=Role.OPERATION)
     device: str = setting("auto, cpu, cuda or cuda:N.", "auto", role=Role.OPERATION)
     threads: int | None = setting(
@@ -78,8 +110,18 @@ class MachineSettings(Settings):
 
 
 class TrackingSettings(Settings):
+    title: ClassVar[str] = "checkpoints and tracking"
+
     checkpoint_minutes: float = setting(
-        "Minutes between checkpoints within an epoch.", 3.0, role=Role.OPERATION, ge=0
+        "The most minutes between two checkpoints.", 3.0, role=Role.OPERATION, ge=0
+    )
+    save_every: int = setting(
+        "Epochs between checkpoints; 0 for none. A stage's last epoch always has one.",
+        1,
+        role=Role.OPERATION,
+    )
+    tensorboard: bool = setting(
+        "Mirror the run to TensorBoard, in its own directory.", False, role=Role.OPERATION
     )
     wandb_mode: Annotated[str, one_of(WANDB_MODES, "mode")] = setting(
         "Mirror the run to Weights & Biases: disabled, offline or online.",
@@ -93,27 +135,10 @@ class TrackingSettings(Settings):
     )
 
 
-class OptimizerSettings(Settings):
-    momentum: float = setting("SGD's momentum.", if_none=0.0, ge=0, lt=1)
-    weight_decay: float = setting("L2 decay of all parameters.", if_none=0.0, ge=0)
-    nesterov: Annotated[str, one_of(("auto", "True", "False"), "value")] = setting(
-        "Nesterov momentum: True, False, or auto (on if there is weight decay).",
-        "auto",
-        neutral=True,
-    )
-    use_amp: bool = setting(
-        "Float16 autocast with loss scaling. It applies on CUDA only.", False, neutral=True
-    )
-
-    @model_validator(mode="after")
-    def _check_nesterov(self) -> Self:
-        if self.nesterov == "True" and self.momentum == 0:
-            raise ValueError("--nesterov True needs a --momentum above 0.")
-        return self
-
-
 class ScheduleSettings(Settings):
     """The training from scratch: a strategy's own, or that of the model it starts from."""
+
+    title: ClassVar[str] = "schedule"
 
     n_epochs: int | None = setting("Epochs of training from scratch.", None, ge=1)
     learning_rate: ScheduleText | None = setting(

@@ -6,6 +6,13 @@ from typing import Any
 from utilities.data.catalog import DATASETS
 from utilities.training.schedules import canonical_schedule
 
+OPTIMIZER_DEFAULTS = {
+    "adam": {"rate": 1e-3},
+    "adamw": {"rate": 1e-3, "weight_decay": 0.05},
+    "rmsprop": {"rate": 1e-4},
+    "lars": {"rate": 1.0},
+}
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -19,6 +26,11 @@ class Preset:
     n_epochs_warmup: int = 0
     limit_train: int | None = None
     limit_test: int | None = None
+
+    def for_optimizer(self, name: str) -> "Preset":
+        """The presets are SGD's. The other optimizers start from their customary rates."""
+        changes: dict[str, Any] = OPTIMIZER_DEFAULTS.get(name, {})
+        return replace(self, **changes)
 
     def schedule(self, n_epochs: int) -> dict[str, Any]:
         """The preset's schedule, stretched to `n_epochs`."""

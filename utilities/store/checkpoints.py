@@ -1,6 +1,7 @@
 """The state that an unfinished run resumes from."""
 
 import io
+import itertools
 import logging
 import zipfile
 from pathlib import Path
@@ -14,23 +15,23 @@ logger = logging.getLogger("prunelab")
 
 
 class Checkpoints:
-    """The latest checkpoint, and the one before it in case that turns out damaged."""
+    """The newest three checkpoints, so that a damaged one is not the end of the run."""
 
     def __init__(self, directory: Path) -> None:
-        self.latest = directory / "checkpoint.pt"
-        self.previous = directory / "checkpoint.previous.pt"
+        self.paths = [directory / f"checkpoint{age}.pt" for age in ("", ".1", ".2")]
 
     def save(self, state: dict[str, Any]) -> None:
         # Through memory, since torch.save reports a full disk as an obscure RuntimeError.
         content = io.BytesIO()
         torch.save(state, content)
-        if self.latest.exists():
-            self.latest.replace(self.previous)
-        with atomic_file(self.latest) as file:
+        for older, newer in itertools.pairwise(reversed(self.paths)):
+            if newer.exists():
+                newer.replace(older)
+        with atomic_file(self.paths[0]) as file:
             file.write(content.getbuffer())
 
     def load(self) -> dict[str, Any] | None:
-        for path in (self.latest, self.previous):
+        for path in self.paths:
             if not path.exists():
                 continue
             if _is_whole(path):
@@ -41,8 +42,8 @@ class Checkpoints:
         return None
 
     def remove(self) -> None:
-        self.latest.unlink(missing_ok=True)
-        self.previous.unlink(missing_ok=True)
+        for path in self.paths:
+            path.unlink(missing_ok=True)
 
 
 def _is_whole(path: Path) -> bool:

@@ -29,13 +29,17 @@ MODEL = "model.safetensors"
 MASKS = "masks.safetensors"
 RATES = "rates.safetensors"
 RESULT = "result.json"
+TEACHER_LOGITS = "teacher_logits.safetensors"
+VARIANTS = {"ema.safetensors": "ema", "best.safetensors": "best"}
 
 T = TypeVar("T")
 
 
 class Run:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, variant: str | None = None) -> None:
+        """With a `variant`, the run stands for those weights instead of its final ones."""
         self.path = path
+        self.variant = variant
         self.checkpoints = Checkpoints(path)
 
     @property
@@ -58,6 +62,14 @@ class Run:
                 f"{FORMAT_VERSION}. Update prunelab."
             )
         return provenance
+
+    def recipe(self) -> dict[str, Any]:
+        """What determines the weights, apart from seeds."""
+        recipe: dict[str, Any] = self.provenance()["recipe"]
+        if self.variant is None:
+            return recipe
+        measuring = {k: self.config()[k] for k in ("ema_decay", "test_interval", "test_duplicates")}
+        return recipe | {"settings": recipe["settings"] | {"weights": self.variant, **measuring}}
 
     def config(self) -> dict[str, Any]:
         return self._read(CONFIG, lambda content: dict(yaml.load(content, _YAML_LOADER)))
@@ -88,14 +100,15 @@ class Run:
         return self._read(RESULT, _json_object) | {"run_dir": str(self.path.absolute())}
 
     def weights(self) -> Weights:
-        recorded = self.result()["weights_sha256"]
+        result = self.result()
+        recorded = (result[self.variant] if self.variant else result)["weights_sha256"]
 
         def checked(content: bytes) -> Weights:
             if sha256(content) != recorded:
                 raise ValueError(f"its hash is not the one in {RESULT}")
             return safetensors.torch.load(content)
 
-        return self._read(MODEL, checked)
+        return self._read(f"{self.variant}.safetensors" if self.variant else MODEL, checked)
 
     def epoch_weights_path(self, epoch: int) -> Path:
         return self.path / (f"epoch-{epoch}.safetensors" if epoch else "initial.safetensors")
@@ -134,6 +147,12 @@ class Run:
 
     def write_epoch_weights(self, epoch: int, weights: Mapping[str, Tensor]) -> None:
         write_bytes(self.epoch_weights_path(epoch), serialise(weights))
+
+    def write_variant(self, variant: str, weights: Mapping[str, Tensor]) -> str:
+        """Returns the file's hash."""
+        content = serialise(weights)
+        write_bytes(self.path / f"{variant}.safetensors", content)
+        return sha256(content)
 
     def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
         write_text(self.path / METRICS, "".join(f"{to_json(s)}\n" for s in snapshots))

@@ -7,6 +7,7 @@ from typing import Self
 
 from rich import progress as bars
 
+from utilities.devices import peak_gpu_memory
 from utilities.terminal.output import console, duration
 
 logger = logging.getLogger("prunelab")
@@ -54,11 +55,16 @@ class Progress:
             self._display(now)
 
     def end_epoch(self, summary: str) -> None:
-        left = f", ETA {duration(self._seconds_left())}" if self._timed_steps else ""
+        left = f", {self._status()}" if self._timed_steps else ""
         logger.info("%s: %s%s", self._label, summary, left)
         if self._bars is None and self._timed_steps:
             self._next_display = time.monotonic() + LINE_INTERVAL_SECONDS
             self._point_to_quick()
+
+    def _status(self) -> str:
+        memory = peak_gpu_memory()
+        on_gpu = "" if memory is None else f", GPU memory {memory / 2**30:.1f} GiB"
+        return f"ETA {duration(self._seconds_left())}{on_gpu}"
 
     def _seconds_left(self) -> float:
         assert self._started is not None
@@ -84,7 +90,7 @@ class Progress:
             self._bars.start()
 
     def _display(self, now: float) -> None:
-        eta = f"ETA {duration(self._seconds_left())}"
+        eta = self._status()
         if self._bars is None:
             self._next_display = now + LINE_INTERVAL_SECONDS
             logger.info("%s: batch %d/%d, %s", self._label, self._batch, self._n_batches, eta)

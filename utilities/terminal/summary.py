@@ -28,6 +28,10 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         if "finetune" in phase and phase is not phases[-1]:
             rows.append(_row(f"{label}retrained", phase["finetune"]))
     rows.append(_row("final", result["final"]))
+    if "ema" in result:
+        rows.append(_row("moving average", result["ema"]))
+    if best := result.get("best"):
+        rows.append(_row(f"best ({best['stage']}, epoch {best['epoch']})", best))
     print_table(HEADER, rows, stderr=as_json)
     if as_json:
         print(to_json(result))
@@ -39,7 +43,7 @@ def epoch_summary(snapshot: Snapshot) -> str:
     parts = [f"loss {snapshot['train.loss']:.4f}"]
     parts += [
         f"{split} {percent(snapshot[f'{split}.accuracy'])}"
-        for split in ("train", "val", "test")
+        for split in ("train", "val", "ema.val", "test")
         if f"{split}.accuracy" in snapshot
     ]
     if snapshot["modular_sparsity"]:

@@ -1,22 +1,100 @@
 """What a stage minimises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from utilities.data.splits import Batch
+from utilities.data.batch import Batch
+from utilities.settings.recipe import LossSettings
+from utilities.training.teachers import LiveTeacher, Teacher
 
 
 class Outcome(NamedTuple):
     loss: Tensor  # mean over the batch
     logits: Tensor
+    targets: Tensor  # one label for each row of logits
 
 
 Objective = Callable[[nn.Module, Batch], Outcome]
 
 
 def classification(module: nn.Module, batch: Batch) -> Outcome:
-    logits = module(batch.images)
-    return Outcome(functional.cross_entropy(logits, batch.targets), logits)
+    """Plain cross-entropy, as evaluation measures it; the logits of duplicates are averaged."""
+    logits = batch.averaged(module(batch.images))
+    return Outcome(functional.cross_entropy(logits, batch.targets), logits, batch.targets)
+
+
+class Classification:
+    """Cross-entropy with label smoothing, mixed samples, duplicates and distillation."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: LossSettings,
+        average_outputs: bool = False,
+        teacher: Teacher | None = None,
+    ) -> None:
+        """`model` is the plain model, in which mixup's sites are looked up."""
+        self.model, self.settings, self.teacher = model, settings, teacher
+        self.average_outputs = average_outputs
+
+    def __call__(self, module: nn.Module, batch: Batch) -> Outcome:
+        with self._mixing_inside(batch):
+            logits = module(batch.images)
+        logits = batch.averaged(logits) if self.average_outputs else logits
+        targets = self._per_row(batch, batch.targets)
+        loss = self._cross_entropy(logits, targets)
+        if mix := batch.mix:
+            loss = mix.blend(loss, self._cross_entropy(logits, self._per_row(batch, mix.targets)))
+        if self.teacher is not None:
+            share = self.settings.distill_weight
+            loss = (1 - share) * loss + share * self._distillation(logits, batch, self.teacher)
+        return Outcome(loss, logits, targets)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            logits, targets, label_smoothing=self.settings.label_smoothing
+        )
+
+    def _distillation(self, logits: Tensor, batch: Batch, teacher: Teacher) -> Tensor:
+        targets = self._teacher_targets(batch, teacher)
+        if self.settings.distill_mode == "hard":
+            return functional.cross_entropy(logits, targets)
+        temperature = self.settings.distill_temperature
+        log_probabilities = (logits.float() / temperature).log_softmax(1)
+        # Summed over the classes, and averaged over the samples only.
+        return temperature**2 * functional.kl_div(log_probabilities, targets, reduction="batchmean")
+
+    def _teacher_targets(self, batch: Batch, teacher: Teacher) -> Tensor:
+        """A live teacher sees mixed images. Any other mixing is applied to the probabilities."""
+        mix = batch.mix
+        if not isinstance(teacher, LiveTeacher):
+            targets = self._probabilities(teacher.table[batch.indices])
+            if mix:
+                targets = mix.blend(targets, self._probabilities(teacher.table[mix.indices]))
+            return self._per_row(batch, targets)
+        logits = teacher.logits(batch.images)
+        targets = self._probabilities(batch.averaged(logits) if self.average_outputs else logits)
+        return mix.apply(targets) if mix and mix.site else targets
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        if self.settings.distill_mode == "hard":
+            return logits.new_zeros(logits.shape).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
+        return (logits / self.settings.distill_temperature).softmax(1)
+
+    def _per_row(self, batch: Batch, per_sample: Tensor) -> Tensor:
+        if self.average_outputs or batch.n_copies == 1:
+            return per_sample
+        return per_sample.repeat_interleave(batch.n_copies, dim=0)
+
+    @contextmanager
+    def _mixing_inside(self, batch: Batch) -> Iterator[None]:
+        if not (mix := batch.mix) or not mix.site:
+            yield
+            return
+        site = self.model.get_submodule(mix.site)
+        with site.register_forward_hook(lambda _module, _inputs, output: mix.apply(output)):
+            yield

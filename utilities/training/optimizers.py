@@ -1,47 +1,122 @@
-"""Building the optimizer, and reaching into its state."""
+"""Building the optimizer with its parameter groups, and reaching into its state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from utilities.settings.groups import OptimizerSettings
+from utilities.errors import InputError
+from utilities.metrics.layers import restoring_modes
+from utilities.settings.recipe import OptimizerSettings
+from utilities.training.lars import LARS
+from utilities.training.parameters import (
+    NORMALISATION_LAYERS,
+    levels_from_the_end,
+    select_parameters,
+)
+
+RMSPROP_SMOOTHING = 0.9
 
 
 def build_optimizer(
-    module: nn.Module, settings: OptimizerSettings, undecayed: Iterable[nn.Parameter] = ()
+    model: nn.Module,
+    settings: OptimizerSettings,
+    module: nn.Module | None = None,
+    undecayed: Iterable[nn.Parameter] = (),
 ) -> Optimizer:
-    """SGD over all parameters. The loop sets the rate before every step."""
-    exempt = set(undecayed)
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in module.parameters() if p not in exempt]},
-        {"params": [p for p in module.parameters() if p in exempt], "weight_decay": 0.0},
-    ]
+    """The settings choose among the parameters of `model`; those that a `module` around it adds,
+    such as gates, always train at the plain rate. The loop sets the rate before every step.
+    """
+    groups = parameter_groups(model, settings, module or model, set(undecayed))
+    momentum = settings.momentum
+    match settings.optimizer:
+        case "adam" | "adamw":
+            adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+            return adam(groups, betas=(momentum, settings.beta2), fused=True)
+        case "rmsprop":
+            return torch.optim.RMSprop(groups, alpha=RMSPROP_SMOOTHING, momentum=momentum)
+        case "lars":
+            return LARS(groups, momentum)
     automatic = settings.nesterov == "auto" and settings.weight_decay > 0
-    optimizer = torch.optim.SGD(
-        [group for group in groups if group["params"]],
-        lr=0.0,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        nesterov=settings.momentum > 0 and (automatic or settings.nesterov == "True"),
-        fused=True,
-    )
-    if settings.momentum > 0:
+    nesterov = momentum > 0 and (automatic or settings.nesterov == "True")
+    optimizer = torch.optim.SGD(groups, momentum=momentum, nesterov=nesterov, fused=True)
+    if momentum > 0:
         # Fused SGD leaves its own buffers uninitialised if loss scaling skips the first step.
-        for parameter in module.parameters():
+        for parameter in optimized_parameters(optimizer):
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
+def parameter_groups(
+    model: nn.Module, settings: OptimizerSettings, module: nn.Module, undecayed: set[nn.Parameter]
+) -> list[dict[str, Any]]:
+    """Every trainable parameter is in exactly one group, in the model's order."""
+    own = set(model.parameters())
+    trainable = (
+        select_parameters(model, settings.trainable, "trainable") if settings.trainable else own
+    )
+    left_out = own - (trainable - select_parameters(model, settings.frozen, "frozen"))
+    if left_out == own:
+        raise InputError("--trainable and --frozen leave nothing of this model to train.")
+    undecayed = undecayed | select_parameters(model, settings.no_decay, "no_decay")
+    multipliers = {
+        p: settings.layer_decay**level for p, level in levels_from_the_end(model).items()
+    }
+    for selector, factor in sorted((settings.rate_multipliers or {}).items()):
+        for parameter in select_parameters(model, [selector], "rate_multipliers"):
+            multipliers[parameter] *= factor
+
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for parameter in (p for p in module.parameters() if p not in left_out):
+        options = {
+            "rate_multiplier": multipliers.get(parameter, 1.0),
+            "weight_decay": 0.0 if parameter in undecayed else settings.weight_decay,
+        }
+        if settings.optimizer == "lars" and (parameter.dim() < 2 or parameter not in own):
+            options |= {"adapted": False, "weight_decay": 0.0}
+        groups.setdefault(tuple(options.items()), {"params": [], **options})["params"].append(
+            parameter
+        )
+    return list(groups.values())
+
+
+def optimized_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@contextmanager
+def training(module: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+    """Training mode for what the optimizer holds. The rest stays bit for bit as it is: it gets no
+    gradient, and a frozen BatchNorm keeps its statistics. Modes and flags are restored.
+    """
+    optimized = set(optimized_parameters(optimizer))
+    frozen = [p for p in module.parameters() if p.requires_grad and p not in optimized]
+    with restoring_modes(module):
+        module.train()
+        for layer in module.modules():
+            own = set(layer.parameters()) if isinstance(layer, NORMALISATION_LAYERS) else None
+            if own and not own & optimized:
+                layer.eval()
+        try:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+                parameter.grad = None
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+
+
 def set_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group["rate_multiplier"]
 
 
 def mask_state(optimizer: Optimizer, masked: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
-    """Forget the momentum of each parameter where its mask is 0."""
+    """Forget the momentum, and any other moment, of each parameter where its mask is 0."""
     for parameter, mask in masked:
         for value in optimizer.state.get(parameter, {}).values():
             if isinstance(value, Tensor) and value.shape == parameter.shape:

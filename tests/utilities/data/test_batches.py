@@ -123,3 +123,16 @@ def test_imagenet_trains_and_prunes_from_the_command_line(cli):
     )
     assert result["final"]["baseline_inference_flops"] == 4_089_184_256 - 997 * 2048
     assert result["final"]["modular_sparsity"] == pytest.approx(0.9)
+
+
+@pytest.mark.usefixtures("tiny_imagenet")
+@pytest.mark.parametrize("dataset", ["cifar10", "imagenet"])
+def test_duplicates_are_other_views_of_the_same_samples(dataset):
+    splits = datasets.random_splits((32, 32, 3), 10)
+    datasets.write_files(Path("data"), datasets.cifar_files(splits, 10, binary=True))
+    train = load(dataset).train
+    single, triple = (next(train.training_batches(4, seed=1, n_copies=n)) for n in (1, 3))
+    assert torch.equal(triple.indices, single.indices)
+    assert len(triple.images.unique(dim=0)) == 12
+    first, again = (images_of(train.evaluation_batches(size, n_copies=2)) for size in (3, 5))
+    assert torch.equal(first, again)

@@ -108,3 +108,13 @@ def test_a_pass_is_reused_only_for_the_same_weights_and_data(monkeypatch):
     assert measure() == measure()
     variants = [measure(), measure(seed=1), measure(std=2), measure(limit_test=50)]
     assert len({loss for loss, _ in variants}) == 4
+
+
+@pytest.mark.parametrize("n_classes", [3, 20])
+def test_top5_is_capped_at_the_class_count(n_classes):
+    logits = torch.randn(200, n_classes, generator=generator_for(0))
+    targets = torch.arange(200) % n_classes
+    tally = Tally()
+    tally.add(torch.ones(()), logits, targets, Stopwatch(CPU))
+    n_better = (logits > logits.gather(1, targets[:, None])).sum(1)
+    assert tally.result()["top5_accuracy"] == int((n_better < 5).sum()) / 200

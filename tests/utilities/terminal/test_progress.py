@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+import torch
 
 from utilities.terminal import progress
 from utilities.terminal.output import show_notices
@@ -42,3 +43,10 @@ def test_a_terminal_gets_bars(capsys, monkeypatch):
     run(progress.Progress(63), 3)
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("Whole run", "━", "3/63", "ETA 1 min 00 s"))
+
+
+def test_the_line_shows_gpu_memory_where_a_gpu_is_in_use(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 3 * 2**29)
+    run(progress.Progress(10), 6)
+    assert capsys.readouterr().err.endswith("ETA 4 s, GPU memory 1.5 GiB\n")

@@ -1,0 +1,97 @@
+"""One update: rate, forward and backward by chunks, unscale, clip, optimizer step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies.base import Stage, Strategy
+from utilities.data.batch import Batch
+from utilities.seeding import forked
+from utilities.training.objectives import Outcome
+from utilities.training.optimizers import optimized_parameters, set_rate
+
+
+class Updater:
+    def __init__(self, strategy: Strategy[Any], stage: Stage, device: torch.device) -> None:
+        self.strategy, self.stage, self.device = strategy, stage, device
+        self.settings = settings = strategy.settings
+        self.parameters = optimized_parameters(stage.optimizer)
+        self.dtype = torch.float16 if settings.use_amp else getattr(torch, settings.precision)
+        is_scaled = self.dtype == torch.float16 or settings.loss_scale is not None
+        self.scaler = torch.GradScaler(
+            device.type, settings.loss_scale or 2.0**16, enabled=is_scaled
+        )
+        self.norm_factor = 1.0  # of the adaptive gradient norm
+
+    def update(self, batch: Batch, step: int) -> tuple[Outcome, Tensor | None]:
+        """Returns the batch's outcome and, if it is clipped, the gradient's norm before that."""
+        settings, strategy, optimizer = self.settings, self.strategy, self.stage.optimizer
+        set_rate(optimizer, self.stage.schedule(step))
+        strategy.before_step(step)
+        if settings.adapt_grad_norm and step % settings.adapt_grad_norm == 0:
+            self.norm_factor = self.measure_norm_factor(batch, step)
+        outcome = self._backward(batch, self.norm_factor, strategy.penalty())
+        self.scaler.unscale_(optimizer)
+        strategy.after_backward(step)
+        norm = (
+            nn.utils.clip_grad_norm_(self.parameters, settings.clip_norm)
+            if settings.clip_norm
+            else None
+        )
+        strategy.before_update(step)
+        self.scaler.step(optimizer)  # skipped if scaled gradients overflowed
+        self.scaler.update(settings.loss_scale)
+        strategy.after_step(step)
+        return outcome, norm
+
+    def _backward(
+        self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
+    ) -> Outcome:
+        """Leave the gradient of `factor` times the batch's mean loss, plus the penalty."""
+        self.stage.optimizer.zero_grad()
+        chunks = batch.chunks(self.settings.chunk_size)
+        losses, logits, targets = [], [], []
+        for chunk in chunks:
+            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                outcome = self.stage.objective(self.stage.module, chunk)
+            loss = outcome.loss if len(chunks) == 1 else outcome.loss * (len(chunk) / len(batch))
+            total = loss if factor == 1 else loss * factor
+            if penalty is not None and chunk is chunks[0]:
+                total = total + penalty
+            self.scaler.scale(total).backward()
+            losses.append(loss.detach())
+            logits.append(outcome.logits.detach())
+            targets.append(outcome.targets)
+        if len(chunks) == 1:
+            return outcome
+        return Outcome(torch.stack(losses).sum(), torch.cat(logits), torch.cat(targets))
+
+    def measure_norm_factor(self, batch: Batch, step: int) -> float:
+        """How much longer one duplicate's gradient is than that of all together (Hoffer et al.,
+        "Augment your batch", 2020). BatchNorm's statistics and the random stream stay as they are.
+        """
+
+        def norm(part: Batch) -> float:
+            self._backward(part)
+            self.strategy.after_backward(step)
+            return float(
+                nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+            )
+
+        buffers = [(buffer, buffer.clone()) for buffer in self.stage.module.buffers()]
+        with forked(self.device):
+            alone = [norm(batch.only_copy(number)) for number in range(batch.n_copies)]
+            together = norm(batch)
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+        factor = sum(alone) / len(alone) / together if together else 1.0
+        return factor if math.isfinite(factor) and factor else self.norm_factor
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "norm_factor": self.norm_factor}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state["scaler"])
+        self.norm_factor = state["norm_factor"]

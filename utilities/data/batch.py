@@ -1,0 +1,70 @@
+"""A batch, and its parts."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Each sample of a batch is mixed with a partner from the same batch."""
+
+    weight: float  # of the sample itself
+    partners: Tensor  # positions in the batch
+    targets: Tensor  # the partners'
+    indices: Tensor  # the partners'
+    site: str | None = None  # the module whose output is still to be mixed; None: the images are
+
+    def blend(self, own: Tensor, other: Tensor) -> Tensor:
+        return self.weight * own + (1 - self.weight) * other
+
+    def of_partners(self, rows: Tensor) -> Tensor:
+        """`rows` may hold several copies of each sample; all of them have the same partner."""
+        by_sample = rows.unflatten(0, (len(self.partners), -1))
+        return by_sample.index_select(0, self.partners).flatten(0, 1)
+
+    def apply(self, rows: Tensor) -> Tensor:
+        return self.blend(rows, self.of_partners(rows))
+
+
+@dataclass(frozen=True)
+class Batch:
+    # Normalised, stored channels-last: (samples * copies, channels, height, width). The copies
+    # of a sample are adjacent.
+    images: Tensor
+    targets: Tensor
+    indices: Tensor  # of the samples, in their official set
+    mix: Mix | None = None
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def n_copies(self) -> int:
+        return len(self.images) // len(self)
+
+    def averaged(self, rows: Tensor) -> Tensor:
+        """The mean over the copies of each sample."""
+        return rows if self.n_copies == 1 else rows.unflatten(0, (len(self), -1)).mean(1)
+
+    def only_copy(self, number: int) -> "Batch":
+        images = self.images[number :: self.n_copies]
+        return replace(self, images=images.contiguous(memory_format=torch.channels_last))
+
+    def chunks(self, size: int | None) -> list["Batch"]:
+        """Parts of at most `size` samples, each with all its copies."""
+        if size is None or size >= len(self):
+            return [self]
+        return [self._part(first, first + size) for first in range(0, len(self), size)]
+
+    def _part(self, first: int, end: int) -> "Batch":
+        part, mix = slice(first, end), self.mix
+        if mix:
+            # Only mixing inside the model uses `partners`, and it draws them within the chunks.
+            partners = mix.partners[part] - first
+            mix = replace(
+                mix, partners=partners, targets=mix.targets[part], indices=mix.indices[part]
+            )
+        images = self.images[first * self.n_copies : end * self.n_copies]
+        return Batch(images, self.targets[part], self.indices[part], mix)

@@ -1,0 +1,62 @@
+"""What a stage trains on: a split, shuffled and put through every augmentation that is on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from utilities.data.batch import Batch
+from utilities.data.distortions import erase, rand_augment
+from utilities.data.mixing import mixed
+from utilities.data.splits import Split
+from utilities.seeding import derive_seed
+from utilities.settings.recipe import AugmentationSettings
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """Equal seeds and streams give equal batches under any strategy."""
+
+    split: Split
+    batch_size: int
+    seed: int
+    augmentation: AugmentationSettings
+    chunk_size: int | None = None
+    stream: str = "train"
+    first_epoch: int = 0  # lets a later stage go on where the last one stopped
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.split) / self.batch_size)
+
+    @property
+    def images_per_epoch(self) -> int:
+        return len(self.split) * self.augmentation.duplicates
+
+    def epoch_seed(self, epoch: int) -> int:
+        return derive_seed(self.seed, self.stream, self.first_epoch + epoch)
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        seed, options = self.epoch_seed(epoch), self.augmentation
+
+        def distorted(pixels: Tensor, number: int) -> Tensor:
+            if options.rand_augment:
+                pixels = rand_augment(
+                    pixels, options.rand_augment, np.random.default_rng([seed, number, 0])
+                )
+            images = self.split.normalise(pixels)
+            if options.erasing:
+                images = erase(images, options.erasing, np.random.default_rng([seed, number, 1]))
+            return images
+
+        batches = self.split.training_batches(
+            self.batch_size, seed, start, options.duplicates, distorted
+        )
+        for number, batch in enumerate(batches, start):
+            if options.mixup or options.cutmix:
+                batch = mixed(
+                    batch, options, self.chunk_size, np.random.default_rng([seed, number, 2])
+                )
+            yield batch

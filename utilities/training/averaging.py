@@ -1,0 +1,32 @@
+"""An exponential moving average of a module's parameters and buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+class WeightAverage:
+    def __init__(self, module: nn.Module, decay: float) -> None:
+        tensors = (*module.parameters(), *module.buffers())
+        self._live = [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+        self._decay = decay
+        self.averages = [tensor.clone() for tensor in self._live]
+
+    def update(self) -> None:
+        torch._foreach_lerp_(self.averages, self._live, 1 - self._decay)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Inside the block, the module holds the averages."""
+        saved = [tensor.clone() for tensor in self._live]
+        try:
+            torch._foreach_copy_(self._live, self.averages)
+            yield
+        finally:
+            torch._foreach_copy_(self._live, saved)
+
+    def load(self, averages: list[Tensor]) -> None:
+        for own, loaded in zip(self.averages, averages, strict=True):
+            own.copy_(loaded)

@@ -1,0 +1,73 @@
+"""Choosing a model's parameters by role, by name and by depth."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from utilities.errors import InputError
+from utilities.metrics.layers import PRUNABLE_LAYERS
+from utilities.names import suggestion
+
+NORMALISATION_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)]
+
+
+def _norms(model: nn.Module) -> Iterable[object]:
+    norms = (layer for layer in model.modules() if isinstance(layer, NORMALISATION_LAYERS))
+    return (parameter for layer in norms for parameter in layer.parameters())
+
+
+ROLES: dict[str, Callable[[nn.Module], Iterable[object]]] = {
+    "weights": lambda model: (layer.weight for layer in _layers(model)),
+    "biases": lambda model: (layer.bias for layer in _layers(model)),
+    "norms": _norms,
+    "head": lambda model: _layers(model)[-1].parameters(),
+    "backbone": lambda model: set(model.parameters()) - set(_layers(model)[-1].parameters()),
+}
+
+
+def select_parameters(
+    model: nn.Module, selectors: Iterable[str] | None, setting: str
+) -> set[nn.Parameter]:
+    """The union of roles and name patterns. A module's name stands for all its parameters."""
+    named = dict(model.named_parameters())
+    chosen: set[nn.Parameter] = set()
+    for selector in selectors or ():
+        if role := ROLES.get(selector.lower()):
+            chosen.update(p for p in role(model) if isinstance(p, nn.Parameter))
+            continue
+        matches = [
+            p
+            for n, p in named.items()
+            if fnmatchcase(n, selector) or fnmatchcase(n, f"{selector}.*")
+        ]
+        if not matches:
+            hint = suggestion(selector, [*ROLES, *dict(model.named_modules()), *named])
+            raise InputError(
+                f"--{setting}: {selector!r} matches no parameter of this model, and is none of "
+                f"{', '.join(ROLES)}.{hint}"
+            )
+        chosen.update(matches)
+    return chosen
+
+
+def levels_from_the_end(model: nn.Module) -> dict[nn.Parameter, int]:
+    """Each numbered block is a level, and so is what lies before and after the blocks.
+
+    In a model without numbered blocks, each layer is one.
+    """
+    named = dict(model.named_parameters())
+    blocks = {name: re.match(r"(.*?\.)?\d+\.", name) for name in named}
+    if any(blocks.values()):
+        keys = {name: block and block[0] for name, block in blocks.items()}
+    else:
+        keys = {name: name.rpartition(".")[0] for name in named}
+    runs = itertools.groupby(reversed(named), key=keys.__getitem__)
+    return {named[name]: level for level, (_, names) in enumerate(runs) for name in names}
