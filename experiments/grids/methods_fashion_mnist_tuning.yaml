@@ -10,7 +10,8 @@ grid:
   learning_rate: ["(Linear, 0.05)", "(Linear, 0.15)"]
 cases:
   - {strategy: Dense, goal_sparsity: None, grid: {weight_decay: [1e-4, 5e-4]}}
-  - {strategy: STR, aim: True}
+  - {strategy: STR, aim: True, s_initial: -5, learning_rate: "(Linear, 0.05)", weight_decay: 0.0047}
+  - {strategy: STR, aim: True, s_initial: -5, learning_rate: "(Linear, 0.15)", weight_decay: 0.0016}
   - {strategy: CS, aim: True}
   - {strategy: DST, aim: True}
   - {strategy: BIMP, grid: {n_epochs_dense: [2, 4]}}

@@ -1,11 +1,14 @@
-# Every method on a convolutional network, at its defaults and untuned. STR, CS and DST land at
-# whatever sparsity their defaults give. --limit_train and --n_epochs scale it up.
+# Claim 2 on a CPU with a convolutional network: the quick preset's ResNet-20 on a fifth of CIFAR-10.
+# Every method runs at its defaults, so none is tuned more than another.
 settings:
   dataset: cifar10
   preset: quick
-  limit_train: 2000
-  limit_test: 1000
+  n_epochs: 10
   threads: 1
 grid:
-  strategy: [Dense, BIMP, GMP, DPF, DNW, GSM, LC, STR, CS, DST]
-seeds: [0]
+  goal_sparsity: [0.9]
+cases:
+  - {strategy: Dense, goal_sparsity: None}
+  - {grid: {strategy: [BIMP, GMP, DPF, DNW, GSM, LC]}}
+  - {grid: {strategy: [STR, CS, DST]}, aim: True}
+seeds: [0, 1, 2]

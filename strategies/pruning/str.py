@@ -19,11 +19,15 @@ class STRSettings(SparsifyingSettings):
     }
     knob: ClassVar[str] = "weight_decay"
 
-    s_initial: float = setting("The start of STR's threshold logits.", -5.0)
+    # Low enough that the thresholds stay near 0 until the network has learnt to resist them.
+    s_initial: float = setting(
+        "The start of STR's threshold logits (default -20) or of CS's gate logits (0).", -20.0
+    )
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"weight_decay": cls.scaled_to_training(5.0, values) or preset.weight_decay}
+        # Decay alone then takes a threshold to 0.06. Much more can empty a BatchNorm network.
+        return {"weight_decay": cls.scaled_to_training(2.0, values) or preset.weight_decay}
 
 
 class SoftThresholded(Reweighted):

@@ -69,4 +69,4 @@ def test_the_defaults_work(cli, strategy):
     if goal is not None:
         assert final["n_zero_weights"] == round(goal * final["n_prunable_weights"])
     elif strategy != "Dense":
-        assert final["modular_sparsity"] > 0.5
+        assert final["modular_sparsity"] > 0.25
