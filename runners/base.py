@@ -18,6 +18,7 @@ from runners.teachers import load_teacher
 from runners.trainer import Trainer
 from strategies.base import Context, Source
 from strategies.registry import STRATEGIES
+from utilities import distributed
 from utilities.devices import DEFAULT_THREADS
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -29,7 +30,7 @@ from utilities.store.run import TEACHER_LOGITS, Run
 from utilities.store.store import Store
 from utilities.tensors import weights_sha256
 from utilities.terminal.progress import Progress
-from utilities.tracking import Tracker
+from utilities.tracking import Tracker, mirror_finished
 from utilities.training.teachers import RecordedTeacher
 
 logger = logging.getLogger("prunelab")
@@ -85,23 +86,35 @@ class Execution:
     ) -> dict[str, Any]:
         """Return the run's result, after training what is missing."""
         # A finished run needs no lock, so that a read-only store can serve it.
-        if force or not self.run.finished:
-            with self.store.locked(self.run, wait):
-                if force and self.run.path.exists():
-                    logger.info("The earlier run is kept in %s.", self.store.set_aside(self.run))
-                if not self.run.finished:
+        if force or not distributed.on_main(lambda: self.run.finished):
+            with (
+                self.store.locked(self.run, wait)
+                if distributed.is_main()
+                else contextlib.nullcontext()
+            ):
+                if threads := distributed.on_main(lambda: self._open(force)):
+                    torch.set_num_threads(threads)
                     self._train(progress)
-                    return self.run.result() | {"reused": False}
+                    return distributed.on_main(self.run.result) | {"reused": False}
         progress.done_steps += total_epochs(self.settings) * self.setup.steps_per_epoch
         logger.info("%s has finished before; --force trains it anew.", self.run.name)
         self._mention_other_code()
+        mirror_finished(self.settings, self.run)
         return self.run.result() | {"reused": True}
 
-    def _train(self, progress: Progress) -> None:
+    def _open(self, force: bool) -> int | None:
+        """Returns the thread count to train with; None if another process has finished the run."""
+        if force and self.run.path.exists():
+            logger.info("The earlier run is kept in %s.", self.store.set_aside(self.run))
+        if self.run.finished:
+            return None
         if self.run.started:
             self._reopen()
         else:
             self._create()
+        return torch.get_num_threads()
+
+    def _train(self, progress: Progress) -> None:
         tracker = Tracker(self.settings, self.run)
         try:
             journal = Journal(self.run, tracker)
@@ -111,7 +124,7 @@ class Execution:
             self._keep_teacher_logits()
             summary = {**measured, "training": journal.cost, **self.strategy.summary}
             self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
-            tracker.summarise(self.run.result())
+            tracker.summarise()
         finally:
             tracker.close(succeeded=self.run.finished)
 
@@ -127,7 +140,7 @@ class Execution:
         torch.set_num_threads(threads)
         data = self.setup.data
         provenance = {
-            **environment(self.setup.device),
+            **environment(self.setup.device, self.settings.compile),
             "data": {
                 "fingerprint": data.fingerprint,
                 "identity": data.identity,
@@ -161,7 +174,15 @@ class Execution:
             logger.info("It keeps its recorded thread count, %d.", provenance["threads"])
         torch.set_num_threads(provenance["threads"])
         self._mention_other_code()
-        provenance["resumes"].append(environment(self.setup.device))
+        now = environment(self.setup.device, self.settings.compile)
+        for key in ("processes", "compiled"):
+            if provenance.get(key, now[key]) != now[key]:
+                logger.warning(
+                    "It began with %s = %s, so it will not end exactly as an unbroken run.",
+                    key,
+                    provenance[key],
+                )
+        provenance["resumes"].append(now)
         self.run.write_provenance(provenance)
 
     def _mention_other_code(self) -> None:

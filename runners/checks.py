@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from runners.setup import Setup
 from strategies.settings import RunSettings
+from utilities import distributed
 from utilities.data.mixing import INPUT
 from utilities.errors import InputError
 from utilities.metrics.layers import evaluating
@@ -17,6 +18,11 @@ from utilities.training.recalibration import batch_norms
 
 
 def check_fit(model: nn.Module, settings: RunSettings, setup: Setup) -> None:
+    if settings.batch_size < distributed.size():
+        raise InputError(
+            f"--batch_size {settings.batch_size} is shared by {distributed.size()} processes. "
+            "Raise it, or start fewer."
+        )
     parameter_groups(model, settings, model, set())
     if settings.recalibrate_batches and not batch_norms(model):
         raise InputError(f"{settings.arch} has no BatchNorm. Leave --recalibrate_batches out.")
@@ -50,8 +56,9 @@ def _check_smallest_batch(
 ) -> None:
     """BatchNorm cannot train on one value per channel, which might show only at an epoch's end."""
     batches = (min(settings.batch_size, n_images), n_images % settings.batch_size)
-    chunk = settings.forward_size
-    if all((size % chunk or chunk) != 1 for size in batches if size):
+    n_processes, chunk = distributed.size(), settings.forward_size
+    parts = (part for size in batches for part in (size // n_processes, -(-size // n_processes)))
+    if all((size % chunk or chunk) != 1 for size in parts if size):
         return
     try:
         with forked(image.device), torch.no_grad():

@@ -114,7 +114,7 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
     ]
     source_name = canonical(wanted or "Dense", from_scratch, "--use_pretrained strategy")
     _refuse_unused(given, name, source_name)
-    source_job = _source_job(source_name, cls.source_needs(given), given)
+    source_job = _source_job(source_name, cls, given)
     stated = {key: value for key, value in given.items() if value is not None}
     handed_on = source_job.settings.model_dump(
         include={*cls.inherited, *ScheduleSettings.model_fields}
@@ -180,15 +180,16 @@ def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run
         )
 
 
-def _source_job(name: str, needs: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
+def _source_job(name: str, user: type[PretrainedSettings], given: Mapping[str, Any]) -> Job:
+    """The source gets what was given, apart from what concerns only the run that uses it."""
     cls = STRATEGIES[name].settings_class
-    own = {
-        *RETRAINING_ONLY,
-        *(k for k, f in cls.model_fields.items() if traits(f)["role"] is Role.METRICS),
-    }
+    withheld = {*RETRAINING_ONLY, *(user.model_fields.keys() - RunSettings.model_fields.keys())}
     # So one dense source serves every sparsity, whatever is measured of the runs that use it.
-    values = {key: value for key, value in given.items() if key not in own - {"keep_epochs"}}
-    return Job(resolve_settings(cls, {**values, **needs, "strategy": name}))
+    withheld |= {
+        k for k in RunSettings.model_fields if traits(cls.model_fields[k])["role"] is Role.METRICS
+    }
+    values = {key: value for key, value in given.items() if key not in withheld}
+    return Job(resolve_settings(cls, {**values, **user.source_needs(given), "strategy": name}))
 
 
 def _refuse_other_origin(source: StoredSource, wanted: object) -> None:

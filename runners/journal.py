@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from strategies.base import Stage
+from utilities import distributed
 from utilities.metrics.snapshots import Snapshot, lookup
 from utilities.names import listing
 from utilities.store.run import Run
@@ -45,7 +46,7 @@ class Journal:
 
     def restore(self) -> dict[str, Any] | None:
         """Open the journal. Returns the training state of the last checkpoint, if there is one."""
-        if state := self.run.checkpoints.load():
+        if state := distributed.on_main(self.run.checkpoints.load):
             self.snapshots, self.rates, self.cost = (
                 state["snapshots"],
                 state["rates"],

@@ -1,5 +1,7 @@
 """Runs that start from a trained model: one that was named, is found, or is trained first."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from runners import scratch
@@ -11,20 +13,25 @@ from runners.setup import Setup
 from runners.sources import StoredSource, describe_source, load_source_model
 from runners.teachers import load_teacher
 from strategies.settings import PretrainedSettings
+from utilities import distributed
 from utilities.files import hash_value
+from utilities.store.remote import fetch_run
 from utilities.store.run import Run
 from utilities.tensors import weights_sha256
+from utilities.tracking import is_under_sweep_agent
 
 
 def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
     assert isinstance(job.settings, PretrainedSettings) and job.source is not None
     source = job.source
     if isinstance(source, Job):
+        if is_under_sweep_agent():  # it has given its one W&B run to the job itself
+            source = source.updated({"wandb_mode": "disabled"})
         training = scratch.execution(source, setup)
-        found = training.finished_equivalent(job.settings.source_epoch() or 0)
+        found = distributed.on_main(partial(_find, training, job.settings))
         if found is None:
             # Whatever is wrong with this run shows now, not after its source has trained.
-            job.settings.check_history(training.strategy.history)
+            job.settings.for_history(training.strategy.history)
             check_fit(training.strategy.model, job.settings, setup)
             load_teacher(job.settings, setup)
             with announce(job, setup, source) as progress:
@@ -33,15 +40,23 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
                 return execution(job, setup, training.run).complete(progress, force, wait)
         source = found
     planned = execution(job, setup, source)
-    with announce(job, setup, source) as progress:
+    with announce(planned.job, setup, source) as progress:
         return planned.complete(progress, force, wait)
+
+
+def _find(source: Execution, settings: PretrainedSettings) -> Run | None:
+    """The finished source: in the store, or else in the W&B project."""
+    kept_epoch = settings.source_epoch() or 0
+    if settings.wandb_mode == "online" and not source.finished_equivalent(kept_epoch):
+        fetch_run(settings, source.identity, source.store)
+    return source.finished_equivalent(kept_epoch)
 
 
 def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
     assert isinstance(job.settings, PretrainedSettings)
     model = load_source_model(stored, setup)
     source = describe_source(stored, model, job.settings, setup)
-    job.settings.check_history(source.history)
+    job = replace(job, settings=job.settings.for_history(source.history))
     record = {"weights_sha256": weights_sha256(model.state_dict())}
     if isinstance(stored, Run):
         origin = Origin(record | {"run": stored.name}, stored.recipe())

@@ -7,6 +7,7 @@ import torch
 
 from models.description import ModelDescription
 from strategies.settings import ModelSettings
+from utilities import distributed
 from utilities.data.loading import Data, load_data
 from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
 from utilities.metrics.evaluation import Evaluator
@@ -33,7 +34,7 @@ def prepare(settings: ModelSettings) -> Setup:
     device = select_device(settings.device)
     set_determinism(settings.deterministic, device)
     torch.set_num_threads(settings.threads or DEFAULT_THREADS)
-    data = load_data(settings, device, settings.num_workers)
+    data = distributed.main_first(lambda: load_data(settings, device, settings.num_workers))
     description = ModelDescription(
         arch=settings.arch,
         input_shape=data.info.input_shape,

@@ -11,9 +11,9 @@ from runners.journal import Journal
 from runners.monitor import Monitor
 from runners.update import Updater
 from strategies.base import Stage, Strategy
-from utilities import signals
+from utilities import distributed, signals
 from utilities.data.batch import Batch
-from utilities.errors import Diverged
+from utilities.errors import Diverged, Stopped
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.seeding import reseed
@@ -29,7 +29,7 @@ class Position:
     stage: int = 0
     epoch: int = 0  # epochs done in the stage
     batch: int = 0  # batches done in the epoch
-    seconds: float = 0.0  # spent on the epoch before this process took it up
+    seconds: float = 0.0  # spent on the epoch
     last_snapshot: Snapshot = field(default_factory=dict)
 
 
@@ -84,14 +84,12 @@ class Trainer:
         epoch_seed, began = batches.epoch_seed(at.epoch), time.monotonic() - at.seconds
         with training(stage.module, stage.optimizer):
             for batch in self.tally.timing(batches.epoch(at.epoch, at.batch)):
-                reseed(epoch_seed + at.batch, self.device)
+                reseed(epoch_seed + at.batch * distributed.size() + distributed.rank(), self.device)
                 self._step(stage, batch, at.epoch * batches.steps_per_epoch + at.batch)
                 at.batch += 1
                 self.progress.advance()
-                if self._wants_checkpoint():
-                    at.seconds = time.monotonic() - began
-                    self._save(stage)
-                    signals.stop_if_requested()
+                at.seconds = time.monotonic() - began
+                self._save_and_stop_as_needed(stage)
         self._end_epoch(stage, began)
 
     def _step(self, stage: Stage, batch: Batch, step: int) -> None:
@@ -104,6 +102,7 @@ class Trainer:
     def _end_epoch(self, stage: Stage, began: float) -> None:
         snapshot = prefixed("train", self.tally.result() | self.tally.training_meters())
         self._check_loss(stage)
+        self._check_skipped_steps(stage, snapshot.get("train.n_skipped_steps", 0))
         n_done = self.at.epoch + 1
         self.strategy.after_epoch(n_done)
         snapshot |= self.monitor.after_epoch(stage, n_done)
@@ -116,21 +115,33 @@ class Trainer:
         self.at, self.tally = Position(self.at.stage, n_done, last_snapshot=snapshot), Tally()
         self.progress.end_epoch(epoch_summary(snapshot))
         every = self.settings.save_every
-        if (
-            n_done == stage.n_epochs
-            or (every > 0 and n_done % every == 0)
-            or self._wants_checkpoint()
-        ):
-            self._save(stage)
+        self._save_and_stop_as_needed(
+            stage, n_done == stage.n_epochs or (every > 0 and n_done % every == 0)
+        )
 
-    def _wants_checkpoint(self) -> bool:
-        is_due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
-        return is_due or signals.stop_requested()
+    def _save_and_stop_as_needed(self, stage: Stage, is_due: bool = False) -> None:
+        """All processes decide alike, though their clocks differ and only one may get a signal."""
+        is_due |= time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
+        need = distributed.largest(2 * signals.held_back() + is_due)
+        if need:
+            self._save(stage)
+        if signal_number := need // 2:
+            raise Stopped(signal_number)
 
     def _check_loss(self, stage: Stage) -> None:
         if (batch := self.tally.first_non_finite) is not None:
             place = f"batch {batch + 1} of epoch {self.at.epoch + 1}"
             self._diverged(f"The loss is not finite at {place}", stage)
+
+    def _check_skipped_steps(self, stage: Stage, n_skipped: int) -> None:
+        """An adaptive loss scale recovers from an overflow by itself; a fixed one does not."""
+        if n_skipped and self.settings.loss_scale:
+            finding = (
+                f"The gradients overflowed in {n_skipped} of the epoch's steps. Lower --loss_scale."
+            )
+            if n_skipped == stage.batches.steps_per_epoch:
+                raise Diverged(finding)
+            logger.warning("%s", finding)
 
     def _diverged(self, finding: str, stage: Stage) -> NoReturn:
         raise Diverged(

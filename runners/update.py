@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from strategies.base import Stage, Strategy
+from utilities import distributed
 from utilities.data.batch import Batch
 from utilities.seeding import forked
 from utilities.training.objectives import Outcome
 from utilities.training.optimizers import optimized_parameters, set_rate
+from utilities.training.wrapping import Wrapped
 
 
 class Updater:
@@ -23,10 +25,15 @@ class Updater:
         self.scaler = torch.GradScaler(
             device.type, settings.loss_scale or 2.0**16, enabled=is_scaled
         )
+        # A CUDA graph owns its gradients, so they cannot add up over several passes.
+        is_one_pass = settings.chunk_size is None and not settings.adapt_grad_norm
+        self.module = Wrapped(
+            stage.module, stage.optimizer, settings.compile, device.type == "cuda" and is_one_pass
+        )
         self.norm_factor = 1.0  # of the adaptive gradient norm
 
     def update(self, batch: Batch, step: int) -> tuple[Outcome, Tensor | None]:
-        """Returns the batch's outcome and, if it is clipped, the gradient's norm before that."""
+        """Returns the batch's outcome and, if it is clipped or scaled, the gradient's own norm."""
         settings, strategy, optimizer = self.settings, self.strategy, self.stage.optimizer
         set_rate(optimizer, self.stage.schedule(step))
         strategy.before_step(step)
@@ -35,16 +42,18 @@ class Updater:
         outcome = self._backward(batch, self.norm_factor, strategy.penalty())
         self.scaler.unscale_(optimizer)
         strategy.after_backward(step)
-        norm = (
-            nn.utils.clip_grad_norm_(self.parameters, settings.clip_norm)
-            if settings.clip_norm
-            else None
-        )
+        # The norm also tells, without a read-back, whether loss scaling will skip this step.
+        norm = self._gradient_norm() if settings.clip_norm or self.scaler.is_enabled() else None
+        if settings.clip_norm and norm is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters, settings.clip_norm, norm)
         strategy.before_update(step)
         self.scaler.step(optimizer)  # skipped if scaled gradients overflowed
         self.scaler.update(settings.loss_scale)
         strategy.after_step(step)
-        return outcome, norm
+        return outcome.counted(batch), norm
+
+    def _gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
 
     def _backward(
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
@@ -53,14 +62,22 @@ class Updater:
         self.stage.optimizer.zero_grad()
         chunks = batch.chunks(self.settings.chunk_size)
         losses, logits, targets = [], [], []
+        # DistributedDataParallel averages over the processes, whatever their numbers of samples.
+        factor *= batch.share * distributed.size()
         for chunk in chunks:
-            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                outcome = self.stage.objective(self.stage.module, chunk)
-            loss = outcome.loss if len(chunks) == 1 else outcome.loss * (len(chunk) / len(batch))
-            total = loss if factor == 1 else loss * factor
-            if penalty is not None and chunk is chunks[0]:
-                total = total + penalty
-            self.scaler.scale(total).backward()
+            is_last = chunk is chunks[-1]
+            with self.module.exchanging_gradients(is_last):
+                with torch.autocast(
+                    self.device.type, self.dtype, enabled=self.dtype != torch.float32
+                ):
+                    outcome = self.stage.objective(self.module, chunk)
+                loss = (
+                    outcome.loss if len(chunks) == 1 else outcome.loss * (len(chunk) / len(batch))
+                )
+                total = loss if factor == 1 else loss * factor
+                if penalty is not None and chunk is chunks[0]:
+                    total = total + penalty
+                self.scaler.scale(total).backward()
             losses.append(loss.detach())
             logits.append(outcome.logits.detach())
             targets.append(outcome.targets)
@@ -76,9 +93,7 @@ class Updater:
         def norm(part: Batch) -> float:
             self._backward(part)
             self.strategy.after_backward(step)
-            return float(
-                nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-            )
+            return float(self._gradient_norm())
 
         buffers = [(buffer, buffer.clone()) for buffer in self.stage.module.buffers()]
         with forked(self.device):

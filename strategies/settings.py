@@ -122,6 +122,10 @@ class RunSettings(
             raise ValueError(
                 f"{self.strategy} starts from scratch, so --distill needs a --teacher."
             )
+        if self.compile and self.is_set("mixup_sites"):
+            raise ValueError(
+                "A compiled model ignores the hooks of --mixup_sites. Give one of them."
+            )
         is_augmented = DATASETS[self.dataset].is_augmented or self.rand_augment or self.erasing
         if self.teacher_outputs == "recorded" and is_augmented:
             raise ValueError(
@@ -218,8 +222,12 @@ class PretrainedSettings(CheckpointSettings, RunSettings):
         """An epoch of the source's training whose weights the strategy needs."""
         return None
 
-    def check_history(self, history: RateHistory | None) -> None:
-        """Raise InputError if the strategy cannot work with the source's rate history."""
+    def for_history(self, history: RateHistory | None) -> Self:
+        """The settings, with any default that the source's rate history decides.
+
+        Raises InputError if the strategy cannot work with that history.
+        """
+        return self
 
 
 def goal_sparsity_setting() -> Any:

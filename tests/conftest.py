@@ -36,3 +36,18 @@ def real_data(tmp_path_factory):
     if not (directory := os.environ.get("PRUNELAB_TEST_DATA")):
         pytest.skip("PRUNELAB_TEST_DATA is not set")
     return Path(directory)
+
+
+@pytest.fixture
+def private_wandb(monkeypatch, tmp_path):
+    """No login, no files outside the test, and no server but a closed local port."""
+    import wandb
+
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    yield
+    wandb.teardown()

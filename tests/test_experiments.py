@@ -1,11 +1,13 @@
 import csv
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from experiments.benchmarks.speed import both_sides
 from tests.support import ROOT
 
 EXPERIMENTS = ROOT / "experiments"
@@ -18,7 +20,7 @@ def test_every_grid_is_valid_and_has_its_script(cli, grid):
     Path("data/checkpoints/resnet20-12fca82f.th").touch()
     assert cli.json(f"sweep {grid} --dry_run")["n_epochs"] > 0
     script = EXPERIMENTS / f"{grid.stem}.sh"
-    assert f"run_grid {grid.stem} " in script.read_text()
+    assert re.search(rf"(run_grid |grids/){grid.stem}\b", script.read_text())
     assert os.access(script, os.X_OK)
 
 
@@ -38,3 +40,11 @@ def test_the_smallest_script_runs_from_any_directory_to_its_report():
         accuracy = {row["method"]: float(row["test_accuracy_mean"]) for row in csv.DictReader(file)}
     assert accuracy["Dense"] > accuracy["IMP (ALLR)"] > accuracy["IMP (FT)"] + 0.1
     assert len(list(Path("a store").glob("*/result.json"))) == 9
+
+
+@pytest.mark.parametrize("strategy", ["Dense", "IMP", "GSM", "LC", "DNW"])
+def test_both_sides_of_the_benchmark_learn_alike(strategy):
+    case = {"dataset": "digits", "strategy": strategy, "n_epochs": 6, "goal_sparsity": 0.7}
+    (_, baseline), (_, ours) = both_sides(case)
+    assert min(baseline, ours) > 0.88
+    assert baseline == pytest.approx(ours, abs=0.04)

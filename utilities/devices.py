@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from utilities import distributed
 from utilities.errors import InputError
 
 # Read before any run changes it, so that one run's `--threads` does not leak into the next.
@@ -22,7 +23,7 @@ def select_device(name: str) -> torch.device:
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if match is None:
         raise InputError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    index, available = int(match[1] or 0), torch.cuda.device_count()
+    index, available = int(match[1] or distributed.local_rank()), torch.cuda.device_count()
     if index >= available:
         raise InputError(
             f"--device {name} is not there: PyTorch sees {available} CUDA devices. "

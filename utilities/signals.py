@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -26,12 +26,12 @@ def _on_signal(number: int, _frame: FrameType | None) -> None:
 
 
 @contextmanager
-def handled() -> Iterator[None]:
-    """Turn SIGINT and SIGTERM into `Stopped`."""
+def handled(numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterator[None]:
+    """Turn these signals into `Stopped`."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = {n: signal.signal(n, _on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = {n: signal.signal(n, _on_signal) for n in numbers}
     try:
         yield
     finally:
@@ -52,10 +52,6 @@ def postponed() -> Iterator[None]:
         raise Stopped(received)
 
 
-def stop_requested() -> bool:
-    return _state.received is not None
-
-
-def stop_if_requested() -> None:
-    if _state.received is not None:
-        raise Stopped(_state.received)
+def held_back() -> int:
+    """The signal that is waiting for the end of a `postponed` block, or 0."""
+    return _state.received or 0

@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from utilities import distributed
 from utilities.metrics.snapshots import Snapshot, flattened, lookup
 from utilities.settings.groups import TrackingSettings
+from utilities.store.remote import as_artifact
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
@@ -58,6 +61,11 @@ class WandbMirror:
 
     def summarise(self, summary: Snapshot) -> None:
         self._client.summary.update(summary)
+        if self._settings.wandb_mode == "online":
+            # Under a sweep agent the source had no W&B run of its own to upload it.
+            source = self._run.source_run() if is_under_sweep_agent() else None
+            for run in filter(None, (source, self._run)):
+                self._client.log_artifact(as_artifact(run))
 
     def close(self, succeeded: bool) -> None:
         self._client.finish(exit_code=0 if succeeded else 1)
@@ -106,7 +114,10 @@ class Tracker:
     """The mirrors that the user turned on, for as long as they work."""
 
     def __init__(self, settings: TrackingSettings, run: Run) -> None:
+        self._run = run
         self._mirrors: dict[str, Mirror] = {}
+        if not distributed.is_main():
+            return
         if settings.wandb_mode != "disabled":
             self._mirrors["Weights & Biases"] = WandbMirror(settings, run)
         if settings.tensorboard:
@@ -118,7 +129,9 @@ class Tracker:
     def log(self, snapshot: Snapshot) -> None:
         self._each(lambda mirror: mirror.log(snapshot))
 
-    def summarise(self, result: dict[str, Any]) -> None:
+    def summarise(self) -> None:
+        """Mirror the finished run's result."""
+        result = self._run.result() if self._mirrors else {}
         summary = flattened({key: result[key] for key in SUMMARISED if key in result})
         self._each(lambda mirror: mirror.summarise(summary))
 
@@ -134,3 +147,18 @@ class Tracker:
                 del self._mirrors[name]
                 with contextlib.suppress(Exception):
                     mirror.close(succeeded=False)
+
+
+def is_under_sweep_agent() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ
+
+
+def mirror_finished(settings: TrackingSettings, run: Run) -> None:
+    """A sweep agent expects every trial to report, also one that the store already had."""
+    if is_under_sweep_agent():
+        tracker = Tracker(settings.without(["tensorboard"]), run)
+        tracker.open([])
+        for snapshot in run.snapshots():
+            tracker.log(snapshot)
+        tracker.summarise()
+        tracker.close(succeeded=True)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from runners.commands import program
 from runners.jobs import all_settings, read_config, resolve_job
-from runners.sweeps.aiming import MAX_TRIALS, aim, knob_of
-from utilities.errors import RunError
+from runners.sweeps.aiming import MAX_TRIALS, aim, check_hit, knob_of
+from utilities import distributed
 from utilities.files import to_json
-from utilities.metrics.weights import AIM_TOLERANCE, miss
+from utilities.metrics.weights import AIM_TOLERANCE
 from utilities.settings.flags import Parser
 from utilities.terminal.output import percent, print_table
 
@@ -31,6 +31,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_switch("json", "Print the closest run's result, with `knob`, as one JSON object.")
     parser.add_settings("settings", all_settings())
     options, flags = parser.read(arguments)
+    if distributed.is_launched():
+        parser.error("torchrun starts single runs, `evaluate` and `verify` only")
     if not options.tolerance > 0 or options.max_trials < 1:
         parser.error("--tolerance and --max_trials should be above 0")
     job = resolve_job(read_config(options.config) | flags)
@@ -50,5 +52,4 @@ def main(arguments: Sequence[str]) -> None:
         print(to_json(closest.result | {"knob": {knob: closest.value}}))
     else:
         print(f"Closest: --{knob} {closest.value:g}, in {closest.result['run_dir']}")
-    if miss(closest.sparsity, job.settings.goal_sparsity or 0.0) > options.tolerance:
-        raise RunError("The goal was missed. Raise --max_trials or --tolerance.")
+    check_hit(job, closest, options.tolerance)

@@ -8,6 +8,7 @@ from runners.jobs import resolve_settings
 from runners.setup import prepare
 from runners.sources import load_source_model, locate_source
 from strategies.settings import CheckpointSettings, ModelSettings
+from utilities import distributed
 from utilities.errors import InputError
 from utilities.metrics.snapshots import nested
 from utilities.settings.flags import Parser
@@ -34,6 +35,7 @@ def evaluate(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@distributed.joined()
 def main(arguments: Sequence[str]) -> None:
     parser = Parser(program("evaluate"), __doc__)
     parser.add_switch("json", "Print the result as one JSON object.")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runners.commands import program
+from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.report.groups import Group, read_groups
 from utilities.report.sections import make_sections
@@ -54,7 +55,7 @@ def write_report(runs: Sequence[Run], directory: Path, select: str | None, stder
     groups = read_groups(_with_sources(runs))
     if not groups:
         raise InputError("None of the runs has finished, so there is nothing to report.")
-    sections = make_sections(groups, select=select is not None)
+    sections = make_sections(groups, select is not None, RunSettings.model_fields)
     selection = "Each row is the method's best setting by validation accuracy. " if select else ""
     page = write_document(sections, selection + _made_with(groups), directory)
     for section in sections:

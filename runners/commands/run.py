@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from runners.commands import COMMANDS, program
 from runners.dispatch import run_job
 from runners.jobs import read_config, resolve_job, settings_by_group
+from utilities import distributed
 from utilities.settings.flags import Parser
 from utilities.terminal.summary import print_result
 
@@ -25,6 +26,7 @@ def build_parser() -> Parser:
     return parser
 
 
+@distributed.joined()
 def main(arguments: Sequence[str]) -> None:
     options, flags = build_parser().read(arguments)
     job = resolve_job(read_config(options.config) | flags)

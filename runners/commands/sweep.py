@@ -4,7 +4,8 @@ Any setting given as a flag overrides the grid, for the strategies that use it.
 """
 
 import logging
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from runners.commands.report import add_selection, write_report
 from runners.jobs import Job, all_settings
 from runners.plan import total_epochs
 from runners.sweeps.aiming import MAX_TRIALS
+from runners.sweeps.cluster import perform_on_cluster
 from runners.sweeps.grids import read_grid
 from runners.sweeps.tasks import Outcome, Task, perform, plan_tasks, source_key
 from runners.sweeps.workers import perform_in_parallel
-from utilities.errors import RunError
+from utilities import distributed
+from utilities.errors import InputError, RunError
 from utilities.files import hash_value, to_json
 from utilities.names import counted
 from utilities.settings.flags import Parser
@@ -31,7 +34,21 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(program("sweep"), __doc__)
     parser.usage = "%(prog)s GRID.yaml [--dry_run] [--jobs N] [--report DIR] [--SETTING VALUE ...]"
     parser.add_argument("grid", type=Path, help="A grid file, or a W&B sweep file.")
-    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="Runs at a time.")
+    parser.add_argument("--jobs", type=int, metavar="N", help="Runs at a time.")
+    parser.add_argument(
+        "--executor",
+        choices=["here", "slurm", "local"],
+        default="here",
+        type=str.lower,
+        help="Where to run. `local` is submitit's stand-in for Slurm, for trying a sweep out.",
+    )
+    parser.add_argument(
+        "--slurm",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="A submitit parameter, such as gpus_per_node=1 or slurm_partition=gpu. Repeatable.",
+    )
     parser.add_argument(
         "--report", type=Path, metavar="DIR", help="End with a report on these runs."
     )
@@ -40,16 +57,19 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_switch("json", "Print the outcome as one JSON object.")
     parser.add_settings("settings", all_settings())
     options, flags = parser.read(arguments)
-    if options.jobs < 1:
+    if distributed.is_launched():
+        parser.error("torchrun starts single runs, `evaluate` and `verify` only")
+    if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs should be at least 1")
+    if options.slurm and options.executor == "here":
+        parser.error("--slurm needs --executor slurm")
     tasks = plan_tasks(read_grid(options.grid), flags)
     if options.dry_run:
         _print_plan(tasks, options.json)
         return
 
     outcomes = []
-    in_turn = map(perform, tasks) if options.jobs == 1 else perform_in_parallel(tasks, options.jobs)
-    for number, outcome in enumerate(in_turn, 1):
+    for number, outcome in enumerate(_perform_all(tasks, options), 1):
         logger.info("[%d/%d] %s: %s", number, len(tasks), outcome.label, _verdict(outcome))
         outcomes.append(outcome)
     runs = [run for outcome in outcomes for run in outcome.runs]
@@ -65,6 +85,22 @@ def main(arguments: Sequence[str]) -> None:
         write_report(stored, options.report, options.select, stderr=options.json)
     if failed:
         raise RunError("These failed:" + "".join(f"\n  {o.label}: {o.error}" for o in failed))
+
+
+def _perform_all(tasks: Sequence[Task], options: Namespace) -> Iterator[Outcome]:
+    if options.executor != "here":
+        parameters = dict(map(_submitit_parameter, options.slurm))
+        return perform_on_cluster(tasks, options.executor, parameters, options.jobs)
+    return (
+        perform_in_parallel(tasks, options.jobs) if (options.jobs or 1) > 1 else map(perform, tasks)
+    )
+
+
+def _submitit_parameter(text: str) -> tuple[str, int | str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--slurm {text}: write KEY=VALUE, such as timeout_min=60.")
+    return key, int(value) if value.isdecimal() else value
 
 
 def _verdict(outcome: Outcome) -> str:

@@ -15,6 +15,7 @@ import torch
 from runners.commands import program
 from runners.dispatch import run_job
 from runners.jobs import all_settings, resolve_job, strategies_using
+from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
 from utilities.metrics.snapshots import flattened, is_timing
@@ -34,9 +35,10 @@ OVERRIDES = (
     "num_workers",
     "deterministic",
 )
-ENVIRONMENT = ("code", "packages", "hardware", "threads", "deterministic")
+ENVIRONMENT = ("code", "packages", "hardware", "threads", "processes", "compiled", "deterministic")
 
 
+@distributed.joined()
 def main(arguments: Sequence[str]) -> None:
     parser = Parser(program("verify"), __doc__)
     parser.add_argument("run", help="A run's id or directory.")
@@ -45,40 +47,52 @@ def main(arguments: Sequence[str]) -> None:
     options, flags = parser.read(arguments)
     run = Store(flags.pop("out_dir", None) or "runs").find(options.run)
     verdict = verify(run, {key: value for key, value in flags.items() if value is not None})
-    if options.json:
+    _print_verdict(verdict, options.json)
+    if not verdict["identical"]:
+        raise RunError(f"{run.name} did not repeat.")
+
+
+@distributed.only_on_main
+def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
+    if as_json:
         print(to_json(verdict))
     else:
         outcome = "Identical" if verdict["identical"] else "Different"
-        print(f"{outcome}: {run.name}")
+        print(f"{outcome}: {verdict['run']}")
         if difference := verdict["first_difference"]:
             print(f"First difference: {difference}")
         changes = "".join(f"\n  {change}" for change in verdict["environment"])
         print(
             f"The environment differs in:{changes}" if changes else "The environment is the same."
         )
-    if not verdict["identical"]:
-        raise RunError(f"{run.name} did not repeat.")
 
 
 def verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not run.finished:
         raise InputError(f"{run.name} has not finished, so there is nothing to compare with.")
     with tempfile.TemporaryDirectory(prefix="prunelab-verify-") as scratch:
-        job = resolve_job(_recorded_settings(run, overrides) | {"out_dir": scratch})
+        job = resolve_job(
+            _recorded_settings(run, overrides) | {"out_dir": distributed.on_main(lambda: scratch)}
+        )
         try:
             repeat = Run(Path(run_job(job)["run_dir"]))
         except Diverged as error:
             raise RunError(f"{run.name} did not repeat: the second training diverged.") from error
-        difference = next(_differences(run, repeat), None)
-        old, new = (
-            flattened({key: r.provenance()[key] for key in ENVIRONMENT}) for r in (run, repeat)
-        )
-        return {
-            "run": run.name,
-            "identical": difference is None,
-            "first_difference": difference,
-            "environment": list(_changes(old, new)),
-        }
+        return distributed.on_main(lambda: _compare(run, repeat))
+
+
+def _compare(run: Run, repeat: Run) -> dict[str, Any]:
+    difference = next(_differences(run, repeat), None)
+    old, new = (
+        flattened({k: v for k, v in r.provenance().items() if k in ENVIRONMENT})
+        for r in (run, repeat)
+    )
+    return {
+        "run": run.name,
+        "identical": difference is None,
+        "first_difference": difference,
+        "environment": list(_changes(old, new)),
+    }
 
 
 def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:

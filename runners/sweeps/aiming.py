@@ -15,6 +15,7 @@ from utilities.metrics.weights import AIM_TOLERANCE, miss
 logger = logging.getLogger("prunelab")
 
 MAX_TRIALS = 8
+COLLAPSE = 0.05  # a fall in sparsity that is more than noise
 LARGEST_STEP = math.log(4)
 
 
@@ -63,21 +64,33 @@ def aim(job: Job, tolerance: float = AIM_TOLERANCE, max_trials: int = MAX_TRIALS
     trials.sort(key=lambda trial: (trial.result is None, miss(trial.sparsity, goal)))
     if trials[0].result is None:
         raise RunError("Every trial diverged. A lower learning rate usually helps.")
-    if miss(trials[0].sparsity, goal) > tolerance:
-        logger.warning(
-            "No --%s reached %.2f%% sparsity in %d trials; the closest gives %.2f%%.",
-            *(knob, 100 * goal, len(trials), 100 * trials[0].sparsity),
-        )
     return trials
+
+
+def check_hit(job: Job, closest: Trial, tolerance: float = AIM_TOLERANCE) -> None:
+    goal = job.settings.goal_sparsity or 0.0
+    if miss(closest.sparsity, goal) > tolerance:
+        raise RunError(
+            f"No --{knob_of(job)} reached {goal:.2%} sparsity; the closest, {closest.value:g}, "
+            f"gives {closest.sparsity:.2%}. Start from that value, or train for longer."
+        )
 
 
 def next_value(trials: Sequence[Trial], goal: float) -> float:
     """A secant step on the sparsity's logit against the knob's logarithm, kept in its bracket."""
-    points = [(math.log(t.value), _logit(t.sparsity) - _logit(goal)) for t in trials]
+
+    def reached(trial: Trial) -> float:
+        """DST resets a layer that gets too sparse, so a fall means too strong a knob."""
+        weaker = (other.sparsity for other in trials if other.value < trial.value)
+        return 1.0 if trial.sparsity < max(weaker, default=0.0) - COLLAPSE else trial.sparsity
+
+    points = [(math.log(t.value), _logit(reached(t)) - _logit(goal)) for t in trials]
     below, above = [p for p in points if p[1] < 0], [p for p in points if p[1] >= 0]
     if below and above:
         (x0, y0), (x1, y1) = max(below), min(above)
-        x = x0 + (x1 - x0) * min(0.85, max(0.15, y0 / (y0 - y1)))
+        # A collapsed run does not say how far it overshot, so then the bracket is halved.
+        collapsed = y1 >= _logit(1.0) - _logit(goal)
+        x = x0 + (x1 - x0) * (0.5 if collapsed else min(0.85, max(0.15, y0 / (y0 - y1))))
     else:
         x1, y1 = points[-1]
         slope = (y1 - points[-2][1]) / (x1 - points[-2][0]) if len(points) > 1 else 1.5

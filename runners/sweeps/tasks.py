@@ -8,7 +8,7 @@ from typing import Any
 
 from runners.dispatch import run_job
 from runners.jobs import Job, resolve_job, strategies_using
-from runners.sweeps.aiming import aim, knob_of, with_knob
+from runners.sweeps.aiming import aim, check_hit, knob_of, with_knob
 from runners.sweeps.grids import Point
 from utilities.errors import InputError, RunError
 from utilities.files import hash_value
@@ -54,7 +54,8 @@ def plan_tasks(points: Sequence[Point], flags: Mapping[str, Any]) -> list[Task]:
             seed_list = ",".join(str(job.settings.seed) for job in group)
             task = Task(f"{label} seed={seed_list}".strip(), tuple(group), point.aim)
             tasks.setdefault(hash_value([point.aim, *(job.config() for job in group)]), task)
-    return _sources_first(tasks.values())
+    early, late = in_waves(tasks.values())
+    return early + late
 
 
 def source_key(job: Job) -> str | None:
@@ -69,6 +70,7 @@ def perform(task: Task) -> Outcome:
         if task.aim:
             closest = aim(jobs[0])[0]
             outcome.runs.append(_brief(closest.result or {}))
+            check_hit(jobs[0], closest)
             jobs = tuple(with_knob(job, closest.value) for job in jobs[1:])
         for job in jobs:
             outcome.runs.append(_brief(run_job(job, wait=True)))
@@ -90,7 +92,7 @@ def _applicable(flags: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str
     }
 
 
-def _sources_first(tasks: Iterable[Task]) -> list[Task]:
+def in_waves(tasks: Iterable[Task]) -> tuple[list[Task], list[Task]]:
     """Each source's first user trains it, and goes early so that the others need not wait."""
     seen: set[str] = set()
     early: list[Task] = []
@@ -99,7 +101,7 @@ def _sources_first(tasks: Iterable[Task]) -> list[Task]:
         key = source_key(task.jobs[0])
         (late if key in seen else early).append(task)
         seen.update([key] if key else [])
-    return early + late
+    return early, late
 
 
 def _brief(result: Mapping[str, Any]) -> dict[str, Any]:

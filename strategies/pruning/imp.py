@@ -60,13 +60,14 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        if values.get("n_epochs_per_phase") is not None:
+        # For a file without --n_epochs, the default has to wait for the history beside it.
+        if values.get("n_epochs_per_phase") is not None or values.get("n_epochs") is None:
             return {}
         return {"n_epochs_to_split": max(cls.typed(values, "n_phases", 1), n_epochs // 10)}
 
     @model_validator(mode="after")
     def _check_budget(self) -> Self:
-        if (self.n_epochs_per_phase is None) == (self.n_epochs_to_split is None):
+        if self.n_epochs_per_phase is not None and self.n_epochs_to_split is not None:
             raise ValueError(
                 "--n_epochs_per_phase and --n_epochs_to_split are two ways to give the retraining "
                 "budget. Give one, and leave the other out or pass None."
@@ -78,12 +79,22 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
     def phase_epochs(self) -> list[int]:
         if self.n_epochs_per_phase is not None:
             return [self.n_epochs_per_phase] * self.n_phases
-        return self.split_epochs(self.n_epochs_to_split or 0)
+        return self.split_epochs(
+            self.n_phases if self.n_epochs_to_split is None else self.n_epochs_to_split
+        )
 
     def plan(self) -> list[PlannedStage]:
         return self.phase_plan()
 
-    def check_history(self, history: RateHistory | None) -> None:
+    def for_history(self, history: RateHistory | None) -> Self:
+        settings = self
+        if self.n_epochs_per_phase is None and self.n_epochs_to_split is None:
+            budget = max(self.n_phases, history.n_epochs // 10 if history else 0)
+            settings = self.model_copy(update={"n_epochs_to_split": budget})
+        settings._check_history(history)
+        return settings
+
+    def _check_history(self, history: RateHistory | None) -> None:
         if history is not None:
             self.check_rewinding(history.n_epochs)
         elif self.retrain_schedule not in SCHEDULES_WITHOUT_HISTORY and any(self.phase_epochs()):

@@ -169,6 +169,7 @@ class Phases:
         """Set everything that is not pruned back to `weights`, and forget the momentum."""
         self.context.model.load_state_dict(weights)
         self.masks.zero_weights()
+        supervised.recalibrate_if_asked(self.settings, self.context)
         self.optimizer = build_optimizer(self.context.model, self.settings)
 
     def stage(self, phase: int) -> Stage:

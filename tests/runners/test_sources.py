@@ -144,3 +144,12 @@ def test_a_pickle_is_never_executed(cli):
         torch.save(content, "w.pt")
         assert "running code" in cli.refusal(EVALUATE)
     assert not Path("ran").exists()
+
+
+@pytest.mark.usefixtures("trained")
+def test_the_default_budget_is_a_tenth_of_the_epochs_in_the_authors_history(cli):
+    Path("iteration-lr-dict.json").write_text(
+        json.dumps({step + 1: 0.1 for step in range(41 * 30)})
+    )
+    result = cli.json("--dataset digits --strategy IMP --checkpoint w.pt")
+    assert result["config"]["n_epochs_to_split"] == result["training"]["n_epochs"] == 3

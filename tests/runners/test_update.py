@@ -33,7 +33,9 @@ def plain_gradient(images, targets):
 def test_chunks_and_loss_scale_leave_the_update_and_the_loss_unchanged(options, neutral):
     batch = random_batch(7, options.get("duplicates", 1))
     batch = mixup(batch, 0.3, "input", None, np.random.default_rng(0))
-    torch.testing.assert_close(change(batch, **options, **neutral), change(batch, **options))
+    torch.testing.assert_close(
+        change(batch, **options, **neutral)[:2], change(batch, **options)[:2]
+    )
 
 
 def test_the_plain_update_is_the_gradient_of_the_mean_loss():
@@ -108,3 +110,11 @@ def test_an_overflow_skips_the_step_and_only_an_adaptive_scale_falls(loss_scale,
     updater.update(replace(batch, images=100 * batch.images.float()), 0)
     assert torch.equal(flat(model.parameters()), before)
     assert updater.scaler.get_scale() == next_scale
+
+
+def test_a_fixed_scale_that_skips_every_step_fails_the_run(cli):
+    outcome = cli(
+        "--dataset digits --n_epochs 1 --limit_train 64 --precision float16 --loss_scale 1e9"
+    )
+    assert outcome.code == 1
+    assert "overflowed in 2 of the epoch's steps" in outcome.err

@@ -6,7 +6,6 @@ import struct
 from pathlib import Path
 
 import pytest
-import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -15,16 +14,7 @@ from tests.support.cli import run_until_signal, snapshots
 BLOCK_BYTES, HEADER_BYTES = 32_768, 7
 
 
-@pytest.fixture(autouse=True)
-def _private_wandb(monkeypatch, tmp_path):
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    yield
-    wandb.teardown()
+pytestmark = pytest.mark.usefixtures("private_wandb")
 
 
 def records(run_dir):

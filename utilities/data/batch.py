@@ -36,6 +36,9 @@ class Batch:
     targets: Tensor
     indices: Tensor  # of the samples, in their official set
     mix: Mix | None = None
+    # This process's fraction of the whole batch. At 0 the samples are another process's, and only
+    # stand in so that this one can take part in the step.
+    share: float = 1.0
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -67,4 +70,4 @@ class Batch:
                 mix, partners=partners, targets=mix.targets[part], indices=mix.indices[part]
             )
         images = self.images[first * self.n_copies : end * self.n_copies]
-        return Batch(images, self.targets[part], self.indices[part], mix)
+        return Batch(images, self.targets[part], self.indices[part], mix, self.share)

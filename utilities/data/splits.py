@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from utilities import distributed
 from utilities.data.augmentation import N_DRAWS, augment
 from utilities.data.batch import Batch
 from utilities.data.catalog import DatasetInfo
@@ -38,6 +39,7 @@ class Split(ABC):
         self.info = info
         self.normalise = normalise
         self.members = torch.arange(len(labels))
+        self.is_divided = False
 
     def __len__(self) -> int:
         return len(self.members)
@@ -46,6 +48,12 @@ class Split(ABC):
         """A view of the images at these positions of this split."""
         view = copy.copy(self)
         view.members = self.members[positions]
+        return view
+
+    def divided(self) -> Self:
+        """A view whose batches hold only this process's part of the samples."""
+        view = copy.copy(self)
+        view.is_divided = True
         return view
 
     def balanced_subset(self, size: int | None) -> Self:
@@ -86,18 +94,25 @@ class Split(ABC):
     ) -> Iterator[Batch]:
         # A whole epoch's labels move to the device at once, so that no step waits for a copy.
         targets, on_device = (t.to(self.normalise.device) for t in (self.labels[indices], indices))
-        for number, pixels in enumerate(
-            self._pixels(indices, batch_size, seed, start, n_copies), start
-        ):
-            part = slice(number * batch_size, (number + 1) * batch_size)
-            images = finish(pixels, number) if finish else self.normalise(pixels)
-            yield Batch(images, targets[part], on_device[part])
+        firsts = range(start * batch_size, len(indices), batch_size)
+        wholes = [range(first, min(first + batch_size, len(indices))) for first in firsts]
+        owns = [distributed.own_part(w.start, w.stop) if self.is_divided else w for w in wholes]
+        parts = [own or whole for own, whole in zip(owns, wholes, strict=True)]
+        for offset, pixels in enumerate(self._pixels(indices, parts, seed, n_copies)):
+            part, share = (
+                slice(parts[offset].start, parts[offset].stop),
+                len(owns[offset]) / len(wholes[offset]),
+            )
+            images = finish(pixels, start + offset) if finish else self.normalise(pixels)
+            yield Batch(images, targets[part], on_device[part], share=share)
 
     @abstractmethod
     def _pixels(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+        self, indices: Tensor, parts: Sequence[range], seed: int | None, n_copies: int
     ) -> Iterator[Tensor]:
-        """Batches of uint8 (images, height, width, channels), augmented unless `seed` is None."""
+        """For each part of `indices`, uint8 (images, height, width, channels); augmented unless
+        `seed` is None, with draws that do not depend on the parts.
+        """
 
 
 class ResidentSplit(Split):
@@ -110,17 +125,14 @@ class ResidentSplit(Split):
         self.pixels = pixels.to(normalise.device)
 
     def _pixels(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+        self, indices: Tensor, parts: Sequence[range], seed: int | None, n_copies: int
     ) -> Iterator[Tensor]:
-        rows, size = (
-            indices.repeat_interleave(n_copies).to(self.pixels.device),
-            batch_size * n_copies,
-        )
+        rows = indices.repeat_interleave(n_copies).to(self.pixels.device)
         draws = None
         if seed is not None and self.info.is_augmented:
             draws = torch.rand(len(rows), N_DRAWS, generator=generator_for(seed, "augment"))
             draws = draws.to(self.pixels.device)
-        for first in range(start * size, len(rows), size):
-            part = slice(first, first + size)
-            pixels = self.pixels.index_select(0, rows[part])
-            yield pixels if draws is None else augment(pixels, draws[part], self.info)
+        for part in parts:
+            span = slice(part.start * n_copies, part.stop * n_copies)
+            pixels = self.pixels.index_select(0, rows[span])
+            yield pixels if draws is None else augment(pixels, draws[span], self.info)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -31,12 +31,12 @@ class StreamedSplit(Split):
         self.num_workers = min(num_workers, os.cpu_count() or 1)
 
     def _pixels(
-        self, indices: Tensor, batch_size: int, seed: int | None, start: int, n_copies: int
+        self, indices: Tensor, parts: Sequence[range], seed: int | None, n_copies: int
     ) -> Iterator[Tensor]:
         device = self.normalise.device
         loader = DataLoader(
-            _Decoder(self.images, indices[start * batch_size :], self.info, seed, n_copies),
-            batch_size,
+            _Decoder(self.images, indices, self.info, seed, n_copies),
+            batch_sampler=parts,  # type: ignore[arg-type]
             num_workers=self.num_workers,
             pin_memory=device.type == "cuda",
             worker_init_fn=_leave_interrupts_to_parent,

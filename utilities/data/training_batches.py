@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from utilities import distributed
 from utilities.data.batch import Batch
 from utilities.data.distortions import erase, rand_augment
 from utilities.data.mixing import mixed
 from utilities.data.splits import Split
 from utilities.seeding import derive_seed
 from utilities.settings.recipe import AugmentationSettings
+
+N_PURPOSES = 3  # RandAugment, erasing and mixing each have their own generator
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,19 @@ class TrainingBatches:
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         seed, options = self.epoch_seed(epoch), self.augmentation
 
+        def rng(number: int, purpose: int) -> np.random.Generator:
+            return np.random.default_rng([seed, number, purpose + N_PURPOSES * distributed.rank()])
+
         def distorted(pixels: Tensor, number: int) -> Tensor:
             if options.rand_augment:
-                pixels = rand_augment(
-                    pixels, options.rand_augment, np.random.default_rng([seed, number, 0])
-                )
+                pixels = rand_augment(pixels, options.rand_augment, rng(number, 0))
             images = self.split.normalise(pixels)
-            if options.erasing:
-                images = erase(images, options.erasing, np.random.default_rng([seed, number, 1]))
-            return images
+            return erase(images, options.erasing, rng(number, 1)) if options.erasing else images
 
-        batches = self.split.training_batches(
+        split = self.split.divided()
+        batches = split.training_batches(
             self.batch_size, seed, start, options.duplicates, distorted
         )
         for number, batch in enumerate(batches, start):
-            if options.mixup or options.cutmix:
-                batch = mixed(
-                    batch, options, self.chunk_size, np.random.default_rng([seed, number, 2])
-                )
-            yield batch
+            is_mixed = options.mixup or options.cutmix
+            yield mixed(batch, options, self.chunk_size, rng(number, 2)) if is_mixed else batch

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from utilities import distributed
 from utilities.data.batch import Batch
 from utilities.data.loading import Data
 from utilities.metrics.layers import evaluating
@@ -47,6 +48,7 @@ class Evaluator:
         return self.scores(model, *splits) | metrics
 
     def scores(self, model: nn.Module, *splits: str) -> Snapshot:
+        distributed.share_buffers(model)
         conditions = (self.data.identity, self.batch_size, self.n_copies, self.device)
         subject = (
             repr(model),
@@ -68,22 +70,27 @@ class Evaluator:
             return self._training_pass(model)
         with evaluating(model):
             return self._score(
-                model, getattr(self.data, name).evaluation_batches(self.batch_size, self.n_copies)
+                model,
+                getattr(self.data, name)
+                .divided()
+                .evaluation_batches(self.batch_size, self.n_copies),
             )
 
     def _training_pass(self, model: nn.Module) -> Snapshot:
         """As training sees the model: augmentation, dropout and batch statistics."""
         size = min(TRAINING_SAMPLE_SIZE, len(self.data.train))
-        if size > self.batch_size > 1 and size % self.batch_size == 1:
-            size -= 1  # BatchNorm may be unable to train on a last batch of one image
-        batches = self.data.train.balanced_subset(size).training_batches(self.batch_size, seed=0)
+        rest = size % self.batch_size
+        if size > self.batch_size and rest < 2 * distributed.size():
+            size -= rest  # BatchNorm may be unable to train on one image
+        sample = self.data.train.balanced_subset(size).divided()
+        batches = sample.training_batches(self.batch_size, seed=0)
         # A copy, because training mode rewrites BatchNorm's running statistics.
-        with seeded(0, self.device), torch.no_grad():
+        with seeded(distributed.rank(), self.device), torch.no_grad():
             return self._score(copy.deepcopy(model).train(), batches)
 
     def _score(self, model: nn.Module, batches: Iterable[Batch]) -> Snapshot:
         tally = Tally()
         for batch in batches:
             stopwatch = Stopwatch(self.device)
-            tally.add(*classification(model, batch), stopwatch)
+            tally.add(*classification(model, batch).counted(batch), stopwatch)
         return tally.result() | tally.class_accuracy()

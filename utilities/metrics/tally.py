@@ -1,6 +1,7 @@
 """Loss, accuracy and throughput over the batches of one pass.
 
-Adding a batch reads nothing back from the device, so a GPU never waits for it.
+Adding a batch reads nothing back from the device, so a GPU never waits for it. Under several
+processes, all must add and score in step; each then holds the totals.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric
 from torchmetrics.functional.classification import multiclass_stat_scores
 
+from utilities import distributed
 from utilities.metrics.snapshots import Snapshot
 
 # A call of torchmetrics costs as much as a step of a small model, so batches are scored in groups.
@@ -54,7 +56,7 @@ class Tally:
         self.gradient_norms: list[float] = []
         self.data_seconds = 0.0
         self.n_correct = self.n_in_top5 = 0
-        self.class_counts = torch.zeros(0)  # rows: correct, and all; a column for each class
+        self.class_counts = torch.tensor(0)  # rows: correct, and all; a column for each class
         self.first_non_finite: int | None = None  # the number of a batch that has been scored
         self._pending: list[tuple[Tensor, Tensor, Tensor, Stopwatch, Tensor | None]] = []
 
@@ -84,36 +86,25 @@ class Tally:
             return
         losses, logits, targets, stopwatches, norms = zip(*self._pending, strict=True)
         self._pending = []
-        for loss in torch.stack(losses).tolist():
+        means, sizes = torch.stack(losses).tolist(), list(map(len, targets))
+        if distributed.size() > 1:
+            sums = [mean * size if size else 0.0 for mean, size in zip(means, sizes, strict=True)]
+            totals = distributed.summed(torch.tensor([sums, sizes], dtype=torch.float64))
+            means, sizes = (totals[0] / totals[1]).tolist(), totals[1].long().tolist()
+        for loss in means:
             if self.first_non_finite is None and not math.isfinite(loss):
                 self.first_non_finite = len(self.losses)
             self.losses.append(loss)
-        self.sizes += map(len, targets)
+        self.sizes += sizes
         self.seconds += [stopwatch.seconds() for stopwatch in stopwatches]
         if norms[0] is not None:
-            # A norm that overflowed belongs to a step that loss scaling skipped.
-            self.gradient_norms += filter(math.isfinite, torch.stack(norms).tolist())
-        self._count(torch.cat(logits), torch.cat(targets))
-
-    def _count(self, logits: Tensor, targets: Tensor) -> None:
-        n_classes = logits.shape[1]
-        top_k = min(5, n_classes)
-        in_top = multiclass_stat_scores(
-            logits.float(), targets, n_classes, "micro", top_k, validate_args=False
+            self.gradient_norms += torch.stack(norms).tolist()
+        counts = distributed.summed(
+            _count(torch.cat(logits).float().cpu(), torch.cat(targets).cpu())
         )
-        self.n_in_top5 += int(in_top[0])
-        predictions, targets = logits.argmax(1).cpu(), targets.cpu()
-        scores = multiclass_stat_scores(
-            predictions, targets, n_classes, "micro", validate_args=False
-        )
-        self.n_correct += int(scores[0])
-        # Not torchmetrics' own: in deterministic mode it allocates samples x classes².
-        by_class = [
-            t.bincount(minlength=n_classes) for t in (targets[predictions == targets], targets)
-        ]
-        self.class_counts = torch.stack(by_class) + (
-            self.class_counts if len(self.class_counts) else 0
-        )
+        self.n_correct += int(counts[0])
+        self.n_in_top5 += int(counts[1])
+        self.class_counts = self.class_counts + counts[2:].view(2, -1)
 
     def result(self) -> Snapshot:
         self.score_pending()
@@ -134,7 +125,11 @@ class Tally:
             "step_time": fmean(self.seconds),
             "data_time": self.data_seconds / len(self.sizes),
         }
-        return meters | ({"grad_norm": fmean(self.gradient_norms)} if self.gradient_norms else {})
+        if finite := list(filter(math.isfinite, self.gradient_norms)):
+            meters["grad_norm"] = fmean(finite)
+        if n_overflows := len(self.gradient_norms) - len(finite):
+            meters["n_skipped_steps"] = n_overflows
+        return meters
 
     def class_accuracy(self) -> Snapshot:
         """In label order; None for a class without samples."""
@@ -159,3 +154,17 @@ class Tally:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def _count(logits: Tensor, targets: Tensor) -> Tensor:
+    """Top-1 hits, top-5 hits, each class's top-1 hits, and each class's samples."""
+    n_classes, predictions = logits.shape[1], logits.argmax(1)
+    hits = torch.zeros(2, dtype=torch.int64)
+    if len(targets):
+        for number, (guesses, k) in enumerate(((predictions, 1), (logits, min(5, n_classes)))):
+            hits[number] = multiclass_stat_scores(
+                guesses, targets, n_classes, "micro", k, validate_args=False
+            )[0]
+    # Not torchmetrics' own: in deterministic mode it allocates samples x classes².
+    by_class = (t.bincount(minlength=n_classes) for t in (targets[predictions == targets], targets))
+    return torch.cat([hits, *by_class])

@@ -3,13 +3,14 @@
 import logging
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.metrics.weights import AIM_TOLERANCE, miss
+from utilities.names import counted
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
@@ -34,10 +35,21 @@ class Record:
     result: dict[str, Any]
     values: Snapshot  # `final.*` and `training.*`
 
+    @property
+    def seed(self) -> int:
+        return self.result["config"]["seed"]
+
+    @property
+    def goal(self) -> float | None:
+        """The sparsity that was asked for, also of a method that needs its knob searched."""
+        config = self.result["config"]
+        return None if config["strategy"] == "Dense" else config.get("goal_sparsity")
+
 
 @dataclass(frozen=True)
 class Group:
     records: tuple[Record, ...]
+    notes: tuple[str, ...] = ()  # what tells its method from another of the same name
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -49,11 +61,13 @@ class Group:
 
     @property
     def goal(self) -> float | None:
-        """The sparsity that was asked for, also of a method that needs its knob searched."""
-        if self.settings["strategy"] == "Dense":
-            return None
-        goals = (record.result["config"].get("goal_sparsity") for record in self.records)
-        return next((goal for goal in goals if goal is not None), None)
+        return self.records[0].goal
+
+    @property
+    def origin(self) -> tuple[str, int | None]:
+        """The source's strategy and its epochs, where they are known."""
+        settings = self.recipe.get("source", {}).get("settings", {})
+        return settings.get("strategy", "a file"), self.settings.get("n_epochs")
 
     @property
     def method(self) -> str:
@@ -63,6 +77,7 @@ class Group:
         notes = [schedule] if schedule and (name, schedule) != ("BIMP", "ALLR") else []
         notes += [f"{settings['criterion']} masks"] if "criterion" in settings else []
         notes += ["rewound"] if "rewind_epoch" in settings else []
+        notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 
     @property
@@ -94,42 +109,86 @@ def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def read_groups(runs: Iterable[Run]) -> list[Group]:
-    # Runs that trained the same weights and only measured other things count once.
-    records: dict[tuple[str, int], Record] = {}
-    for run in runs:
-        try:
-            if run.finished:
-                provenance, result = run.provenance(), run.result()
-                values = flattened({key: result[key] for key in ("final", "training")})
-                # Averaging over augmentations changes the accuracy, so it makes another row.
-                if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
-                    provenance["recipe"]["settings"]["test_duplicates"] = n_copies
-                records.setdefault(
-                    (provenance["training_digest"], n_copies),
-                    Record(run, provenance, result, values),
+    records = filter(None, map(_read_record, runs))
+    by_recipe = gathered(
+        records, lambda record: hash_value([record.provenance["recipe"], record.goal])
+    )
+    return [Group(_one_for_each_seed(members)) for members in by_recipe.values()]
+
+
+def _read_record(run: Run) -> Record | None:
+    if not run.finished:
+        logger.info("Left out, as it has not finished: %s", run.name)
+        return None
+    try:
+        provenance, result = run.provenance(), run.result()
+        # Averaging over augmentations changes the accuracy, so it makes another row.
+        if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
+            provenance["recipe"]["settings"]["test_duplicates"] = n_copies
+        return Record(
+            run, provenance, result, flattened({k: result[k] for k in ("final", "training")})
+        )
+    except (InputError, KeyError) as error:
+        logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
+        return None
+
+
+def _one_for_each_seed(records: Iterable[Record]) -> tuple[Record, ...]:
+    """A seed recurs if other things were measured, or with another copy of the source. The run
+    from that seed's own source counts, and among those the newest.
+    """
+
+    def claim(record: Record) -> tuple[bool, str]:
+        source = (record.provenance["source"] or {}).get("run", "")
+        return f"-seed{record.seed}-" in source, record.provenance["time"]
+
+    chosen = []
+    for seed, rivals in sorted(gathered(records, lambda record: record.seed).items()):
+        chosen.append(max(rivals, key=claim))
+        for record in rivals:
+            if record.result["weights_sha256"] != chosen[-1].result["weights_sha256"]:
+                logger.warning(
+                    "Left out, as %s stands for seed %d: %s",
+                    chosen[-1].run.name,
+                    seed,
+                    record.run.name,
                 )
-            else:
-                logger.info("Left out, as it has not finished: %s", run.name)
-        except (InputError, KeyError) as error:
-            logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
-    by_seed = sorted(records.values(), key=lambda record: record.result["config"]["seed"])
-    by_recipe = gathered(by_seed, lambda record: hash_value(record.provenance["recipe"]))
-    return [Group(tuple(members)) for members in by_recipe.values()]
+    return tuple(chosen)
+
+
+def with_notes(groups: Sequence[Group]) -> list[Group]:
+    """Retraining in other phases, or from another kind of source, is another method: it must
+    neither compete with this one nor share its line.
+    """
+    retrained = [group for group in groups if group.is_retraining]
+    describers: tuple[Callable[[Group], str], ...] = (
+        lambda group: counted(group.settings.get("n_phases", 1), "phase"),
+        lambda group: f"from {group.origin[0]}",
+        lambda group: f"after {group.origin[1] or 'unknown'} epochs",
+    )
+    telling = [describe for describe in describers if len(set(map(describe, retrained))) > 1]
+    return [
+        replace(group, notes=tuple(describe(group) for describe in telling))
+        if group.is_retraining
+        else group
+        for group in groups
+    ]
 
 
 def best_by_validation(groups: Iterable[Group]) -> list[Group]:
     """For each method, goal and budget, the setting with the best mean validation accuracy.
 
     A setting that misses the goal does not compete, since less sparsity is nearly always better.
+    Nor does one with fewer seeds, such as a trial of the search, since it may win by luck.
     """
 
     def contest(group: Group) -> Hashable:
         sparsity = round(group.sparsity, 2) if group.goal is None else group.goal
         return group.method, sparsity, group.n_epochs
 
-    def merit(group: Group) -> tuple[float, float]:
+    def merit(group: Group) -> tuple[float, int, float]:
         off = 0.0 if group.goal is None else miss(group.sparsity, group.goal)
         # Twice the search's tolerance: seeds scatter around the one that the search ran on.
-        return -max(off, 2 * AIM_TOLERANCE), group.mean("final.val.accuracy")
+        return -max(off, 2 * AIM_TOLERANCE), len(group.records), group.mean("final.val.accuracy")
 
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]

@@ -1,10 +1,10 @@
 """A section holds the groups that can be compared: one architecture on the same images."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from utilities.report.groups import Group, best_by_validation, gathered
+from utilities.report.groups import Group, best_by_validation, gathered, with_notes
 from utilities.training.retraining import DERIVED_SCHEDULES
 
 # The columns and the method's name already say these.
@@ -20,14 +20,17 @@ class Section:
     differences: list[str]  # for each group, the settings that set it apart
 
 
-def make_sections(groups: Iterable[Group], select: bool) -> list[Section]:
+def make_sections(groups: Iterable[Group], select: bool, common: Collection[str]) -> list[Section]:
+    """`common` names the settings that every strategy has."""
     by_data = gathered(groups, lambda group: (_title(group), group.recipe["data"]))
     titles = [title for title, _ in by_data]
     sections = []
-    for (title, fingerprint), members in sorted(by_data.items()):
+    for (title, fingerprint), found in sorted(by_data.items()):
+        members = with_notes(found)
         shown = best_by_validation(members) if select else members
+        across = [key for key in _varied_keys(members) if key in common]
         varied = {
-            strategy: _varied_keys(rivals)
+            strategy: sorted({*across, *_varied_keys(rivals)})
             for strategy, rivals in gathered(members, lambda g: g.settings["strategy"]).items()
         }
         rows = [(group, _describe(group, varied[group.settings["strategy"]])) for group in shown]
@@ -58,34 +61,45 @@ def _title(group: Group) -> str:
 
 
 def _facts(group: Group) -> dict[str, Any]:
-    """The settings, and those of sources and teachers where they differ from the run's own."""
+    """The settings, and those of sources and teachers."""
     facts = {key: value for key, value in group.settings.items() if key not in SHOWN_ELSEWHERE}
-    return facts | _facts_of_inputs(group.recipe, group, "")
+    return facts | _facts_of_inputs(group.recipe, "")
 
 
-def _facts_of_inputs(recipe: dict[str, Any], group: Group, prefix: str) -> dict[str, Any]:
-    facts = {}
+def _facts_of_inputs(recipe: dict[str, Any], prefix: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
     for role in (role for role in ("source", "teacher") if role in recipe):
         inner, name = recipe[role], f"{prefix}{role}."
-        for key, value in inner.get("settings", {}).items():
-            if key in SHOWN_ELSEWHERE or group.settings.get(key) != value:
-                facts[name + key] = value
-        for key in ("weights_sha256", "history", "data"):
-            if inner.get(key) not in (None, group.recipe["data"]):
-                facts[name + key] = inner[key][:8]
-        facts |= _facts_of_inputs(inner, group, name)
+        facts |= {name + key: value for key, value in inner.get("settings", {}).items()}
+        facts |= {
+            name + k: inner[k][:8] for k in ("weights_sha256", "history", "data") if inner.get(k)
+        }
+        facts |= _facts_of_inputs(inner, name)
     return facts
 
 
 def _varied_keys(groups: list[Group]) -> list[str]:
     facts = [_facts(group) for group in groups]
-    keys = dict.fromkeys(key for group_facts in facts for key in group_facts)
-    varied = [key for key in keys if any(f.get(key) != facts[0].get(key) for f in facts)]
+    keys = {key for group_facts in facts for key in group_facts}
+
+    def tells_something(key: str) -> bool:
+        role, _, own = key.rpartition(".")
+        # Only groups that have such a source or teacher can differ in its settings.
+        among = [f for f in facts if any(name.startswith(role) for name in f)]
+        echoes = bool(role) and all(f.get(key) == f.get(own) for f in among)
+        return not echoes and any(f.get(key) != among[0].get(key) for f in among)
+
     # The epochs have their own column, which is enough unless both ways to give them were used.
-    both_ways = all(key in keys for key in BUDGETS)
-    return [key for key in varied if both_ways or key not in BUDGETS]
+    redundant = () if keys >= set(BUDGETS) else BUDGETS
+    return [key for key in keys if key not in redundant and tells_something(key)]
 
 
 def _describe(group: Group, keys: list[str]) -> str:
     facts = _facts(group)
-    return ", ".join(f"{key}={facts[key]}" for key in keys if key in facts)
+    # A method with a knob may miss its goal, so its sparsity does not tell the goal.
+    aim = (
+        [f"goal_sparsity={group.goal}"]
+        if group.goal and "goal_sparsity" not in group.settings
+        else []
+    )
+    return ", ".join([*aim, *(f"{key}={facts[key]}" for key in keys if key in facts)])

@@ -64,6 +64,11 @@ class UpdateSettings(Settings):
         gt=0,
         le=2.0**64,
     )
+    compile: bool = setting(
+        "Train through torch.compile, with CUDA graphs where it can. It changes rounding.",
+        False,
+        role=Role.OPERATION,
+    )
     clip_norm: float = setting(
         "Clip the gradient's global L2 norm to this; 0 does not clip.", 0.0, neutral=True, ge=0
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from utilities import distributed
 from utilities.files import atomic_file
 
 logger = logging.getLogger("prunelab")
@@ -20,6 +21,7 @@ class Checkpoints:
     def __init__(self, directory: Path) -> None:
         self.paths = [directory / f"checkpoint{age}.pt" for age in ("", ".1", ".2")]
 
+    @distributed.only_on_main
     def save(self, state: dict[str, Any]) -> None:
         # Through memory, since torch.save reports a full disk as an obscure RuntimeError.
         content = io.BytesIO()

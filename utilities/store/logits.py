@@ -7,6 +7,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import write_bytes
 from utilities.tensors import weights_sha256
@@ -20,6 +21,7 @@ class Recording(NamedTuple):
     data: str
 
 
+@distributed.only_on_main
 def write_logits(path: Path, recording: Recording) -> None:
     tensors = {KEY: recording.table.cpu()}
     metadata = {"model": recording.model, "data": recording.data, "sha256": weights_sha256(tensors)}

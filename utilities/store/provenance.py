@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from utilities import distributed
 from utilities.devices import device_name
 from utilities.files import hash_value, sha256
 
@@ -29,7 +30,7 @@ PACKAGES = (
 )
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def environment(device: torch.device, is_compiled: bool) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(sys.argv),
@@ -44,6 +45,8 @@ def environment(device: torch.device) -> dict[str, Any]:
             "host": platform.node(),
         },
         "threads": torch.get_num_threads(),
+        "processes": distributed.size(),
+        "compiled": is_compiled,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
 

@@ -11,6 +11,7 @@ import yaml
 from safetensors import SafetensorError
 from torch import Tensor
 
+from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import PARTIAL_SUFFIX, sha256, to_json, write_bytes, write_json, write_text
 from utilities.metrics.snapshots import Snapshot
@@ -134,6 +135,7 @@ class Run:
             int(tensors["training/n_epochs_warmup"]),
         )
 
+    @distributed.only_on_main
     def start(
         self, config: dict[str, Any], description: dict[str, Any], provenance: dict[str, Any]
     ) -> None:
@@ -142,21 +144,26 @@ class Run:
         write_json(self.path / DESCRIPTION, description)
         self.write_provenance(provenance)
 
+    @distributed.only_on_main
     def write_provenance(self, provenance: dict[str, Any]) -> None:
         write_json(self.path / PROVENANCE, {"format_version": FORMAT_VERSION, **provenance})
 
+    @distributed.only_on_main
     def write_epoch_weights(self, epoch: int, weights: Mapping[str, Tensor]) -> None:
         write_bytes(self.epoch_weights_path(epoch), serialise(weights))
 
     def write_variant(self, variant: str, weights: Mapping[str, Tensor]) -> str:
         """Returns the file's hash."""
         content = serialise(weights)
-        write_bytes(self.path / f"{variant}.safetensors", content)
+        if distributed.is_main():
+            write_bytes(self.path / f"{variant}.safetensors", content)
         return sha256(content)
 
+    @distributed.only_on_main
     def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
         write_text(self.path / METRICS, "".join(f"{to_json(s)}\n" for s in snapshots))
 
+    @distributed.only_on_main
     def write_rates(
         self, stages: Mapping[str, Sequence[float]], history: RateHistory | None
     ) -> None:
@@ -170,6 +177,7 @@ class Run:
             tensors["training/n_epochs_warmup"] = torch.tensor(history.n_epochs_warmup)
         write_bytes(self.path / RATES, serialise(tensors))
 
+    @distributed.only_on_main
     def finish(
         self, weights: Mapping[str, Tensor], masks: Mapping[str, Tensor], summary: dict[str, Any]
     ) -> None:

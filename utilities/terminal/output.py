@@ -9,6 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from utilities import distributed
+
 # Wide enough that a pipe or a log file gets every table row on one line.
 UNBOUNDED_WIDTH = 1000
 
@@ -26,6 +28,8 @@ class _Handler(logging.Handler):
         self.prefix = prefix
 
     def emit(self, record: logging.LogRecord) -> None:
+        if not distributed.is_main() and record.levelno < logging.ERROR:
+            return
         label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         # Plain print: while a progress bar is up, rich redirects it above the bar.
         print(f"{self.prefix}{label}{record.getMessage()}", file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ from typing import Self
 
 from rich import progress as bars
 
+from utilities import distributed
 from utilities.devices import peak_gpu_memory
 from utilities.terminal.output import console, duration
 
@@ -75,7 +76,7 @@ class Progress:
         self._started = now
         terminal = console()
         self._next_display = now + (0 if terminal.is_interactive else FIRST_LINE_SECONDS)
-        if terminal.is_interactive:
+        if terminal.is_interactive and distributed.is_main():
             self._bars = bars.Progress(
                 bars.TextColumn("{task.description}", markup=False),
                 bars.BarColumn(),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from utilities import distributed
 from utilities.files import to_json
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.terminal.output import percent, print_table
@@ -16,6 +17,7 @@ HEADER = (
 )
 
 
+@distributed.only_on_main
 def print_result(result: dict[str, Any], as_json: bool) -> None:
     """With `as_json`, standard output carries the JSON object alone."""
     rows = []

@@ -17,6 +17,10 @@ class Outcome(NamedTuple):
     logits: Tensor
     targets: Tensor  # one label for each row of logits
 
+    def counted(self, batch: Batch) -> "Outcome":
+        """Without the samples if they only stood in, so that metrics count each one once."""
+        return self if batch.share else Outcome(self.loss, self.logits[:0], self.targets[:0])
+
 
 Objective = Callable[[nn.Module, Batch], Outcome]
 

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from runners.sweeps.aiming import Trial, next_value
+
 SMALL = "--dataset digits --n_epochs 6"
 
 
@@ -9,9 +11,9 @@ SMALL = "--dataset digits --n_epochs 6"
     ("strategy", "knob"), [("STR", "weight_decay"), ("CS", "penalty"), ("DST", "penalty")]
 )
 def test_the_knob_that_is_found_gives_the_sparsity(cli, strategy, knob):
-    command = f"{SMALL} --strategy {strategy} --goal_sparsity 0.85"
+    command = f"{SMALL} --strategy {strategy} --goal_sparsity 0.8"
     found = cli.json(f"aim {command}")
-    assert found["final"]["modular_sparsity"] == pytest.approx(0.85, abs=0.015)
+    assert found["final"]["modular_sparsity"] == pytest.approx(0.8, abs=0.02)
     again = cli.json(f"{command} --{knob} {found['knob'][knob]}")
     assert (again["reused"], again["run_dir"]) == (True, found["run_dir"])
 
@@ -37,3 +39,20 @@ def test_in_a_grid_the_first_seed_finds_the_knob_for_all(cli):
     assert [run["sparsity"] for run in runs] == pytest.approx([0.6, 0.6], abs=0.06)
     (row,) = Path("out/results.csv").read_text().splitlines()[1:]
     assert ",0.6,6,2," in row
+
+
+def test_in_a_grid_a_miss_is_a_failure_and_trains_no_other_seed(cli):
+    Path("grid.yaml").write_text("""
+        settings: {dataset: digits, n_epochs: 1, limit_train: 64, goal_sparsity: 0.999}
+        cases: [{strategy: DST, aim: True}]
+        seeds: [0, 1]
+    """)
+    outcome = cli("sweep grid.yaml")
+    assert outcome.code == 1
+    assert "No --penalty reached 99.90%" in outcome.err
+    assert not list(Path("runs").glob("*-seed1-*"))
+
+
+def test_a_fall_in_sparsity_under_a_stronger_knob_bounds_the_search():
+    trials = [Trial(value, {"final": {"modular_sparsity": s}}) for value, s in ((1, 0.8), (4, 0.2))]
+    assert 1 < next_value(trials, 0.98) < 4

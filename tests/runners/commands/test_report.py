@@ -100,7 +100,9 @@ def test_selection_reads_validation_not_test_and_only_near_the_goal(cli):
         )
         write_json(Path(result["run_dir"], "result.json"), result)
     assert len(report(cli)) == 3
-    assert [row["settings"] for row in report(cli, "--select val")] == ["penalty=0.002"]
+    assert [row["settings"] for row in report(cli, "--select val")] == [
+        "goal_sparsity=0.9, penalty=0.002"
+    ]
 
 
 def test_names_stay_text(cli):
@@ -127,3 +129,40 @@ def test_names_stay_text(cli):
 
 def test_an_empty_store_is_refused(cli):
     assert "no runs in absent" in cli.refusal("report absent --output out")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_seed_counts_once_however_many_sources_it_ran_from(cli):
+    own = [cli.json(f"{BASE} --strategy IMP --seed {seed}") for seed in (0, 1)]
+    cli.json(
+        f"--strategy IMP --seed 1 --checkpoint {Run(Path(own[0]['run_dir'])).source_run().path}"
+    )
+    assert report(cli)[1]["runs"].split() == [Path(result["run_dir"]).name for result in own]
+    assert "stands for seed 1" in cli.last.err
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_other_phases_sources_and_goals_do_not_compete(cli):
+    for flags in ("", "--n_phases 2", "--n_epochs 3"):
+        cli.json(f"{BASE} --strategy IMP --n_epochs_to_split 2 {flags}")
+    for goal in (0.5, 0.7):
+        cli.json(f"{BASE} --strategy DST --goal_sparsity {goal}")
+    rows = report(cli, "--select val")
+    assert {row["method"] for row in rows if "IMP" in row["method"]} == {
+        "IMP (ALLR, 1 phase, after 2 epochs)",
+        "IMP (ALLR, 2 phases, after 2 epochs)",
+        "IMP (ALLR, 1 phase, after 3 epochs)",
+    }
+    assert [row["goal_sparsity"] for row in rows if row["method"] == "DST"] == ["0.5", "0.7"]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_what_makes_a_comparison_unequal_is_shown(cli):
+    cli.json(f"{BASE} --strategy GMP --mixup 0.8")
+    cli.json(f"{BASE} --strategy IMP --label_smoothing 0.1")
+    cli.json(f"--strategy IMP --label_smoothing 0.1 --checkpoint {cli.json(BASE)['run_dir']}")
+    assert sorted(row["settings"] for row in report(cli) if row["method"] != "Dense") == [
+        "label_smoothing=0.1",
+        "label_smoothing=0.1, source.label_smoothing=0.1",
+        "mixup=0.8",
+    ]

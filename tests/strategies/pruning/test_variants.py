@@ -102,3 +102,12 @@ def test_training_flops(cli, flags, dense_passes, sparse_passes):
     n_kept = N_WEIGHTS - round(0.9 * N_WEIGHTS)
     assert cost["nonzero_flops"] == N_IMAGES * (dense_passes * N_WEIGHTS + sparse_passes * n_kept)
     assert cost["baseline_flops"] == N_IMAGES * (dense_passes + sparse_passes) * N_WEIGHTS
+
+
+def test_imps_phases_do_not_reach_a_bimp_source(cli):
+    result = cli.json(
+        "--dataset digits --n_epochs 5 --strategy IMP --use_pretrained BIMP --retrain_schedule FT"
+    )
+    source = run_of(result).source_run().config()
+    assert (source["n_phases"], source["retrain_schedule"]) == (3, "ALLR")
+    assert cli.json(f"--config {result['run_dir']}/config.yaml")["reused"]

@@ -97,7 +97,8 @@ def test_levels_of_a_transformer_and_of_a_network_without_blocks():
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_learns_at_its_default_rate_and_keeps_pruned_weights_zero(cli, optimizer):
     final = cli.json(
-        f"--dataset digits --n_epochs 16 --strategy BIMP --goal_sparsity 0.5 --optimizer {optimizer}"
+        "--dataset digits --n_epochs 16 --strategy BIMP --goal_sparsity 0.5 "
+        f"--optimizer {optimizer}"
     )["final"]
     assert final["test"]["accuracy"] > 0.85
     assert final["n_zero_weights"] == round(0.5 * final["n_prunable_weights"])

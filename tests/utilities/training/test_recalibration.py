@@ -28,7 +28,13 @@ def test_statistics_are_averaged_or_moved_with_dropout_off_and_modes_restored():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--strategy IMP --n_epochs_per_phase 0", "--strategy GSM", "--strategy DNW"]
+    "flags",
+    [
+        "--strategy IMP --n_epochs_per_phase 0",
+        "--strategy IMP --n_epochs_per_phase 0 --rewind_epoch 1",
+        "--strategy GSM",
+        "--strategy DNW",
+    ],
 )
 def test_the_step_changes_the_statistics_and_nothing_else(cli, flags):
     plain, tuned = (

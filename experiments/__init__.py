@@ -1,0 +1,1 @@
+"""Scripts, grids and benchmarks."""

@@ -1,0 +1,1 @@
+"""Timings of prunelab beside the plain way to do the same work. Run `experiments/benchmark.sh`."""

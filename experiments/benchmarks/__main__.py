@@ -1,0 +1,55 @@
+"""Time prunelab against the plain way, and at ten times the size. Use an idle machine."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from experiments.benchmarks import scaling, speed
+from utilities.devices import device_name, select_device
+from utilities.errors import InputError
+from utilities.names import canonical
+from utilities.settings.flags import Parser
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("experiments/benchmark.sh", __doc__)
+    parser.add_argument("--data_dir", default="data", help="Holds Fashion-MNIST and CIFAR-10.")
+    parser.add_argument("--device", default="auto", help="With CUDA, only ResNet-56 is timed.")
+    parser.add_argument("--repeats", type=int, default=3, help="Default: 3.")
+    parser.add_argument(
+        "--only", nargs="+", metavar="WORK", help="Rows of the first table, or `scaling`."
+    )
+    options, _ = parser.read(arguments)
+    logging.getLogger("prunelab").setLevel(logging.ERROR)
+    device = select_device(options.device)
+    cases = speed.GPU_CASES if device.type == "cuda" else speed.CPU_CASES
+    everything = [*cases, *(["scaling"] if device.type == "cpu" else [])]
+    chosen = [canonical(name, everything, "work") for name in options.only or everything]
+    common = {"data_dir": options.data_dir, "device": options.device}
+
+    print(
+        f"{device_name(device)}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}; ",
+        end="",
+    )
+    print(f"medians of {options.repeats} repeats.")
+    if wanted := {name: case for name, case in cases.items() if name in chosen}:
+        print_markdown(speed.HEADER, speed.rows(wanted, common, options.repeats))
+    if "scaling" in chosen:
+        print_markdown(scaling.HEADER, scaling.rows(common, options.repeats))
+
+
+def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Each row as soon as it is measured."""
+    print(f"\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,27 @@
+# Short runs that between them take every path that a GPU changes.
+settings:
+  dataset: digits
+  arch: ResNet20
+  n_epochs: 3
+cases:
+  - use_amp: True
+    grid: {strategy: [Dense, IMP, BIMP, GMP, DPF, DNW, GSM, LC, STR, CS, DST]}
+  - {strategy: IMP, seed: 1, deterministic: True}  # the script verifies this one
+  - {strategy: DNW, seed: 2, compile: True}
+  - strategy: IMP
+    seed: 3
+    optimizer: adamw
+    precision: bfloat16
+    chunk_size: 20
+    clip_norm: 1
+    rand_augment: 9
+    erasing: 0.25
+    mixup: 0.8
+    mixup_sites: [input, layer1]
+    cutmix: 1
+    duplicates: 2
+    adapt_grad_norm: 10
+    distill: True
+    ema_decay: 0.9
+    keep_best: True
+    recalibrate_batches: 5

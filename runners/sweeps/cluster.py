@@ -1,0 +1,114 @@
+"""Running a sweep's tasks as Slurm jobs, through submitit."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runners.sweeps.tasks import Outcome, Task, in_waves, perform
+from utilities import signals
+from utilities.errors import InputError, RunError, Stopped
+from utilities.names import counted
+from utilities.store.provenance import ROOT
+from utilities.terminal.output import show_notices
+
+logger = logging.getLogger("prunelab")
+
+POLL_SECONDS = 2.0
+# A run resumes from its checkpoint, so a job may reach the time limit as often as it needs to.
+MOST_TIMEOUTS = 1000
+DEFAULT_PARAMETERS = {"name": "prunelab", "timeout_min": 240}
+
+
+class ResumableTask:
+    """What a job runs. A time limit is announced by SIGUSR2, and pre-emption by SIGTERM."""
+
+    def __call__(self, task: Task) -> Outcome:
+        show_notices()
+        # submitit's handler requeues and exits at once, perhaps within a step, so it has to wait.
+        requeue = signal.getsignal(signal.SIGUSR2)
+        while True:
+            try:
+                with signals.handled((signal.SIGTERM, signal.SIGUSR2)):
+                    return perform(task)
+            except Stopped as stop:
+                # The checkpoint is safe now. After SIGTERM, work goes on until Slurm ends the job,
+                # since it does not requeue one that has ended by itself.
+                if stop.signal_number == signal.SIGUSR2 and callable(requeue):
+                    requeue(signal.SIGUSR2, None)
+
+    def checkpoint(self, task: Task) -> Any:
+        """The run's state is in the store, so the requeued job just takes the task again."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, task)
+
+    __submitit_checkpoint__ = checkpoint
+
+
+def perform_on_cluster(
+    tasks: Sequence[Task], cluster: str, parameters: Mapping[str, Any], most_at_once: int | None
+) -> Iterator[Outcome]:
+    """Submit everything at once, the sources' users behind the sources, and wait for it."""
+    folder = Path(tasks[0].jobs[0].settings.out_dir).expanduser().absolute() / ".slurm"
+    jobs: list[tuple[Any, Task]] = []
+    for wave in filter(None, in_waves(tasks)):
+        if cluster == "local":  # it knows no dependencies
+            yield from _outcomes(jobs)
+        after = sorted({job.job_id.partition("_")[0] for job, _ in jobs})
+        submitted = _submit(wave, folder, cluster, parameters, most_at_once, after)
+        jobs += zip(submitted, wave, strict=True)
+        logger.info("Submitted %s, from %s on.", counted(len(wave), "job"), submitted[0].job_id)
+    logger.info("Their logs are in %s. They go on if this command is stopped.", folder)
+    yield from _outcomes(jobs)
+
+
+def _submit(
+    tasks: Sequence[Task],
+    folder: Path,
+    cluster: str,
+    parameters: Mapping[str, Any],
+    most_at_once: int | None,
+    after: Sequence[str],
+) -> list[Any]:
+    import submitit
+    from submitit.core.utils import FailedJobError, environment_variables
+
+    own = dict(parameters)
+    if cluster == "slurm":
+        own |= {"slurm_array_parallelism": most_at_once} if most_at_once else {}
+        own |= {"slurm_dependency": f"afterany:{':'.join(after)}"} if after else {}
+    limits = {f"{cluster}_max_num_timeout": MOST_TIMEOUTS}
+    # A job starts in submitit's own module, which must find ours in order to unpickle the task.
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    try:
+        executor = submitit.AutoExecutor(folder, cluster, **limits)
+        executor.update_parameters(**(DEFAULT_PARAMETERS | own))
+    except RuntimeError:
+        raise InputError("Slurm's `srun` is not on the path. Run this on a login node.") from None
+    except (NameError, ValueError, AssertionError) as error:
+        raise InputError(f"submitit refuses --slurm: {error}") from None
+    try:
+        with environment_variables(PYTHONPATH=path):
+            return list(executor.map_array(ResumableTask(), tasks))
+    except FailedJobError as error:
+        raise RunError(f"Slurm did not take the jobs: {error}") from None
+
+
+def _outcomes(jobs: list[tuple[Any, Task]]) -> Iterator[Outcome]:
+    """Empties `jobs` as they end."""
+    while jobs:
+        ended = [entry for entry in jobs if entry[0].done()]
+        for job, task in ended:
+            jobs.remove((job, task))
+            try:
+                yield job.result()
+            except RuntimeError:  # killed, cancelled or out of memory
+                yield Outcome(
+                    task.label, error=f"Job {job.job_id} gave no result; see {job.paths.stderr}."
+                )
+        if not ended:
+            time.sleep(POLL_SECONDS)

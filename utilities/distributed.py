@@ -1,0 +1,112 @@
+"""Working as one of several processes under torchrun. In a single process, all of this is trivial.
+
+Decisions and small numbers travel over gloo, on the CPU, so that they never wait for a GPU.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The others wait while the main process checks ImageNet, or waits for another run's lock.
+TIMEOUT = timedelta(days=1)
+
+
+def is_launched() -> bool:
+    """By torchrun. Slurm and other launchers set WORLD_SIZE too, but not this."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if not is_launched():
+        yield
+        return
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=TIMEOUT)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def local_rank() -> int:
+    return int(os.environ["LOCAL_RANK"]) if dist.is_initialized() else 0
+
+
+def is_main() -> bool:
+    """The main process alone writes, tracks and prints."""
+    return rank() == 0
+
+
+def only_on_main(action: Callable[P, None]) -> Callable[P, None]:
+    """Decorates a function that the other processes skip, without waiting."""
+
+    @functools.wraps(action)
+    def guarded(*arguments: P.args, **options: P.kwargs) -> None:
+        if is_main():
+            action(*arguments, **options)
+
+    return guarded
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """The main process acts, while the others wait for its result."""
+    if size() == 1:
+        return action()
+    result: list[Any] = [action() if is_main() else None]
+    dist.broadcast_object_list(result, device=torch.device("cpu"))
+    return result[0]
+
+
+def main_first(action: Callable[[], T]) -> T:
+    """Every process acts, but the others only after the main one has filled any caches."""
+    results = []
+    on_main(lambda: results.append(action()))
+    return results[0] if results else action()
+
+
+def summed(values: Tensor) -> Tensor:
+    """A CPU tensor, added up over the processes in place."""
+    if size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def largest(value: int) -> int:
+    if size() == 1:
+        return value
+    values = torch.tensor(value)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return int(values)
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Each process's BatchNorm sees only its own samples. The main one's statistics count."""
+    if size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+def own_part(first: int, end: int) -> range:
+    """This process's samples of a batch. It may have none if the batch is short."""
+    share, rest = divmod(end - first, size())
+    start = first + rank() * share + min(rank(), rest)
+    return range(start, start + share + (rank() < rest))

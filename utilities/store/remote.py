@@ -1,0 +1,60 @@
+"""Finished runs as W&B artifacts, so that machines without a common disk can share sources."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from utilities.errors import InputError
+from utilities.settings.groups import TrackingSettings
+from utilities.store.identity import Identity
+from utilities.store.run import Run
+from utilities.store.store import Store
+
+logger = logging.getLogger("prunelab")
+
+TIMEOUT_SECONDS = 30
+RECORD_SUFFIXES = (".safetensors", ".json", ".jsonl", ".yaml")
+
+
+def artifact_name(training_digest: str) -> str:
+    return f"prunelab-{training_digest}"
+
+
+def as_artifact(run: Run) -> Any:
+    """The model, its rate history and the rest of the record."""
+    import wandb
+
+    name = artifact_name(run.provenance()["training_digest"])
+    artifact = wandb.Artifact(name, type="model", metadata={"run": run.name})
+    for path in sorted(run.path.iterdir()):
+        if path.suffix in RECORD_SUFFIXES:
+            artifact.add_file(str(path))
+    return artifact
+
+
+def fetch_run(settings: TrackingSettings, identity: Identity, store: Store) -> None:
+    """Put the project's run with these weights into the store, if the project has one."""
+    project = "/".join(filter(None, (settings.wandb_entity, settings.wandb_project)))
+    name = f"{project}/{artifact_name(identity.training_digest)}:latest"
+    try:
+        import wandb
+
+        artifact = wandb.Api(timeout=TIMEOUT_SECONDS).artifact(name, type="model")
+        # The name comes from outside, and must not lead out of the store.
+        target = store.run(identity.prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])
+        store.path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=store.path) as staging:
+            arrived = Run(Path(artifact.download(root=f"{staging}/run")))
+            arrived.weights()  # checks their hash
+            if arrived.provenance()["training_digest"] != identity.training_digest:
+                raise InputError("it holds another run")
+            with store.locked(target, wait=True):
+                if target.finished:
+                    return
+                if target.path.exists():
+                    store.set_aside(target)
+                arrived.path.replace(target.path)
+        logger.info("The source %s came from %s.", target.name, name)
+    except Exception as error:  # a tracker never costs a run: the source can be trained
+        logger.info("No source from Weights & Biases (%s: %s).", name, error)

@@ -1,0 +1,38 @@
+"""What stands between the loop and a stage's module: DistributedDataParallel, and the compiler."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from utilities import distributed
+from utilities.training.optimizers import training
+
+
+class Wrapped(nn.Module):
+    """Only for the forward pass: checkpoints and measurements keep using the module itself."""
+
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer, is_compiled: bool, uses_cuda_graphs: bool
+    ) -> None:
+        super().__init__()
+        self.parallel: DistributedDataParallel | None = None
+        if distributed.size() > 1:
+            with training(module, optimizer):  # so that it expects no gradient of what is frozen
+                module = self.parallel = DistributedDataParallel(module)
+        self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
+        mode = "reduce-overhead" if self.uses_cuda_graphs else None
+        self.run: Any = torch.compile(module, mode=mode, dynamic=False) if is_compiled else module
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.uses_cuda_graphs:
+            return self.run(images)
+        torch.compiler.cudagraph_mark_step_begin()
+        return self.run(images).clone()  # the next replay overwrites a graph's output
+
+    def exchanging_gradients(self, enabled: bool) -> AbstractContextManager[Any]:
+        """The processes need to average their gradients only after a batch's last chunk."""
+        return nullcontext() if enabled or self.parallel is None else self.parallel.no_sync()
