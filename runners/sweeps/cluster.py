@@ -77,6 +77,7 @@ def _submit(
     import submitit
     from submitit.core.utils import FailedJobError, environment_variables
 
+    logging.getLogger("submitit").handlers = [logging.StreamHandler()]  # off standard output
     own = dict(parameters)
     if cluster == "slurm":
         own |= {"slurm_array_parallelism": most_at_once} if most_at_once else {}

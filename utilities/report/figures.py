@@ -63,6 +63,8 @@ class _Drawing:
         pruned = [group for group in self.section.groups if group.method != "Dense"]
         if not pruned:
             return None
+        if len({(round(g.sparsity, 4), g.n_epochs) for g in pruned}) == 1:
+            return self._accuracy_by_method(pruned)
         by_budget = sorted(gathered(pruned, lambda g: (not g.is_retraining, g.n_epochs)).items())
         titles = [_budget_title(groups[0]) for _, groups in by_budget]
         grid = panels(titles, "Achieved sparsity (%)", "Test accuracy (%)")
@@ -70,6 +72,16 @@ class _Drawing:
             self._accuracy_lines(axes, groups, lambda group: sparsity_position(group.sparsity))
             label_sparsity_axis(axes)
         return self._finished(grid, self.section.groups)
+
+    def _accuracy_by_method(self, groups: list[Group]) -> Figure:
+        """At one sparsity and budget, the methods stand side by side instead."""
+        methods = [method for method in self.styles.methods if method != "Dense"]
+        title = f"{100 * groups[0].sparsity:.4g}% sparsity, {_budget_title(groups[0])}"
+        (axes,) = panels([title], "", "Test accuracy (%)")
+        self._accuracy_lines(axes, groups, lambda group: methods.index(group.method))
+        axes.set_xticks(range(len(methods)), methods, rotation=30, ha="right")
+        axes.set_xlim(-0.5, len(methods) - 0.5)
+        return self._finished([axes], self.section.groups)
 
     def accuracy_by_budget(self) -> Figure | None:
         retrained = [g for g in self.section.groups if g.is_retraining and g.goal is not None]
@@ -120,7 +132,7 @@ class _Drawing:
         return self._finished(grid, self.sparse)
 
     def training_curves(self) -> Figure | None:
-        shown = [group for group in _longest(self.best) if group.n_epochs]
+        shown = [group for group in _longest(self.best) if group.n_epochs > 1]
         by_panel: dict[str, list[Group]] = {}
         for kind, retrains in (("Training", False), ("Retraining", True)):
             groups = [g for g in shown if g.is_retraining == retrains and g.method != "Dense"]

@@ -25,7 +25,6 @@ RC: Any = {
     "legend.frameon": False,
     "legend.handlelength": 2.8,
     "lines.linewidth": 1.3,
-    "lines.markersize": 4.5,
     "errorbar.capsize": 2,
     "savefig.dpi": 160,
     "pdf.fonttype": 42,  # venues refuse Type 3 fonts
@@ -56,7 +55,9 @@ class Styles:
 
     def of(self, method: str) -> dict[str, Any]:
         colour, marker, line = self._looks[method]
-        return {"color": colour, "marker": marker, "linestyle": line}
+        # Later methods are drawn on top and smaller, so that one cannot hide an equal one.
+        size = 7 - 3.5 * (self.methods.index(method) / len(self.methods)) ** 0.5
+        return {"color": colour, "marker": marker, "linestyle": line, "markersize": size}
 
 
 def panels(titles: Sequence[str], x_label: str, y_label: str, share_y: bool = True) -> list[Axes]:
