@@ -48,12 +48,7 @@ class Execution:
     """A job with its data and starting model: everything that names the run is known."""
 
     def __init__(
-        self,
-        job: Job,
-        setup: Setup,
-        model: nn.Module,
-        source: Source,
-        origin: Origin | None,
+        self, job: Job, setup: Setup, model: nn.Module, source: Source, origin: Origin | None
     ) -> None:
         self.job, self.setup, self.origin = job, setup, origin
         self.settings = settings = job.settings

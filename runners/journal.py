@@ -47,11 +47,8 @@ class Journal:
     def restore(self) -> dict[str, Any] | None:
         """Open the journal. Returns the training state of the last checkpoint, if there is one."""
         if state := distributed.on_main(self.run.checkpoints.load):
-            self.snapshots, self.rates, self.cost = (
-                state["snapshots"],
-                state["rates"],
-                state["cost"],
-            )
+            self.snapshots, self.rates = state["snapshots"], state["rates"]
+            self.cost = state["cost"]
             self.run.write_snapshots(self.snapshots)
         self.tracker.open(self.snapshots)
         return state and state["training"]

@@ -37,13 +37,8 @@ class Trainer:
     def __init__(
         self, strategy: Strategy[Any], journal: Journal, progress: Progress, device: torch.device
     ) -> None:
-        self.strategy, self.journal, self.progress, self.device = (
-            strategy,
-            journal,
-            progress,
-            device,
-        )
-        self.settings = strategy.settings
+        self.strategy, self.settings, self.device = strategy, strategy.settings, device
+        self.journal, self.progress = journal, progress
         self.monitor = Monitor(strategy, journal.run)
         self.at, self.tally = Position(), Tally()
         self._saved_at = time.monotonic()
@@ -109,15 +104,13 @@ class Trainer:
         snapshot["learning_rate"] = stage.schedule(n_done * stage.batches.steps_per_epoch)
         snapshot["epoch_run_time"] = time.monotonic() - began
         self.journal.add_cost(stage)
-        self.journal.record(
-            {"stage": stage.name, "epoch": n_done, **prefixed(stage.prefix, snapshot)}
-        )
+        place = {"stage": stage.name, "epoch": n_done}
+        self.journal.record(place | prefixed(stage.prefix, snapshot))
         self.at, self.tally = Position(self.at.stage, n_done, last_snapshot=snapshot), Tally()
         self.progress.end_epoch(epoch_summary(snapshot))
         every = self.settings.save_every
-        self._save_and_stop_as_needed(
-            stage, n_done == stage.n_epochs or (every > 0 and n_done % every == 0)
-        )
+        is_due = n_done == stage.n_epochs or (every > 0 and n_done % every == 0)
+        self._save_and_stop_as_needed(stage, is_due)
 
     def _save_and_stop_as_needed(self, stage: Stage, is_due: bool = False) -> None:
         """All processes decide alike, though their clocks differ and only one may get a signal."""

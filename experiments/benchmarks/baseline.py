@@ -63,11 +63,8 @@ class PlainRun:
     def run(self, source: dict[str, Tensor] | None = None) -> float:
         """Returns the test accuracy. With `source`, this is one phase of IMP under ALLR."""
         settings, data = self.settings, self.data
-        train, val, test = (
-            self._loader(data.train, True),
-            self._loader(data.val),
-            self._loader(data.test),
-        )
+        train = self._loader(data.train, training=True)
+        val, test = self._loader(data.val), self._loader(data.test)
         n_epochs, schedule = settings.plan()[0].n_epochs, settings.schedule(len(train))
         if source is not None:
             drop, goal = self._prune(source), settings.goal_sparsity or 0

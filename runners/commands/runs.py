@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from runners.commands import program
@@ -15,18 +16,8 @@ from utilities.terminal.output import percent, print_table
 
 logger = logging.getLogger("prunelab")
 
-HEADER = (
-    "Id",
-    "State",
-    "Strategy",
-    "Data",
-    "Arch",
-    "Settings",
-    "Source",
-    "Seed",
-    "Sparsity",
-    "Test",
-)
+HEADER = ("Id", "State", "Run", "Source", "Seed", "Sparsity", "Test")
+SHOWN_ID_LENGTH = 8  # --checkpoint takes the start of an id
 
 
 def describe(store: Store, run: Run) -> dict[str, Any]:
@@ -65,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
     if options.json:
         print(to_json({"runs": entries}))
     elif entries:
-        print_table(HEADER, map(_row, entries), stderr=False, n_text_columns=7)
+        print_table(HEADER, map(_row, entries), stderr=False, n_text_columns=4)
     else:
         logger.info("There are no runs in %s. --out_dir names another store.", store.path)
 
@@ -77,11 +68,10 @@ def _id(name: str) -> str:
 def _row(entry: dict[str, Any]) -> list[str]:
     config, source = entry.get("config", {}), entry.get("source") or ""
     return [
-        entry["id"],
+        entry["id"][:SHOWN_ID_LENGTH],
         entry["state"],
-        *(config.get(key, "") for key in ("strategy", "dataset", "arch")),
-        _main_settings(config),
-        source.rpartition("/")[2] if "/" in source else _id(source),
+        _main_settings(config) if config else entry["name"],
+        Path(source).name if "/" in source else _id(source)[:SHOWN_ID_LENGTH],
         str(config.get("seed", "")),
         percent(entry.get("sparsity")),
         percent(entry.get("accuracy")),
@@ -89,7 +79,8 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 
 def _main_settings(config: dict[str, Any]) -> str:
-    parts = [counted(config["n_epochs"], "epoch")] if config.get("n_epochs") else []
+    parts = [f"{config['strategy']} of {config['arch']} on {config['dataset']}"]
+    parts += [counted(config["n_epochs"], "epoch")] if config.get("n_epochs") else []
     if schedule := config.get("retrain_schedule"):
         per_phase, n_phases = config.get("n_epochs_per_phase"), config["n_phases"]
         total = config.get("n_epochs_to_split") if per_phase is None else per_phase * n_phases

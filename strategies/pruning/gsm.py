@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
+import torch
+
 from strategies.pruning.decaying import DecayingSettings, DecayingTraining
-from utilities.training.optimizers import gradient
 
 
 class GSMSettings(DecayingSettings):
@@ -16,6 +17,8 @@ class GSM(DecayingTraining[GSMSettings]):
     settings_class = GSMSettings
 
     def after_backward(self, step: int) -> None:
-        sensitivities = [(w.detach() * gradient(w)).abs_() for w in self.masks.weights]
+        weights = [weight.detach() for weight in self.masks.weights]
+        sensitivities = torch._foreach_mul(weights, self.masks.gradients())
+        torch._foreach_abs_(sensitivities)
         self.masks.select(self.settings.goal_sparsity, sensitivities)
         self.masks.zero_gradients()

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.weights import n_to_prune
-from utilities.training.optimizers import mask_state
+from utilities.training.optimizers import gradient, mask_state
 
 
 def all_but_smallest(scores: Tensor, count: int) -> Tensor:
@@ -52,7 +52,10 @@ class Masks:
         return self.n_weights - sum(int(mask.count_nonzero()) for mask in self.tensors)
 
     def magnitudes(self) -> list[Tensor]:
-        return [weight.detach().abs() for weight in self.weights]
+        return list(torch._foreach_abs([weight.detach() for weight in self.weights]))
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient(weight) for weight in self.weights]
 
     def select(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
         """Mask the weights of lowest score (default: magnitude), whatever was masked before."""
@@ -60,8 +63,8 @@ class Masks:
         keep = all_but_smallest(flat, n_to_prune(sparsity, self.n_weights))
         # As uint8, because converting bool to float is slow on a CPU.
         parts = keep.view(torch.uint8).split([mask.numel() for mask in self.tensors])
-        for mask, part in zip(self.tensors, parts, strict=True):
-            mask.copy_(part.view(mask.shape))
+        shaped = [part.view(mask.shape) for part, mask in zip(parts, self.tensors, strict=True)]
+        torch._foreach_copy_(self.tensors, shaped)
 
     def grow(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
         """Like `select`, but what is masked stays masked. Scores must not be negative."""
@@ -74,9 +77,11 @@ class Masks:
             weight.detach().masked_fill_(mask == 0, 0)
 
     def zero_gradients(self) -> None:
-        for weight, mask in self.pairs():
-            if weight.grad is not None:
-                weight.grad.mul_(mask)
+        # A frozen weight has no gradient.
+        if pairs := [
+            (weight.grad, mask) for weight, mask in self.pairs() if weight.grad is not None
+        ]:
+            torch._foreach_mul_([grad for grad, _ in pairs], [mask for _, mask in pairs])
 
     def zero_momentum(self, optimizer: Optimizer) -> None:
         mask_state(optimizer, self.pairs())

@@ -33,7 +33,7 @@ def test_two_stores_and_two_processes_give_the_same_run(cli):
     assert there["weights_sha256"] == here["weights_sha256"]
     assert name(there) == name(here)
     assert without_timings(snapshots(there)) == without_timings(snapshots(here))
-    assert all(part in process.stderr for part in ("Plan: IMP", "ETA", "Test accuracy"))
+    assert all(part in process.stderr for part in ("Plan: IMP", "ETA", "Test acc."))
     assert "\x1b" not in process.stderr
 
 

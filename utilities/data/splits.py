@@ -99,10 +99,8 @@ class Split(ABC):
         owns = [distributed.own_part(w.start, w.stop) if self.is_divided else w for w in wholes]
         parts = [own or whole for own, whole in zip(owns, wholes, strict=True)]
         for offset, pixels in enumerate(self._pixels(indices, parts, seed, n_copies)):
-            part, share = (
-                slice(parts[offset].start, parts[offset].stop),
-                len(owns[offset]) / len(wholes[offset]),
-            )
+            part = slice(parts[offset].start, parts[offset].stop)
+            share = len(owns[offset]) / len(wholes[offset])
             images = finish(pixels, start + offset) if finish else self.normalise(pixels)
             yield Batch(images, targets[part], on_device[part], share=share)
 

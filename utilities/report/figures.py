@@ -166,10 +166,8 @@ class _Drawing:
             chosen = [group for group in members if id(group) in best]
             others = [group for group in members if id(group) not in best]
             spreads = [group.spread(ACCURACY) or Spread(np.nan, None) for group in chosen]
-            means, errors = (
-                [100 * s.mean for s in spreads],
-                [100 * (s.std or np.nan) for s in spreads],
-            )
+            means = [100 * spread.mean for spread in spreads]
+            errors = [100 * (spread.std or np.nan) for spread in spreads]
             axes.errorbar(list(map(x_of, chosen)), means, errors, elinewidth=0.8, **style)
             hollow: dict[str, Any] = style | {
                 "linestyle": "",

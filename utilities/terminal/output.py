@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from rich import box
 from rich.console import Console
@@ -45,10 +44,15 @@ def show_notices(prefix: str = "") -> None:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], stderr: bool, n_text_columns: int = 1
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, title in enumerate(header):
-        justify: Literal["left", "right"] = "left" if number < n_text_columns else "right"
-        table.add_column(title, justify=justify, overflow="fold")
+        is_text = number < n_text_columns
+        # On a narrow terminal only sentences give way: an id or a number must stay whole.
+        wraps = is_text and any(" " in row[number] for row in rows)
+        table.add_column(
+            title, justify="left" if is_text else "right", no_wrap=not wraps, overflow="fold"
+        )
     for row in rows:
         table.add_row(*row)
     console(stderr).print(table)

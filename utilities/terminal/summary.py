@@ -7,14 +7,7 @@ from utilities.files import to_json
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.terminal.output import percent, print_table
 
-HEADER = (
-    "Model",
-    "Val. accuracy",
-    "Test accuracy",
-    "Sparsity",
-    "Non-zero params",
-    "Speed-up (theory)",
-)
+HEADER = ("Model", "Val. acc.", "Test acc.", "Sparsity", "Non-zeros", "Speed-up (theory)")
 
 
 @distributed.only_on_main

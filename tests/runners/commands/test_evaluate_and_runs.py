@@ -32,7 +32,9 @@ def test_runs_lists_state_settings_accuracy_and_source(cli):
     dense, imp = cli.json("runs")["runs"]
     assert (imp["source"], imp["accuracy"]) == (dense["name"], result["final"]["test"]["accuracy"])
     row = cli("runs").out.splitlines()[-1]
-    assert all(part in row for part in (imp["id"], "finished", "ALLR for 1", dense["id"], "90.00%"))
+    assert all(
+        part in row for part in (imp["id"][:8], "finished", "ALLR for 1", dense["id"][:8], "90.00%")
+    )
 
     Path(dense["run_dir"], "result.json").write_text("{")
     assert [entry["state"] for entry in cli.json("runs")["runs"]] == ["unreadable", "finished"]
