@@ -121,7 +121,8 @@ class Execution:
             self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise()
         finally:
-            tracker.close(succeeded=self.run.finished)
+            # Only the writer looks: on NFS, the others would cache that the result is missing.
+            tracker.close(succeeded=distributed.is_main() and self.run.finished)
 
     def _keep_teacher_logits(self) -> None:
         """A later run can then learn from a named teacher without running it."""

@@ -7,6 +7,7 @@ from runners import pretrained, scratch
 from runners.jobs import Job
 from runners.setup import prepare
 from utilities.errors import InputError
+from utilities.store.store import Store
 
 logger = logging.getLogger("prunelab")
 
@@ -22,3 +23,19 @@ def run_job(job: Job, force: bool = False, wait: bool = False) -> dict[str, Any]
     runner = scratch if job.source is None else pretrained
     result: dict[str, Any] = runner.run(job, setup, force, wait)
     return result
+
+
+def finished_result(job: Job) -> dict[str, Any] | None:
+    """The job's result if the store has it, found without a GPU and without training anything."""
+    if not Store(job.settings.out_dir).runs():
+        return None
+    job = job.updated({"device": "cpu"})
+    setup, source = prepare(job.settings), job.source
+    if isinstance(source, Job):
+        source = scratch.execution(source, setup).finished_equivalent()
+        if source is None:
+            return None
+    run = (
+        pretrained.execution(job, setup, source) if source else scratch.execution(job, setup)
+    ).run
+    return run.result() | {"reused": True} if run.finished else None

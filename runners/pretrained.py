@@ -15,10 +15,9 @@ from runners.teachers import load_teacher
 from strategies.settings import PretrainedSettings
 from utilities import distributed
 from utilities.files import hash_value
-from utilities.store.remote import fetch_run
+from utilities.store.remote import fetch_run, is_under_sweep_agent
 from utilities.store.run import Run
 from utilities.tensors import weights_sha256
-from utilities.tracking import is_under_sweep_agent
 
 
 def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:

@@ -23,6 +23,8 @@ def select_device(name: str) -> torch.device:
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if match is None:
         raise InputError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if match[1] and distributed.size() > 1:
+        raise InputError(f"--device {name} would put all processes on one GPU. Pass --device cuda.")
     index, available = int(match[1] or distributed.local_rank()), torch.cuda.device_count()
     if index >= available:
         raise InputError(

@@ -20,9 +20,11 @@ _state = _State()
 
 
 def _on_signal(number: int, _frame: FrameType | None) -> None:
-    if not _state.postponing or _state.received is not None:
+    if not _state.postponing or (number == signal.SIGINT and _state.received is not None):
         raise Stopped(number)
-    _state.received = number
+    # Schedulers send SIGTERM along with a signal that says more, such as "requeue".
+    if _state.received in (None, signal.SIGTERM):
+        _state.received = number
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def handled(numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterato
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """Hold the first signal back until the block ends. A second one stops at once."""
+    """Hold signals back until the block ends. Only a further Ctrl-C stops at once."""
     _state.postponing = True
     try:
         yield

@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from utilities import distributed
 from utilities.metrics.snapshots import Snapshot, flattened, lookup
 from utilities.settings.groups import TrackingSettings
-from utilities.store.remote import as_artifact
+from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
@@ -147,10 +146,6 @@ class Tracker:
                 del self._mirrors[name]
                 with contextlib.suppress(Exception):
                     mirror.close(succeeded=False)
-
-
-def is_under_sweep_agent() -> bool:
-    return "WANDB_SWEEP_ID" in os.environ
 
 
 def mirror_finished(settings: TrackingSettings, run: Run) -> None:

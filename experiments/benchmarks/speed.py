@@ -14,6 +14,7 @@ from runners.dispatch import run_job
 from runners.jobs import Job, resolve_job
 from runners.setup import prepare
 from utilities.devices import set_determinism
+from utilities.metrics.evaluation import forget_passes
 from utilities.store.run import Run
 
 T = TypeVar("T")
@@ -82,4 +83,5 @@ def both_sides(given: dict[str, Any]) -> tuple[tuple[float, float], tuple[float,
         setup = prepare(job.settings)
         set_determinism(False, setup.device)
         baseline = timed(lambda: PlainRun(job.settings, setup.data, setup.device).run(source))
+        forget_passes()
         return baseline, timed(lambda: run_job(job)["final"]["test"]["accuracy"])

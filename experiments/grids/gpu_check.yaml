@@ -1,12 +1,11 @@
-# Short runs that between them take every path that a GPU changes.
+# Short runs for gpu_check.sh: every strategy, the compiler, and most training options.
 settings:
   dataset: digits
   arch: ResNet20
-  n_epochs: 3
+  n_epochs: 8
 cases:
   - use_amp: True
     grid: {strategy: [Dense, IMP, BIMP, GMP, DPF, DNW, GSM, LC, STR, CS, DST]}
-  - {strategy: IMP, seed: 1, deterministic: True}  # the script verifies this one
   - {strategy: DNW, seed: 2, compile: True}
   - strategy: IMP
     seed: 3

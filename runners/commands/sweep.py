@@ -10,6 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from runners.commands import program
 from runners.commands.report import add_selection, write_report
 from runners.jobs import Job, all_settings
@@ -96,11 +98,21 @@ def _perform_all(tasks: Sequence[Task], options: Namespace) -> Iterator[Outcome]
     )
 
 
-def _submitit_parameter(text: str) -> tuple[str, int | str]:
+def _submitit_parameter(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--slurm {text}: write KEY=VALUE, such as timeout_min=60.")
-    return key, int(value) if value.isdecimal() else value
+    # Not YAML throughout, which would read the time 1:30:00 as a number.
+    if not (
+        value.isdecimal() or value.startswith(("[", "{")) or value.lower() in ("true", "false")
+    ):
+        return key, value
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError:
+        raise InputError(
+            f"--slurm {text}: write a list as [a, b], and a mapping as {{a: b}}."
+        ) from None
 
 
 def _verdict(outcome: Outcome) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runners.sweeps.tasks import Outcome, Task, in_waves, perform
+from runners.sweeps.tasks import Outcome, Task, finished_before, in_waves, perform
 from utilities import signals
 from utilities.errors import InputError, RunError, Stopped
 from utilities.names import counted
@@ -20,6 +20,7 @@ logger = logging.getLogger("prunelab")
 POLL_SECONDS = 2.0
 # A run resumes from its checkpoint, so a job may reach the time limit as often as it needs to.
 MOST_TIMEOUTS = 1000
+WARNING_SECONDS = 300  # before the time limit
 DEFAULT_PARAMETERS = {"name": "prunelab", "timeout_min": 240}
 
 
@@ -54,15 +55,24 @@ def perform_on_cluster(
 ) -> Iterator[Outcome]:
     """Submit everything at once, the sources' users behind the sources, and wait for it."""
     folder = Path(tasks[0].jobs[0].settings.out_dir).expanduser().absolute() / ".slurm"
+    if parameters.get("nodes", 1) != 1 or parameters.get("tasks_per_node", 1) != 1:
+        raise InputError("Each job of a sweep is one process. Leave nodes and tasks_per_node at 1.")
+    missing = []
+    for task in tasks:
+        if outcome := finished_before(task):
+            yield outcome
+        else:
+            missing.append(task)
     jobs: list[tuple[Any, Task]] = []
-    for wave in filter(None, in_waves(tasks)):
+    for wave in filter(None, in_waves(missing)):
         if cluster == "local":  # it knows no dependencies
             yield from _outcomes(jobs)
         after = sorted({job.job_id.partition("_")[0] for job, _ in jobs})
         submitted = _submit(wave, folder, cluster, parameters, most_at_once, after)
         jobs += zip(submitted, wave, strict=True)
         logger.info("Submitted %s, from %s on.", counted(len(wave), "job"), submitted[0].job_id)
-    logger.info("Their logs are in %s. They go on if this command is stopped.", folder)
+    if missing:
+        logger.info("Their logs are in %s. They go on if this command is stopped.", folder)
     yield from _outcomes(jobs)
 
 
@@ -80,6 +90,9 @@ def _submit(
     logging.getLogger("submitit").handlers = [logging.StreamHandler()]  # off standard output
     own = dict(parameters)
     if cluster == "slurm":
+        # Some clusters requeue only on request; and a validation pass cannot be cut short.
+        extra = {"requeue": True, **own.get("slurm_additional_parameters", {})}
+        own = {"slurm_signal_delay_s": WARNING_SECONDS, **own, "slurm_additional_parameters": extra}
         own |= {"slurm_array_parallelism": most_at_once} if most_at_once else {}
         own |= {"slurm_dependency": f"afterany:{':'.join(after)}"} if after else {}
     limits = {f"{cluster}_max_num_timeout": MOST_TIMEOUTS}
@@ -95,6 +108,10 @@ def _submit(
     try:
         with environment_variables(PYTHONPATH=path):
             return list(executor.map_array(ResumableTask(), tasks))
+    except TypeError as error:
+        raise InputError(
+            f"submitit refuses --slurm: {error}. Some take a list, as [a, b]."
+        ) from None
     except FailedJobError as error:
         raise RunError(f"Slurm did not take the jobs: {error}") from None
 

@@ -1,12 +1,13 @@
 """From a grid's points to validated work, and doing one piece of it."""
 
+import contextlib
 import logging
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runners.dispatch import run_job
+from runners.dispatch import finished_result, run_job
 from runners.jobs import Job, resolve_job, strategies_using
 from runners.sweeps.aiming import aim, check_hit, knob_of, with_knob
 from runners.sweeps.grids import Point
@@ -79,6 +80,14 @@ def perform(task: Task) -> Outcome:
     except Exception:
         outcome.error = traceback.format_exc()
     return outcome
+
+
+def finished_before(task: Task) -> Outcome | None:
+    """For where even starting a task is costly. In doubt, the task is to be performed."""
+    with contextlib.suppress(InputError):
+        if not task.aim and (result := finished_result(task.jobs[0])):
+            return Outcome(task.label, [_brief(result)])
+    return None
 
 
 def _applicable(flags: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

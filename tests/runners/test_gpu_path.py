@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runners.trainer import Trainer
 from strategies.pruning import masks
 from strategies.registry import STRATEGIES
+from utilities.metrics.tally import Tally
 
 SMALL = "--dataset digits --limit_train 64 --limit_test 10 --n_epochs 3"
 RECIPE = (
@@ -78,3 +79,12 @@ def test_what_trains_compiles_to_one_graph_and_only_once(cli, monkeypatch, strat
     compiled, eager = cli.json(f"{command} --compile"), cli.json(f"{command} --out_dir eager")
     assert len(graphs) == 1
     assert compiled["weights_sha256"] == eager["weights_sha256"]
+
+
+def test_metrics_are_read_back_only_every_32_steps(cli, monkeypatch):
+    n_scored, original = [], Tally.score_pending
+    monkeypatch.setattr(
+        Tally, "score_pending", lambda t: (n_scored.append(len(t._pending)), original(t))
+    )
+    cli.json("--dataset digits --limit_train 70 --batch_size 1 --limit_test 1 --n_epochs 1")
+    assert [n for n in n_scored if n > 1] == [32, 32, 6]

@@ -39,7 +39,7 @@ class StreamedSplit(Split):
             batch_sampler=parts,  # type: ignore[arg-type]
             num_workers=self.num_workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_interrupts_to_parent,
+            worker_init_fn=_leave_signals_to_parent,
             generator=torch.Generator(),  # or the loader would draw from the global one
         )
         for pixels in loader:
@@ -80,6 +80,10 @@ class _Decoder(Dataset[Tensor]):
         return torch.from_numpy(np.stack(copies))
 
 
-def _leave_interrupts_to_parent(_worker: int) -> None:
-    """Ctrl-C reaches every process of the terminal, and the parent wants to finish its step."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _leave_signals_to_parent(_worker: int) -> None:
+    """A terminal, torchrun and Slurm all signal every process, and the parent wants to finish its
+    step. A worker ends when the parent tells it to, or has gone.
+    """
+    for name in ("SIGINT", "SIGTERM", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -25,6 +25,10 @@ N_RECENT_PASSES = 256
 _recent_passes: dict[tuple[object, ...], Snapshot] = {}
 
 
+def forget_passes() -> None:
+    _recent_passes.clear()
+
+
 class Evaluator:
     """Measures models on one run's data."""
 

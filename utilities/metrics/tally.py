@@ -1,7 +1,7 @@
 """Loss, accuracy and throughput over the batches of one pass.
 
-Adding a batch reads nothing back from the device, so a GPU never waits for it. Under several
-processes, all must add and score in step; each then holds the totals.
+Values are read back from the device only once for a group of batches. Under several processes, all
+must add and score in step; each then holds the totals.
 """
 
 import math

@@ -1,6 +1,7 @@
 """Finished runs as W&B artifacts, so that machines without a common disk can share sources."""
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ logger = logging.getLogger("prunelab")
 
 TIMEOUT_SECONDS = 30
 RECORD_SUFFIXES = (".safetensors", ".json", ".jsonl", ".yaml")
+
+
+def is_under_sweep_agent() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ
 
 
 def artifact_name(training_digest: str) -> str:
@@ -35,11 +40,16 @@ def as_artifact(run: Run) -> Any:
 
 def fetch_run(settings: TrackingSettings, identity: Identity, store: Store) -> None:
     """Put the project's run with these weights into the store, if the project has one."""
-    project = "/".join(filter(None, (settings.wandb_entity, settings.wandb_project)))
+    entity, project = settings.wandb_entity, settings.wandb_project
+    if is_under_sweep_agent():  # whose own project the runs go to, whatever the settings say
+        entity, project = os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT", project)
+    project = "/".join(filter(None, (entity, project)))
     name = f"{project}/{artifact_name(identity.training_digest)}:latest"
     try:
         import wandb
 
+        if not wandb.login(timeout=TIMEOUT_SECONDS):  # Api's own prompt would wait for ever
+            raise InputError("not logged in")
         artifact = wandb.Api(timeout=TIMEOUT_SECONDS).artifact(name, type="model")
         # The name comes from outside, and must not lead out of the store.
         target = store.run(identity.prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])

@@ -23,6 +23,8 @@ class Wrapped(nn.Module):
         if distributed.size() > 1:
             with training(module, optimizer):  # so that it expects no gradient of what is frozen
                 module = self.parallel = DistributedDataParallel(module)
+        if is_compiled:  # or a sweep's later runs would pass the recompile limit and run eagerly
+            torch.compiler.reset()
         self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
         mode = "reduce-overhead" if self.uses_cuda_graphs else None
         self.run: Any = torch.compile(module, mode=mode, dynamic=False) if is_compiled else module

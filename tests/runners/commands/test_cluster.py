@@ -25,6 +25,11 @@ def test_jobs_run_with_their_source_first(cli, monkeypatch):
     ]
     logs = "".join(path.read_text() for path in Path("runs/.slurm").glob("*.err"))
     assert (logs.count("Starting runs/dense"), logs.count("Waiting")) == (1, 0)
+    assert [run["reused"] for run in cli.json("sweep grid.yaml --executor local")["runs"]] == [
+        True,
+        True,
+    ]
+    assert "Submitted" not in cli.last.err
 
 
 def test_an_unknown_parameter_is_refused(cli):
@@ -39,7 +44,7 @@ def test_preemption_and_the_time_limit_save_first_and_lose_no_step(cli, monkeypa
 
     def signalling(self, stage, batch, step):
         steps.append(step)
-        if number := {1: signal.SIGTERM, 5: signal.SIGUSR2}.get(step):
+        for number in {1: [signal.SIGTERM], 5: [signal.SIGUSR2, signal.SIGTERM]}.get(step, []):
             signal.raise_signal(number)
         original(self, stage, batch, step)
 

@@ -1,3 +1,6 @@
+import multiprocessing
+import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -136,3 +139,15 @@ def test_duplicates_are_other_views_of_the_same_samples(dataset):
     assert len(triple.images.unique(dim=0)) == 12
     first, again = (images_of(train.evaluation_batches(size, n_copies=2)) for size in (3, 5))
     assert torch.equal(first, again)
+
+
+@pytest.mark.usefixtures("tiny_imagenet")
+def test_workers_outlive_a_signal_to_all_and_end_with_their_batches():
+    before = set(multiprocessing.active_children())
+    batches = load("imagenet", num_workers=1).train.training_batches(1, seed=1)
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - before
+    os.kill(worker.pid, signal.SIGTERM)
+    assert len([next(batches) for _ in range(6)]) == 6
+    batches.close()
+    assert not worker.is_alive()

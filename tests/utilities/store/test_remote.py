@@ -36,6 +36,7 @@ def server(monkeypatch):
         )
 
     monkeypatch.setattr(wandb, "init", offline_init)
+    monkeypatch.setattr(wandb, "login", lambda timeout: True)
     monkeypatch.setattr(
         wandb, "Api", lambda **_: SimpleNamespace(artifact=lambda name, type: state.artifacts[name])
     )
