@@ -59,7 +59,8 @@ class Updater:
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
     ) -> Outcome:
         """Leave the gradient of `factor` times the batch's mean loss, plus the penalty."""
-        self.stage.optimizer.zero_grad()
+        for parameter in self.parameters:  # zero_grad's bookkeeping shows in a small model's step
+            parameter.grad = None
         chunks = batch.chunks(self.settings.chunk_size)
         losses, logits, targets = [], [], []
         # DistributedDataParallel averages over the processes, whatever their numbers of samples.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from experiments.benchmarks.speed import both_sides
+from experiments.benchmarks import speed
 from tests.support import ROOT
 
 EXPERIMENTS = ROOT / "experiments"
@@ -45,6 +45,7 @@ def test_the_smallest_script_runs_from_any_directory_to_its_report():
 @pytest.mark.parametrize("strategy", ["Dense", "IMP", "GSM", "LC", "DNW"])
 def test_both_sides_of_the_benchmark_learn_alike(strategy):
     case = {"dataset": "digits", "strategy": strategy, "n_epochs": 6, "goal_sparsity": 0.7}
-    (_, baseline), (_, ours) = both_sides(case)
+    baseline = speed.plain_trial(case, speed.train_source(case)).accuracy
+    ours = speed.own_trial(case).accuracy
     assert min(baseline, ours) > 0.88
     assert baseline == pytest.approx(ours, abs=0.04)

@@ -17,7 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("experiments/benchmark.sh", __doc__)
     parser.add_argument("--data_dir", default="data", help="Holds Fashion-MNIST and CIFAR-10.")
     parser.add_argument("--device", default="auto", help="With CUDA, only ResNet-56 is timed.")
-    parser.add_argument("--repeats", type=int, default=3, help="Default: 3.")
+    parser.add_argument("--repeats", type=int, default=5, help="Default: 5.")
     parser.add_argument(
         "--only", nargs="+", metavar="WORK", help="Rows of the first table, or `scaling`."
     )

@@ -1,19 +1,25 @@
 """Whole runs against the baseline. The two sides take turns, on the same seeds."""
 
+import gc
+import logging
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from experiments.benchmarks.baseline import PlainRun
+from runners import pretrained, scratch
 from runners.dispatch import run_job
 from runners.jobs import Job, resolve_job
 from runners.setup import prepare
-from utilities.devices import set_determinism
+from utilities.data.loading import load_data
+from utilities.devices import select_device, set_determinism
 from utilities.metrics.evaluation import forget_passes
 from utilities.store.run import Run
 
@@ -46,7 +52,13 @@ GPU_CASES: dict[str, dict[str, Any]] = {
 }
 
 
+class Trial(NamedTuple):
+    seconds: float  # without reading the data set, or training a source
+    accuracy: float
+
+
 def timed(work: Callable[[], T]) -> tuple[float, T]:
+    gc.collect()
     started = time.perf_counter()
     result = work()
     if torch.cuda.is_initialized():
@@ -57,31 +69,51 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
 def rows(
     cases: Mapping[str, dict[str, Any]], common: dict[str, Any], n_repeats: int
 ) -> Iterator[list[str]]:
-    for name, case in cases.items():
-        # Untimed, so that neither side pays for first calls, tuning kernels or compiling.
-        both_sides(case | common | {"limit_train": 256 + 72, "limit_test": 64, "seed": n_repeats})
-        trials = [both_sides(case | common | {"seed": seed}) for seed in range(n_repeats)]
-        (theirs, their_accuracy), (ours, our_accuracy) = (
-            zip(*side, strict=True) for side in zip(*trials, strict=True)
-        )
-        ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
-        yield [
-            name,
-            *(f"{median(values):.2f}" for values in (theirs, ours, ratios)),
-            f"{min(ratios):.2f} to {max(ratios):.2f}",
-            *(f"{fmean(values):.1%}" for values in (their_accuracy, our_accuracy)),
-        ]
+    # A process for each side, so that the baseline runs with PyTorch's and the system's defaults.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
+
+        def both_sides(given: dict[str, Any]) -> tuple[Trial, Trial]:
+            with tempfile.TemporaryDirectory() as store:
+                given = given | common | {"out_dir": store}
+                source = ours.submit(train_source, given).result()
+                baseline = theirs.submit(plain_trial, given, source).result()
+                return baseline, ours.submit(own_trial, given).result()
+
+        for name, case in cases.items():
+            # Untimed, so that neither side pays for first calls, tuning kernels or compiling.
+            both_sides(case | {"limit_train": 256 + 72, "limit_test": 64, "seed": n_repeats})
+            yield [name, *_cells([both_sides(case | {"seed": seed}) for seed in range(n_repeats)])]
 
 
-def both_sides(given: dict[str, Any]) -> tuple[tuple[float, float], tuple[float, float]]:
-    """Seconds and test accuracy. Decoding the data set and training a source are left out."""
-    with tempfile.TemporaryDirectory() as store:
-        job = resolve_job(given | {"out_dir": store})
-        source = None
-        if isinstance(job.source, Job):
-            source = Run(Path(run_job(job.source)["run_dir"])).weights()
-        setup = prepare(job.settings)
-        set_determinism(False, setup.device)
-        baseline = timed(lambda: PlainRun(job.settings, setup.data, setup.device).run(source))
-        forget_passes()
-        return baseline, timed(lambda: run_job(job)["final"]["test"]["accuracy"])
+def _cells(trials: list[tuple[Trial, Trial]]) -> list[str]:
+    sides = list(zip(*trials, strict=True))
+    ratios = [theirs.seconds / ours.seconds for theirs, ours in trials]
+    return [
+        *(f"{median(trial.seconds for trial in side):.2f}" for side in sides),
+        f"{median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        *(f"{fmean(trial.accuracy for trial in side):.1%}" for side in sides),
+    ]
+
+
+def train_source(given: dict[str, Any]) -> Path | None:
+    logging.getLogger("prunelab").setLevel(logging.ERROR)
+    source = resolve_job(given).source
+    return Path(run_job(source)["run_dir"]) if isinstance(source, Job) else None
+
+
+def plain_trial(given: dict[str, Any], source: Path | None) -> Trial:
+    settings = resolve_job(given).settings
+    device = select_device(settings.device)
+    set_determinism(False, device)
+    data, weights = load_data(settings, device), Run(source).weights() if source else None
+    return Trial(*timed(lambda: PlainRun(settings, data, device).run(weights)))
+
+
+def own_trial(given: dict[str, Any]) -> Trial:
+    job = resolve_job(given)
+    setup, runner = prepare(job.settings), scratch if job.source is None else pretrained
+    forget_passes()
+    seconds, result = timed(lambda: runner.run(job, setup, force=False, wait=False))
+    return Trial(seconds, result["final"]["test"]["accuracy"])

@@ -1,4 +1,4 @@
-"""What stands between the loop and a stage's module: DistributedDataParallel, and the compiler."""
+"""What stands between the loop and a stage's module: several processes, and faster kernels."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from utilities import distributed
+from utilities.training.cpu_kernels import fast_kernels
 from utilities.training.optimizers import training
 
 
@@ -25,13 +26,15 @@ class Wrapped(nn.Module):
                 module = self.parallel = DistributedDataParallel(module)
         if is_compiled:  # or a sweep's later runs would pass the recompile limit and run eagerly
             torch.compiler.reset()
+        self.is_compiled = is_compiled
         self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
         mode = "reduce-overhead" if self.uses_cuda_graphs else None
         self.run: Any = torch.compile(module, mode=mode, dynamic=False) if is_compiled else module
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.uses_cuda_graphs:
-            return self.run(images)
+            with fast_kernels(images.device, self.is_compiled):
+                return self.run(images)
         torch.compiler.cudagraph_mark_step_begin()
         return self.run(images).clone()  # the next replay overwrites a graph's output
 

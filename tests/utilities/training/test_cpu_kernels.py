@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from utilities.seeding import CPU, seeded
+from utilities.training import cpu_kernels
+
+
+@pytest.mark.parametrize("p", [0.01, 0.2, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    ones = torch.ones(999, 1001, requires_grad=True)
+    with seeded(0), cpu_kernels.fast_kernels(CPU, is_compiled=False):
+        output = nn.Dropout(p)(ones)
+    with seeded(0):
+        assert not torch.equal(output, nn.Dropout(p)(ones))  # so the stand-in did run
+    dropped = (output == 0).flatten().float()
+    assert float(dropped.mean()) == pytest.approx(p, abs=0.002)
+    assert float(output.detach().max()) == pytest.approx(1 / (1 - p), rel=1e-3)
+    for lag in (1, 2, 3, 4):  # four neighbours share one random number
+        assert float((dropped[lag:] * dropped[:-lag]).mean()) == pytest.approx(p * p, abs=0.002)
+    output.sum().backward()
+    assert torch.equal(ones.grad, output)
+
+
+def test_dropout_is_off_in_evaluation():
+    with cpu_kernels.fast_kernels(CPU, is_compiled=False):
+        assert nn.Dropout(0.5).eval()(torch.ones(300, 300)).all()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch lacks oneDNN")
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize("rows", [(), (6,), (3, 5)])
+def test_linear_and_its_gradients_equal_pytorchs(monkeypatch, rows, has_bias):
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "LEAST_MULTIPLY_ADDS", 0)
+    with seeded(0):
+        # Slices, as attention takes them.
+        leaves = [torch.randn(shape, requires_grad=True) for shape in ((*rows, 14), (8, 9), (4,))]
+        factors = torch.randn(*rows, 4)
+    outcomes = []
+    for linear in (cpu_kernels.linear, functional.linear):
+        output = linear(leaves[0][..., ::2], leaves[1][4:, :7], leaves[2] if has_bias else None)
+        gradients = torch.autograd.grad((output * factors).sum(), leaves[: 2 + has_bias])
+        outcomes.append((output, *gradients))
+    assert "OneDnn" in outcomes[0][0].grad_fn.name()
+    torch.testing.assert_close(*outcomes)

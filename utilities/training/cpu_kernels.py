@@ -1,0 +1,87 @@
+"""Faster stand-ins for two of PyTorch's CPU kernels, used only inside training steps.
+
+Models stay plain, and every measurement runs on the stock kernels.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from utilities.devices import device_name
+from utilities.seeding import CPU
+
+# Below these, the call's own cost outweighs the gain.
+LEAST_DROPOUT_VALUES = 2**15
+LEAST_MULTIPLY_ADDS = 2**24
+
+
+def fast_kernels(device: torch.device, is_compiled: bool) -> AbstractContextManager[Any]:
+    return _StandIns() if device.type == "cpu" and not is_compiled else nullcontext()
+
+
+class _StandIns(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Takes four 16-bit draws from each random number, where PyTorch takes one; so p is rounded
+    to a multiple of 1/65536.
+    """
+    n_dropped, size = round(p * 2**16), input.numel()
+    if not training or inplace or size < LEAST_DROPOUT_VALUES or not 0 < n_dropped < 2**16:
+        return functional.dropout(input, p, training, inplace)
+    numbers = torch.empty((size + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    draws = numbers.view(torch.int16)[:size].view(input.shape)
+    factors = draws.float().ge_(n_dropped - 2**15).mul_(2**16 / (2**16 - n_dropped))
+    return input * factors.to(input.dtype)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_large = weight.dim() == 2 and input.numel() * len(weight) >= LEAST_MULTIPLY_ADDS
+    is_float32 = input.dtype == weight.dtype == torch.float32
+    if is_large and is_float32 and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+        return _OneDnnLinear.apply(input, weight, bias)
+    return functional.linear(input, weight, bias)
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """PyTorch multiplies matrices with MKL, which runs at half oneDNN's speed on these CPUs."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AMD" in device_name(CPU) and torch.backends.mkldnn.is_available()
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needed = context.saved_tensors, context.needs_input_grad
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            _product(gradient, weight.T) if needed[0] else None,
+            _product(rows.T, inputs.reshape(len(rows), -1).T) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left · rightᵀ + bias. oneDNN is fast only if `right` is dense, by rows or by columns."""
+    right = right if right.T.is_contiguous() else right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+_STAND_INS: dict[object, Callable[..., Tensor]] = {
+    functional.dropout: dropout,
+    functional.linear: linear,
+}
