@@ -1,10 +1,15 @@
 """What it takes to rebuild a saved model and feed it, with no pickled code."""
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import nn
 
+from models import hubs, user_file
+from models.fitting import fitted
 from models.registry import ARCHITECTURES, canonical_arch
+from models.widths import layer_widths, resize
+from utilities.errors import InputError
+from utilities.names import listing
 from utilities.seeding import CPU, derive_seed, seeded
 
 
@@ -16,13 +21,49 @@ class ModelDescription(BaseModel):
     class_names: tuple[str, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # An image of another size is resized until the input is this share of its shorter side.
+    crop_share: float = 1.0
+    interpolation: str = "bilinear"
+    # If channels were removed: the inputs and outputs of those layers, and the cost before.
+    widths: dict[str, tuple[PositiveInt, PositiveInt]] = {}
+    stock_flops: int | None = None
+
+    def stock(self) -> "ModelDescription":
+        return self.model_copy(update={"widths": {}, "stock_flops": None})
 
 
 def build_model(
-    description: ModelDescription, seed: int = 0, device: torch.device = CPU
+    description: ModelDescription,
+    seed: int = 0,
+    device: torch.device = CPU,
+    pretrained: bool = False,
 ) -> nn.Module:
-    """A freshly initialised model. Its weights depend on the seed and not on the device."""
-    factory = ARCHITECTURES[canonical_arch(description.arch)]
-    with seeded(derive_seed(seed, "initialisation")):
-        model = factory(description.input_shape, len(description.class_names))
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    """A freshly initialised model, or with `pretrained` the hub's. Its weights depend on the seed
+    and not on the device.
+    """
+    arch, seed = canonical_arch(description.arch), derive_seed(seed, "initialisation")
+    shape, n_classes = description.input_shape, len(description.class_names)
+    with seeded(seed):
+        if arch in ARCHITECTURES:
+            model = ARCHITECTURES[arch](shape, n_classes)
+            model = model.to(memory_format=torch.channels_last)
+        elif hubs.is_from_hub(arch):
+            model = fitted(hubs.build(arch, shape, n_classes, pretrained), arch, shape, n_classes)
+        else:
+            model = fitted(user_file.build(arch, shape, n_classes, seed), arch, shape, n_classes)
+    _narrow(model, description)
+    return model.to(device)
+
+
+def _narrow(model: nn.Module, description: ModelDescription) -> None:
+    stock = layer_widths(model)
+    if misfits := [
+        name
+        for name, widths in description.widths.items()
+        if name not in stock or any(new > old for new, old in zip(widths, stock[name], strict=True))
+    ]:
+        raise InputError(
+            f"These weights come from a model with narrowed layers that {description.arch} lacks: "
+            f"{listing(misfits)}. Check --arch."
+        )
+    resize(model, description.widths)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from models import cifar10, cifar100, imagenet, mnist
+from models import cifar10, cifar100, hubs, imagenet, mnist, user_file
+from utilities.errors import InputError
 from utilities.names import canonical
 
 # Called with the input's (channels, height, width) and the number of classes.
@@ -16,7 +17,19 @@ ARCHITECTURES: dict[str, Factory] = {
     **cifar100.ARCHITECTURES,
     **imagenet.ARCHITECTURES,
 }
+FOR_LARGE_IMAGES = tuple(imagenet.ARCHITECTURES)
+OTHER_FORMS = "timm:NAME, torchvision:NAME or FILE.py:FACTORY"
 
 
 def canonical_arch(name: object) -> str:
-    return canonical(name, ARCHITECTURES, "architecture")
+    text = str(name).strip()
+    if user_file.is_from_file(text):
+        return user_file.canonical_name(text)
+    if text.lower().endswith(".py"):
+        raise InputError(f"Name the function or class that builds the model, as in {text}:build.")
+    if hubs.is_from_hub(text):
+        return hubs.canonical_name(text)
+    try:
+        return canonical(name, ARCHITECTURES, "architecture")
+    except InputError as error:
+        raise InputError(f"{error} Or write {OTHER_FORMS}.") from None

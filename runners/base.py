@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from models.registry import ARCHITECTURES
+from models.widths import layer_widths
 from runners.checks import check_fit
 from runners.jobs import Job
 from runners.journal import Journal
@@ -22,6 +24,7 @@ from utilities import distributed
 from utilities.devices import DEFAULT_THREADS
 from utilities.errors import InputError
 from utilities.files import hash_value
+from utilities.metrics.cost import measure_cost
 from utilities.settings.fields import Role
 from utilities.store.identity import Identity
 from utilities.store.logits import Recording, write_logits
@@ -40,7 +43,7 @@ logger = logging.getLogger("prunelab")
 class Origin:
     """Where a run's starting weights came from."""
 
-    record: dict[str, str]  # `weights_sha256`, and `run` or `file`
+    record: dict[str, str]  # `weights_sha256`, and `run`, `file` or `hub`
     recipe: dict[str, Any]
 
 
@@ -55,9 +58,18 @@ class Execution:
         check_fit(model, settings, setup)
         self.teacher = load_teacher(settings, setup)
         teacher = self.teacher.teacher if self.teacher else None
-        context = Context(model, setup.data, setup.evaluator(settings), source, teacher)
+        description = setup.description
+        self.first_widths = layer_widths(model)
+        self.stock_flops = (
+            description.stock_flops or measure_cost(model, description.input_shape).flops
+        )
+        evaluator = setup.evaluator(settings, self.stock_flops)
+        context = Context(model, setup.data, evaluator, source, teacher)
         self.strategy = STRATEGIES[settings.strategy](settings, context)
         fingerprint = _fingerprint(source, origin)
+        if origin is None and settings.arch not in ARCHITECTURES:
+            # A hub's weights, or what the user's file imports, can change under the same name.
+            fingerprint = weights_sha256(model.state_dict())
         if self.teacher:
             fingerprint = hash_value([fingerprint, self.teacher.fingerprint])
         self.identity = Identity.of(settings, setup.data.fingerprint, fingerprint)
@@ -117,6 +129,7 @@ class Execution:
             journal.warn_of_empty_layers(measured["final"])
             self.run.write_rates(journal.rates, self.strategy.history)
             self._keep_teacher_logits()
+            self._keep_widths()
             summary = {**measured, "training": journal.cost, **self.strategy.summary}
             self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise()
@@ -129,6 +142,14 @@ class Execution:
         if self.teacher and isinstance(teacher := self.teacher.teacher, RecordedTeacher):
             recording = Recording(teacher.table, self.teacher.fingerprint, self.setup.data.identity)
             write_logits(self.run.path / TEACHER_LOGITS, recording)
+
+    def _keep_widths(self) -> None:
+        widths, description = layer_widths(self.strategy.model), self.setup.description
+        if changed := {name: w for name, w in widths.items() if w != self.first_widths[name]}:
+            update = {"widths": description.widths | changed, "stock_flops": self.stock_flops}
+            self.run.write_description(
+                description.model_copy(update=update).model_dump(mode="json")
+            )
 
     def _create(self) -> None:
         logger.info("Starting %s", self.run.path)

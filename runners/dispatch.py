@@ -5,7 +5,8 @@ from typing import Any
 
 from runners import pretrained, scratch
 from runners.jobs import Job
-from runners.setup import prepare
+from runners.setup import Setup, prepare
+from runners.sources import stored_description
 from utilities.errors import InputError
 from utilities.store.store import Store
 
@@ -14,7 +15,7 @@ logger = logging.getLogger("prunelab")
 
 def run_job(job: Job, force: bool = False, wait: bool = False) -> dict[str, Any]:
     """The job's result, trained, resumed or found. `wait` waits for another process on the run."""
-    setup = prepare(job.settings)
+    setup = _prepare(job)
     if not setup.data.train:
         raise InputError(f"{setup.data.directory} has no training set, only images to evaluate on.")
     if job.settings.use_amp and setup.device.type != "cuda":
@@ -30,7 +31,7 @@ def finished_result(job: Job) -> dict[str, Any] | None:
     if not Store(job.settings.out_dir).runs():
         return None
     job = job.updated({"device": "cpu"})
-    setup, source = prepare(job.settings), job.source
+    setup, source = _prepare(job), job.source
     if isinstance(source, Job):
         source = scratch.execution(source, setup).finished_equivalent()
         if source is None:
@@ -39,3 +40,8 @@ def finished_result(job: Job) -> dict[str, Any] | None:
         pretrained.execution(job, setup, source) if source else scratch.execution(job, setup)
     ).run
     return run.result() | {"reused": True} if run.finished else None
+
+
+def _prepare(job: Job) -> Setup:
+    source = None if isinstance(job.source, Job) else job.source
+    return prepare(job.settings, stored_description(source) if source else None)

@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from runners.sources import StoredSource, locate, locate_source, reference_to
+from runners.inheritance import inherited_values, refuse_contradictions
+from runners.preprocessing import fits_hub_head, preprocessing_defaults, scan_if_folder
+from runners.sources import Hub, StoredSource, locate, locate_source, reference_to
 from strategies.registry import STRATEGIES
 from strategies.settings import (
+    N_FOLDER_IMAGES,
     RETRAINING_ONLY,
     ModelSettings,
     PretrainedSettings,
@@ -108,6 +111,10 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
         given |= {"checkpoint": reference_to(source, given.get("out_dir")), "use_pretrained": None}
         _refuse_other_origin(source, wanted)
         return Job(resolve_settings(cls, given, source), source)
+    if wanted is None and fits_hub_head(given):
+        _refuse_unused(given, name)
+        hub = Hub(cls.typed(given, "arch", None))
+        return Job(resolve_settings(cls, given, hub), hub)
 
     from_scratch = [
         n for n, s in STRATEGIES.items() if issubclass(s.settings_class, ScratchSettings)
@@ -128,20 +135,25 @@ def resolve_settings(
     cls: type[S], given: Mapping[str, Any], source: StoredSource | None = None
 ) -> S:
     """Each layer overrides the one before: preset, strategy, source run, what was given."""
-    inherited = _inherited(cls, source) if isinstance(source, Run) else {}
+    inherited = inherited_values(cls, source, given)
     stated = _merged(cls, inherited, given)
     if "dataset" not in stated:
         raise InputError(f"--dataset is required. Choose from: {', '.join(DATASETS)}.")
     dataset = cls.typed(stated, "dataset", None)
     preset = PRESETS[dataset][cls.typed(stated, "preset", "full")]
     preset = preset.for_optimizer(OptimizerSettings.typed(stated, "optimizer", "sgd"))
+    if cls.typed(stated, "pretrained", False):
+        preset = preset.for_fine_tuning()
     n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
     # How an existing model was trained is a fact, for which a preset cannot stand in.
     schedule = {} if source else preset.schedule(n_epochs)
     if isinstance(source, Run):
-        _refuse_contradictions(cls, stated, source)
-    fallback = preset_values(dataset, preset) | schedule
-    defaults = cls.defaults(preset, n_epochs, _merged(cls, fallback, inherited, given))
+        refuse_contradictions(cls, stated, source)
+    folder = scan_if_folder(stated, whole=not issubclass(cls, RunSettings))
+    preprocessing = preprocessing_defaults(stated, cls.typed(stated, "arch", preset.arch), folder)
+    fallback = preset_values(preset) | preprocessing | schedule
+    counts = {N_FOLDER_IMAGES: len(folder.splits.get("train", ()))} if folder else {}
+    defaults = cls.defaults(preset, n_epochs, _merged(cls, fallback, inherited, given) | counts)
     return cls.create(_merged(cls, fallback, defaults, inherited, given))
 
 
@@ -156,30 +168,6 @@ def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, A
     return values
 
 
-def _inherited(cls: type[ModelSettings], run: Run) -> dict[str, Any]:
-    config = run.config()
-    values = {k: config[k] for k in (*cls.inherited, *ScheduleSettings.model_fields) if k in config}
-    return values | {"data_dir": run.data_dir()}
-
-
-def _refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run: Run) -> None:
-    config = run.config()
-    facts = ["arch", *(ScheduleSettings.model_fields if config["learning_rate"] else ())]
-    for key in (key for key in facts if key in cls.model_fields and key in config):
-        if (value := cls.typed(stated, key, config[key])) != config[key]:
-            raise InputError(
-                f"--{key} describes the source, and {run.name} has {config[key]}, not {value}. "
-                f"Leave --{key} out."
-            )
-    cls.check_source(stated, config)
-    old, new = DATASETS[config["dataset"]], DATASETS[cls.typed(stated, "dataset", None)]
-    if (old.input_shape, old.n_classes) != (new.input_shape, new.n_classes):
-        raise InputError(
-            f"{run.name} was trained on {old.name}, whose images or classes differ from "
-            f"{new.name}'s. Leave --dataset out."
-        )
-
-
 def _source_job(name: str, user: type[PretrainedSettings], given: Mapping[str, Any]) -> Job:
     """The source gets what was given, apart from what concerns only the run that uses it."""
     cls = STRATEGIES[name].settings_class
@@ -188,6 +176,7 @@ def _source_job(name: str, user: type[PretrainedSettings], given: Mapping[str, A
     withheld |= {
         k for k in RunSettings.model_fields if traits(cls.model_fields[k])["role"] is Role.METRICS
     }
+    withheld -= {"exclude"}  # a source that pruned those layers could not give them back
     values = {key: value for key, value in given.items() if key not in withheld}
     return Job(resolve_settings(cls, {**values, **user.source_needs(given), "strategy": name}))
 

@@ -69,8 +69,9 @@ class Monitor:
             self.average.load(state["averages"])
 
     def _keep_if_best(self, model: nn.Module, snapshot: Snapshot, place: dict[str, Any]) -> None:
-        # A sparser epoch always wins, or the best would be one from before the pruning.
-        merit = [round(snapshot["modular_sparsity"], 4), snapshot["val.accuracy"]]
+        # A narrower or sparser epoch always wins, or the best would be from before the pruning.
+        sparsity = round(snapshot["modular_sparsity"], 4)
+        merit = [-snapshot["n_prunable_weights"], sparsity, snapshot["val.accuracy"]]
         if self.best is None or merit > self.best["merit"]:
             weights = {
                 key: tensor.to("cpu", copy=True) for key, tensor in model.state_dict().items()

@@ -1,14 +1,15 @@
 """The plan that is printed before a run starts."""
 
 import logging
+from pathlib import Path
 
+from models.hubs import card
 from runners.jobs import Job
 from runners.setup import Setup
 from runners.sources import StoredSource
 from strategies.settings import RunSettings
 from utilities.devices import device_name
 from utilities.names import counted
-from utilities.store.run import Run
 from utilities.terminal.progress import Progress
 
 logger = logging.getLogger("prunelab")
@@ -26,13 +27,19 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
         ("data", f"{sizes}; batches of {settings.batch_size}"),
         ("device", f"{setup.device} ({device_name(setup.device)})"),
     ]
+    if settings.pretrained and (source is None or isinstance(source, Job)):
+        n_classes = len(data.class_names)
+        is_new = card(settings.arch).n_classes != n_classes
+        lines.append(
+            ("weights", "the hub's" + f", with a new head for {n_classes} classes" * is_new)
+        )
     n_epochs = total_epochs(settings)
     if isinstance(source, Job):
         n_epochs += total_epochs(source.settings)
         lines.append(("source", f"a {source.settings.strategy} run, which is trained first"))
         lines += _stage_lines(source.settings)
     elif source is not None:
-        lines.append(("source", source.name if isinstance(source, Run) else str(source)))
+        lines.append(("source", str(source) if isinstance(source, Path) else source.name))
     lines += _stage_lines(settings)
     title = f"{settings.strategy} of {settings.arch} on {settings.dataset}, seed {settings.seed}"
     logger.info("Plan: %s%s", title, "".join(f"\n  {name:10}{text}" for name, text in lines))

@@ -1,17 +1,17 @@
 """Runs that start from a trained model: one that was named, is found, or is trained first."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from runners import scratch
 from runners.base import Execution, Origin
-from runners.checks import check_fit
 from runners.jobs import Job
 from runners.plan import announce
 from runners.setup import Setup
-from runners.sources import StoredSource, describe_source, load_source_model
-from runners.teachers import load_teacher
+from runners.sources import Hub, StoredSource, describe_source, load_source_model
+from strategies.base import Source
 from strategies.settings import PretrainedSettings
 from utilities import distributed
 from utilities.files import hash_value
@@ -30,9 +30,9 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
         found = distributed.on_main(partial(_find, training, job.settings))
         if found is None:
             # Whatever is wrong with this run shows now, not after its source has trained.
-            job.settings.for_history(training.strategy.history)
-            check_fit(training.strategy.model, job.settings, setup)
-            load_teacher(job.settings, setup)
+            history, model = training.strategy.history, copy.deepcopy(training.strategy.model)
+            trial = replace(job, settings=job.settings.for_history(history))
+            Execution(trial, setup, model, Source(history=history), origin=None)
             with announce(job, setup, source) as progress:
                 # Another process may be training this very source; then its work is used.
                 training.complete(progress, wait=True)
@@ -61,5 +61,8 @@ def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
         origin = Origin(record | {"run": stored.name}, stored.recipe())
     else:
         history = source.history and hash_value(vars(source.history))
-        origin = Origin(record | {"file": str(stored.absolute())}, record | {"history": history})
+        place = (
+            {"hub": stored.name} if isinstance(stored, Hub) else {"file": str(stored.absolute())}
+        )
+        origin = Origin(record | place, record | {"history": history})
     return Execution(job, setup, model, source, origin)

@@ -11,7 +11,7 @@ from strategies.base import Source
 
 
 def execution(job: Job, setup: Setup) -> Execution:
-    model = build_model(setup.description, job.settings.seed, setup.device)
+    model = build_model(setup.description, job.settings.seed, setup.device, job.settings.pretrained)
     return Execution(job, setup, model, Source(), origin=None)
 
 

@@ -1,6 +1,7 @@
 """The device, data and model description that a command works with."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from models.description import ModelDescription
 from strategies.settings import ModelSettings
 from utilities import distributed
 from utilities.data.loading import Data, load_data
-from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
+from utilities.devices import DEFAULT_THREADS, keep_freed_memory, select_device, set_determinism
 from utilities.metrics.evaluation import Evaluator
 
 
@@ -20,26 +21,42 @@ class Setup:
     description: ModelDescription
     steps_per_epoch: int
 
-    def evaluator(self, settings: ModelSettings) -> Evaluator:
+    def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> Evaluator:
         return Evaluator(
             self.data,
             settings.forward_size,
             self.device,
             settings.goal_sparsity,
             settings.test_duplicates,
+            stock_flops or self.description.stock_flops,
         )
 
 
-def prepare(settings: ModelSettings) -> Setup:
+def prepare(
+    settings: ModelSettings,
+    source: ModelDescription | None = None,
+    model_classes: Sequence[str] = (),
+    whole: bool = False,
+) -> Setup:
+    """`source` describes a model that exists. For the other two, see `load_data`."""
+    classes = source.class_names if source else model_classes
     device = select_device(settings.device)
     set_determinism(settings.deterministic, device)
     torch.set_num_threads(settings.threads or DEFAULT_THREADS)
-    data = distributed.main_first(lambda: load_data(settings, device, settings.num_workers))
+    data = distributed.main_first(
+        lambda: load_data(settings, device, settings.num_workers, classes, whole)
+    )
+    if device.type == "cpu":
+        keep_freed_memory()
     description = ModelDescription(
         arch=settings.arch,
         input_shape=data.info.input_shape,
         class_names=data.class_names,
         mean=settings.mean,
         std=settings.std,
+        crop_share=data.info.crop_share,
+        interpolation=data.info.interpolation,
+        widths=source.widths if source else {},
+        stock_flops=source.stock_flops if source else None,
     )
     return Setup(device, data, description, math.ceil(len(data.train) / settings.batch_size))

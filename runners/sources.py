@@ -1,15 +1,17 @@
-"""The trained model that a command starts from: a stored run, or a weights file."""
+"""The trained model that a command starts from: a stored run, a weights file, or a hub's."""
 
 import json
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from models.description import ModelDescription
+from models.description import ModelDescription, build_model
+from models.export.record import read_record
 from models.loading import load_model
 from runners.setup import Setup
 from strategies.base import Source
@@ -17,6 +19,7 @@ from strategies.settings import LOSS_CHANGING, PretrainedSettings
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
+from utilities.names import listing
 from utilities.store.run import CONFIG, MODEL, VARIANTS, Run
 from utilities.store.store import Store
 from utilities.store.weights import read_weights
@@ -25,20 +28,28 @@ from utilities.training.history import RateHistory
 
 logger = logging.getLogger("prunelab")
 
-StoredSource = Run | Path
+
+@dataclass(frozen=True)
+class Hub:
+    """The weights that `--pretrained` stands for."""
+
+    name: str
+
+
+StoredSource = Run | Path | Hub
 
 AUTHORS_HISTORY = "iteration-lr-dict.json"
 AUTHORS_MODEL = "trained_model.pt"
 AUTHORS_INITIAL_MODEL = "initial_model.pt"
 
 
-def locate_source(given: Mapping[str, Any]) -> StoredSource | None:
+def locate_source(given: Mapping[str, Any]) -> Run | Path | None:
     """What `--checkpoint` names, if it was given."""
     reference = given.get("checkpoint")
     return None if reference is None else locate(str(reference), given.get("out_dir"))
 
 
-def locate(reference: str, out_dir: str | None) -> StoredSource:
+def locate(reference: str, out_dir: str | None) -> Run | Path:
     """A run's own weights files stand for that run, so they keep its settings and history."""
     path, store = Path(reference).expanduser(), Store(out_dir or "runs")
     is_in_a_run = path.name in (MODEL, *VARIANTS) and (
@@ -60,7 +71,7 @@ def locate(reference: str, out_dir: str | None) -> StoredSource:
     return run
 
 
-def reference_to(source: StoredSource, out_dir: str | Path | None) -> str:
+def reference_to(source: Run | Path, out_dir: str | Path | None) -> str:
     """How `config.yaml` names a model: within its store by name, so that the store can move."""
     if isinstance(source, Path):
         return str(source.absolute())
@@ -69,14 +80,42 @@ def reference_to(source: StoredSource, out_dir: str | Path | None) -> str:
     return f"{place}/{source.variant}.safetensors" if source.variant else place
 
 
+def stored_description(source: StoredSource) -> ModelDescription | None:
+    """A run has one, and so has most of what `export` writes."""
+    if isinstance(source, Run):
+        return ModelDescription.model_validate(source.description())
+    record = read_record(source) if isinstance(source, Path) else None
+    return record.description if record else None
+
+
 def load_source_model(source: StoredSource, setup: Setup) -> nn.Module:
     description = setup.description
+    if isinstance(source, Hub):
+        return build_model(description, device=setup.device, pretrained=True)
+    check_data(source, setup)
     if isinstance(source, Path):
         return load_model(description, read_weights(source), str(source), setup.device)
-    stored = ModelDescription.model_validate(source.description())
-    if stored.class_names != description.class_names:
-        logger.warning("%s was trained on other classes than this data set's.", source.name)
     return load_model(description, source.weights(), source.name, setup.device)
+
+
+def check_data(source: Run | Path, setup: Setup) -> None:
+    stored, wanted = stored_description(source), setup.description
+    if stored is None:
+        return
+    if stored.input_shape != wanted.input_shape:
+        raise InputError(
+            f"{source.name} takes images of {' x '.join(map(str, stored.input_shape))}. Leave "
+            "--dataset, --image_size and --channels out."
+        )
+    if len(stored.class_names) != len(wanted.class_names):
+        unknown = [name for name in wanted.class_names if name not in stored.class_names]
+        raise InputError(
+            f"{source.name} tells {len(stored.class_names)} classes apart "
+            f"({listing(stored.class_names)}), and this data set has {len(wanted.class_names)}, "
+            f"among them {listing(unknown or wanted.class_names)}. Check --dataset and --data_dir."
+        )
+    if stored.class_names != wanted.class_names:
+        logger.warning("%s was trained on other classes than this data set's.", source.name)
 
 
 def describe_source(
@@ -92,12 +131,14 @@ def describe_source(
         if source.variant:
             return Source(masks, history, early_weights=early)
         return Source(source.masks(), history, _summary(source, settings, setup), early)
-    if (path := source.with_name(AUTHORS_HISTORY)).is_file():
+    if isinstance(source, Path) and (path := source.with_name(AUTHORS_HISTORY)).is_file():
         return Source(masks, _read_history(path, settings, steps_per_epoch), early_weights=early)
     return Source(masks, _rebuilt_history(settings, steps_per_epoch), early_weights=early)
 
 
 def _early_weights(source: StoredSource, epoch: int, setup: Setup) -> Weights:
+    if isinstance(source, Hub):
+        raise InputError(f"{source.name} comes without earlier weights. Leave --rewind_epoch out.")
     if isinstance(source, Run):
         path = source.epoch_weights_path(epoch)
         remedy = "Start from a run that trained from scratch"

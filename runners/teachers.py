@@ -8,7 +8,7 @@ from models.description import ModelDescription
 from models.loading import load_model
 from models.registry import canonical_arch
 from runners.setup import Setup
-from runners.sources import locate
+from runners.sources import locate, stored_description
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -36,7 +36,13 @@ def load_teacher(settings: RunSettings, setup: Setup) -> NamedTeacher | None:
             recorded = RecordedTeacher(recording.table, setup.data, settings.forward_size)
             return NamedTeacher(recorded, recording.model, {"weights_sha256": recording.model})
         arch = canonical_arch(settings.teacher_arch or settings.arch)
-        description, weights = student.model_copy(update={"arch": arch}), read_weights(stored)
+        narrowed = stored_description(stored)
+        description, weights = (
+            student.stock().model_copy(update={"arch": arch}),
+            read_weights(stored),
+        )
+        if narrowed:
+            description = description.model_copy(update={"widths": narrowed.widths})
     else:
         if settings.teacher_arch:
             raise InputError(f"{stored.name} knows its architecture. Leave --teacher_arch out.")

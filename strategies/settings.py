@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from models.registry import ARCHITECTURES, canonical_arch
+from models.hubs import is_from_hub
+from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
+from models.user_file import identifying_name
 from utilities.data.catalog import DATASETS
 from utilities.settings.fields import Epochs, Role, Settings, setting
 from utilities.settings.groups import (
@@ -42,6 +44,8 @@ LOSS_CHANGING = (
         "average_outputs",
     ),
 )
+# Beside the settings that `defaults` gets: the training images of `--dataset folder`.
+N_FOLDER_IMAGES = "n_folder_images"
 
 
 class PlannedStage(NamedTuple):
@@ -56,13 +60,21 @@ class ModelSettings(DataSettings, MachineSettings):
     # The settings that a source run hands on.
     inherited: ClassVar[tuple[str, ...]] = (
         *("dataset", "data_dir", "mean", "std", "limit_train", "limit_test", "batch_size"),
-        *("chunk_size", "test_duplicates", "arch", "seed"),
+        *("chunk_size", "test_duplicates", "arch", "pretrained", "seed"),
+        *("image_size", "channels", "crop_share", "interpolation", "flips"),
     )
     # Here None means "as in the source", although it means 0 in a training from scratch.
     inherited_if_none: ClassVar[tuple[str, ...]] = ()
 
     arch: Annotated[str, BeforeValidator(canonical_arch)] = setting(
-        f"The architecture, fitted to the data's channels and classes: {', '.join(ARCHITECTURES)}."
+        f"The architecture, fitted to the data's channels and classes: {', '.join(ARCHITECTURES)}, "
+        f"{OTHER_FORMS}."
+    )
+    pretrained: bool = setting(
+        "Start from the weights that timm or torchvision publishes, with their preprocessing, and "
+        "with a new head if the number of classes differs.",
+        False,
+        neutral=True,
     )
     goal_sparsity: float | None = setting(
         "The fraction of convolution and linear weights to remove. Where a strategy does not aim "
@@ -72,6 +84,19 @@ class ModelSettings(DataSettings, MachineSettings):
         ge=0,
         lt=1,
     )
+
+    @model_validator(mode="after")
+    def _check_pretrained(self) -> Self:
+        if self.pretrained and not is_from_hub(self.arch):
+            raise ValueError(
+                f"--pretrained takes weights from timm or torchvision, and {self.arch} is in "
+                "neither. For weights in a file, use --checkpoint."
+            )
+        return self
+
+    def identifying(self, *roles: Role) -> dict[str, Any]:
+        values = super().identifying(*roles)
+        return values | {"arch": identifying_name(self.arch)} if "arch" in values else values
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +151,7 @@ class RunSettings(
             raise ValueError(
                 "A compiled model ignores the hooks of --mixup_sites. Give one of them."
             )
-        is_augmented = DATASETS[self.dataset].is_augmented or self.rand_augment or self.erasing
+        is_augmented = self.info.is_augmented or self.rand_augment or self.erasing
         if self.teacher_outputs == "recorded" and is_augmented:
             raise ValueError(
                 "--teacher_outputs recorded holds the logits of plain images, but these are "
@@ -175,7 +200,8 @@ class ScratchSettings(RunSettings):
         if cls.typed(values, "optimizer", "sgd") != "sgd":
             return None
         n_official = DATASETS[cls.typed(values, "dataset", None)].sizes[0]
-        n_images = min(n_official * 9 // 10, cls.typed(values, "limit_train", n_official))
+        n_images = values.get(N_FOLDER_IMAGES) or n_official * 9 // 10
+        n_images = min(n_images, cls.typed(values, "limit_train", n_images))
         steps_per_epoch = math.ceil(n_images / cls.typed(values, "batch_size", None))
         n_epochs, text = (cls.typed(values, key, None) for key in ("n_epochs", "learning_rate"))
         total = sum_of_rates(text, n_epochs, steps_per_epoch)

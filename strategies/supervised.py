@@ -1,10 +1,13 @@
 """The parts of a supervised stage, put together from the settings."""
 
+from torch.optim import Optimizer
+
 from strategies.base import Context
 from strategies.settings import RunSettings
 from utilities.data.training_batches import TrainingBatches
 from utilities.training.objectives import Classification
-from utilities.training.recalibration import calibration_images, recalibrate
+from utilities.training.optimizers import training
+from utilities.training.recalibration import batch_norms, calibration_images, recalibrate
 from utilities.training.teachers import Teacher
 
 
@@ -27,3 +30,16 @@ def recalibrate_if_asked(settings: RunSettings, context: Context) -> None:
             context.data.train, settings.forward_size, n_batches, settings.seed
         )
         recalibrate(context.model, images, settings.recalibrate_momentum)
+
+
+def recalibrate_trained(
+    settings: RunSettings, context: Context, optimizer: Optimizer, n_batches: int
+) -> None:
+    """Only the BatchNorm layers that train: a frozen one keeps its statistics."""
+    with training(context.model, optimizer):
+        norms = [norm for norm in batch_norms(context.model) if norm.training]
+    if norms:
+        images = calibration_images(
+            context.data.train, settings.forward_size, n_batches, settings.seed
+        )
+        recalibrate(context.model, images, settings.recalibrate_momentum, norms)

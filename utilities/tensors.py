@@ -11,13 +11,13 @@ from utilities.files import sha256
 Weights = dict[str, Tensor]
 
 
-def serialise(weights: Mapping[str, Tensor]) -> bytes:
+def serialise(weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """The content of a safetensors file. Copying makes tensors contiguous and unties them."""
     copies = {
         key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, tensor in weights.items()
     }
-    return safetensors.torch.save(copies)
+    return safetensors.torch.save(copies, metadata)
 
 
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:

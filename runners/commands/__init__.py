@@ -6,12 +6,13 @@ from pathlib import Path
 DEFAULT_COMMAND = "run"
 COMMANDS = {
     "run": "train, prune and retrain (the default)",
-    "evaluate": "measure a run or a weights file",
+    "evaluate": "measure a run, a weights file or an ONNX file",
     "runs": "list the store",
     "sweep": "run a grid",
     "aim": "search the knob of STR, CS or DST for a sparsity",
     "report": "tables and figures",
     "verify": "train a run again and compare",
+    "export": "write a run's model for use elsewhere, and time it",
 }
 
 

@@ -28,7 +28,7 @@ def describe(store: Store, run: Run) -> dict[str, Any]:
     }
     try:
         source = run.provenance()["source"]
-        entry["source"] = source and (source.get("run") or source["file"])
+        entry["source"] = source and (source.get("run") or source.get("hub") or source["file"])
         if not run.finished:
             state = "running" if store.is_running(run) else "unfinished"
             return entry | {"state": state, "config": run.config()}

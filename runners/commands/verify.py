@@ -28,6 +28,7 @@ logger = logging.getLogger("prunelab")
 OVERRIDES = (
     "out_dir",
     "data_dir",
+    "arch",
     "checkpoint",
     "teacher",
     "device",

@@ -27,7 +27,9 @@ class Trial:
     @property
     def sparsity(self) -> float:
         """A knob that makes the training diverge counts as too strong."""
-        return 1.0 if self.result is None else self.result["final"]["modular_sparsity"]
+        if self.result is None:
+            return 1.0
+        return self.result.get("included_sparsity", self.result["final"]["modular_sparsity"])
 
 
 def knob_of(job: Job) -> str:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from strategies.base import Context, Stage
 from strategies.dense import Dense
-from strategies.pruning.phases import Phases, PhaseSettings
+from strategies.pruning.phase_settings import PhaseSettings
+from strategies.pruning.phases import Phases
 from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, PlannedStage, ScratchSettings
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.settings.fields import setting
@@ -25,10 +26,11 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        n_dense = cls.typed(values, "n_epochs_dense", max(1, 2 * n_epochs // 5))
-        return {
+        n_dense, soup = max(1, 2 * n_epochs // 5), cls.typed(values, "soup", 1)
+        n_dense = cls.typed(values, "n_epochs_dense", n_dense + (n_epochs - n_dense) % soup)
+        return cls.pattern_defaults(values) | {
             "n_epochs_dense": n_dense,
-            "n_phases": min(3, max(1, n_epochs - n_dense)),
+            "n_phases": min(3, max(1, (n_epochs - n_dense) // soup)),
             "learning_rate": f"(Linear, {preset.rate})",
             "n_epochs_warmup": preset.schedule(n_dense)["n_epochs_warmup"],
         }
@@ -45,6 +47,12 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
             raise ValueError(
                 f"--n_epochs_warmup and --keep_epochs must lie within the {n_dense} dense epochs."
             )
+        if (n_total - n_dense) % self.soup:
+            raise ValueError(
+                f"The {self.soup} copies of the --soup cannot share {n_total - n_dense} retraining "
+                "epochs equally. Change --n_epochs or --n_epochs_dense."
+            )
+        self.check_soup_epochs()
         self.check_rewinding(n_dense)
         return self
 
@@ -52,7 +60,7 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
         return self.without(RETRAINING_ONLY)
 
     def phase_epochs(self) -> list[int]:
-        return self.split_epochs((self.n_epochs or 0) - (self.n_epochs_dense or 0))
+        return self.split_epochs(((self.n_epochs or 0) - (self.n_epochs_dense or 0)) // self.soup)
 
     def plan(self) -> list[PlannedStage]:
         dense = super().plan()[0]._replace(n_epochs=self.n_epochs_dense or 0)
@@ -60,7 +68,7 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
 
 
 class BIMP(Dense[BIMPSettings]):
-    """Stage 0 is Dense's, and stage j is IMP's phase j."""
+    """Stage 0 is Dense's, and IMP's stages follow."""
 
     settings_class = BIMPSettings
     saved = ("phases",)
@@ -72,7 +80,7 @@ class BIMP(Dense[BIMPSettings]):
     def begin_stage(self, index: int) -> Snapshot:
         if index == 0:
             return super().begin_stage(index)
-        return self.phases.prune(index - 1, flattened(self.summary["trained"]))
+        return self.phases.begin(index - 1, flattened(self.summary["trained"]))
 
     def stage(self, index: int) -> Stage:
         return self.phases.stage(index - 1) if index else super().stage(index)

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from strategies.pruning.masks import included_weights
 from strategies.pruning.options import PenaltySettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
 from utilities.settings.fields import setting
@@ -24,8 +25,8 @@ class CSSettings(PenaltySettings):
 class Gated(Reweighted):
     beta: Tensor
 
-    def __init__(self, model: nn.Module, s_initial: float) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, keys: Iterable[str], s_initial: float) -> None:
+        super().__init__(model, keys)
         self.logits = nn.ParameterList(torch.full_like(w, s_initial) for w in self.weights)
         self.scale = 1 + math.exp(-s_initial)  # so that training starts from the plain model
         self.register_buffer("beta", self.weights[0].new_ones(()))
@@ -46,7 +47,8 @@ class CS(ReweightedTraining[CSSettings]):
     n_dense_passes = 3
 
     def build_module(self) -> nn.Module:
-        return Gated(self.model, self.settings.s_initial)
+        keys = included_weights(self.model, self.settings.exclude)
+        return Gated(self.model, keys, self.settings.s_initial)
 
     def undecayed(self) -> Iterable[nn.Parameter]:
         return self.module.logits

@@ -6,19 +6,16 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from strategies.dense import Dense
-from strategies.pruning.masks import Masks
-from strategies.pruning.options import NO_BEST_EPOCH, SparsifyingSettings
-from strategies.settings import goal_sparsity_setting
+from strategies.pruning.masks import aimed_masks
+from strategies.pruning.options import NO_BEST_EPOCH, AimedSettings
 from utilities.settings.presets import Preset
 
 
-class DecayingSettings(SparsifyingSettings):
-    unsupported: ClassVar[dict[str, str]] = SparsifyingSettings.unsupported | NO_BEST_EPOCH
+class DecayingSettings(AimedSettings):
+    unsupported: ClassVar[dict[str, str]] = AimedSettings.unsupported | NO_BEST_EPOCH
     # By default, decay alone shrinks a weight by at least exp(-e_foldings) during the training.
     # A short training at the preset's decay would leave the last pruning far too much to remove.
     e_foldings: ClassVar[float]
-
-    goal_sparsity: float = goal_sparsity_setting()
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +28,7 @@ S = TypeVar("S", bound=DecayingSettings)
 
 class DecayingTraining(Dense[S]):
     def build_module(self) -> nn.Module:
-        self.masks = Masks(self.model)  # chosen afresh in every step, so not saved
+        self.masks = aimed_masks(self.model, self.settings)  # set in every step, so not saved
         return self.model
 
     def finish(self) -> None:

@@ -2,25 +2,20 @@
 
 from torch import nn
 
-from strategies.pruning.masks import Masks
-from strategies.pruning.options import SparsifyingSettings
+from strategies.pruning.masks import aimed_masks
+from strategies.pruning.options import AimedSettings
 from strategies.pruning.reweighted import Masked, ReweightedTraining
-from strategies.settings import goal_sparsity_setting
 
 
-class DNWSettings(SparsifyingSettings):
-    goal_sparsity: float = goal_sparsity_setting()
-
-
-class DNW(ReweightedTraining[DNWSettings]):
+class DNW(ReweightedTraining[AimedSettings]):
     """Every forward pass uses the largest weights only, and all weights learn."""
 
-    settings_class = DNWSettings
+    settings_class = AimedSettings
     saved = ("masks",)
     n_dense_passes = 1
 
     def build_module(self) -> nn.Module:
-        self.masks = Masks(self.model)
+        self.masks = aimed_masks(self.model, self.settings)
         self.masks.select(self.settings.goal_sparsity)
         return Masked(self.model, self.masks, straight_through=True)
 

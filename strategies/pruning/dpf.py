@@ -3,7 +3,7 @@
 from torch import nn
 
 from strategies.pruning.gradual import GradualSettings
-from strategies.pruning.masks import Masks
+from strategies.pruning.masks import aimed_masks
 from strategies.pruning.reweighted import Masked, ReweightedTraining
 
 STEPS_PER_MASK = 16
@@ -15,7 +15,7 @@ class DPF(ReweightedTraining[GradualSettings]):
     n_dense_passes = 1
 
     def build_module(self) -> nn.Module:
-        self.masks, self.sparsity = Masks(self.model), 0.0
+        self.masks, self.sparsity = aimed_masks(self.model, self.settings), 0.0
         return Masked(self.model, self.masks, straight_through=True)
 
     def after_step(self, step: int) -> None:

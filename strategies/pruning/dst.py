@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from strategies.pruning.masks import included_weights
 from strategies.pruning.options import PenaltySettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
 
@@ -32,8 +33,8 @@ class _Step(torch.autograd.Function):
 
 
 class Thresholded(Reweighted):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, keys: Iterable[str]) -> None:
+        super().__init__(model, keys)
         # One for each output unit or channel, shaped to broadcast over its weights.
         self.thresholds = nn.ParameterList(
             w.new_zeros(len(w), *[1] * (w.dim() - 1)) for w in self.weights
@@ -54,7 +55,7 @@ class DST(ReweightedTraining[DSTSettings]):
     n_dense_passes = 1
 
     def build_module(self) -> nn.Module:
-        return Thresholded(self.model)
+        return Thresholded(self.model, included_weights(self.model, self.settings.exclude))
 
     def undecayed(self) -> Iterable[nn.Parameter]:
         return self.module.thresholds

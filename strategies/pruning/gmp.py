@@ -3,7 +3,7 @@
 from torch import nn
 
 from strategies.pruning.gradual import GradualSettings
-from strategies.pruning.masks import Masks
+from strategies.pruning.masks import aimed_masks
 from strategies.pruning.reweighted import Masked, ReweightedTraining
 from utilities.settings.fields import setting
 
@@ -20,7 +20,7 @@ class GMP(ReweightedTraining[GMPSettings]):
     saved = ("masks",)
 
     def build_module(self) -> nn.Module:
-        self.masks = Masks(self.model)
+        self.masks = aimed_masks(self.model, self.settings)
         return Masked(self.model, self.masks, straight_through=False)
 
     def after_epoch(self, n_done: int) -> None:

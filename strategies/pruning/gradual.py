@@ -5,14 +5,12 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from strategies.pruning.options import SparsifyingSettings
-from strategies.settings import goal_sparsity_setting
+from strategies.pruning.options import AimedSettings
 from utilities.settings.fields import setting
 from utilities.settings.presets import Preset
 
 
-class GradualSettings(SparsifyingSettings):
-    goal_sparsity: float = goal_sparsity_setting()
+class GradualSettings(AimedSettings):
     pruning_interval: int | None = setting(
         "Epochs between pruning events. Unset: a twentieth of n_epochs, at least one.", None, ge=1
     )

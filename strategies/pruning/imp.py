@@ -7,7 +7,8 @@ from pydantic import model_validator
 from torch import Tensor
 
 from strategies.base import Context, Stage, Strategy
-from strategies.pruning.phases import Phases, PhaseSettings
+from strategies.pruning.phase_settings import PhaseSettings
+from strategies.pruning.phases import Phases
 from strategies.settings import PlannedStage, PretrainedSettings
 from utilities.errors import InputError
 from utilities.metrics.snapshots import Snapshot, flattened, nested
@@ -25,7 +26,9 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
     )
     inherited_if_none: ClassVar[tuple[str, ...]] = ("momentum", "n_epochs_warmup")
 
-    n_epochs_per_phase: int | None = setting("Retraining epochs in each phase.", None, ge=0)
+    n_epochs_per_phase: int | None = setting(
+        "Retraining epochs in each phase, for each copy of a soup.", None, ge=0
+    )
     n_epochs_to_split: int | None = setting(
         "Retraining epochs in total; the last phase takes what does not divide. Without either "
         "budget: a tenth of n_epochs, and at least one epoch a phase.",
@@ -60,10 +63,13 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = cls.pattern_defaults(values)
         # For a file without --n_epochs, the default has to wait for the history beside it.
         if values.get("n_epochs_per_phase") is not None or values.get("n_epochs") is None:
-            return {}
-        return {"n_epochs_to_split": max(cls.typed(values, "n_phases", 1), n_epochs // 10)}
+            return defaults
+        return defaults | {
+            "n_epochs_to_split": max(cls.typed(values, "n_phases", 1), n_epochs // 10)
+        }
 
     @model_validator(mode="after")
     def _check_budget(self) -> Self:
@@ -74,6 +80,11 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
             )
         if self.n_epochs is not None:
             self.check_rewinding(self.n_epochs)
+        if self.rewind_epoch is not None and self.pattern == "channel":
+            raise ValueError(
+                "--rewind_epoch resets weights under a mask; --pattern channel has none."
+            )
+        self.check_soup_epochs()
         return self
 
     def phase_epochs(self) -> list[int]:
@@ -98,9 +109,10 @@ class IMPSettings(PhaseSettings, PretrainedSettings):
         if history is not None:
             self.check_rewinding(history.n_epochs)
         elif self.retrain_schedule not in SCHEDULES_WITHOUT_HISTORY and any(self.phase_epochs()):
+            origin = self.checkpoint or self.arch
             raise InputError(
                 f"--retrain_schedule {self.retrain_schedule} derives from the rates that the model "
-                f"was trained with, and {self.checkpoint} comes without them. Describe its "
+                f"was trained with, and {origin} comes without them. Describe its "
                 'training, as in --n_epochs 200 --learning_rate "(MultiStepLR, 0.1, [100|150], '
                 f'0.1)", or choose from: {", ".join(SCHEDULES_WITHOUT_HISTORY)}.'
             )
@@ -119,10 +131,7 @@ class IMP(Strategy[IMPSettings]):
             known, evaluator = self.context.source.summary, self.context.evaluator
             trained = known or evaluator.snapshot(self.model, "train", "val", "test")
             self.summary["trained"] = nested(trained)
-        snapshot = self.phases.prune(index, flattened(self.summary["trained"]))
-        if early_weights := self.context.source.early_weights:
-            self.phases.rewind(early_weights)
-        return snapshot
+        return self.phases.begin(index, flattened(self.summary["trained"]))
 
     def stage(self, index: int) -> Stage:
         return self.phases.stage(index)

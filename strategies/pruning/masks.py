@@ -1,51 +1,74 @@
-"""Masks over the prunable weights, and the exact global selection that sets them."""
+"""Masks over the prunable weights."""
 
+import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from strategies.pruning.options import AimedSettings, AllocationSettings
+from strategies.pruning.selection import choose
+from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.weights import n_to_prune
 from utilities.training.optimizers import gradient, mask_state
+from utilities.training.parameters import select_parameters
 
 
-def all_but_smallest(scores: Tensor, count: int) -> Tensor:
-    """False at exactly `count` smallest entries of a vector. Among ties, the earliest go first."""
-    if count == 0:
-        return torch.ones_like(scores, dtype=torch.bool)
-    return (by_partition if scores.device.type == "cpu" else by_sorting)(scores, count)
-
-
-def by_partition(scores: Tensor, count: int) -> Tensor:
-    """For a CPU, where NumPy's vectorised partition is several times faster than kthvalue."""
-    values = scores.numpy()
-    threshold = np.partition(values, count - 1)[count - 1]
-    keep = values > threshold
-    if n_spared := len(values) - count - np.count_nonzero(keep):
-        keep[np.flatnonzero(values == threshold)[-n_spared:]] = True
-    return torch.from_numpy(keep)
-
-
-def by_sorting(scores: Tensor, count: int) -> Tensor:
-    """For a GPU: nothing is read back, and no index of a tied value is relied on."""
-    threshold = scores.sort().values[count - 1]
-    tied = scores == threshold
-    n_tied_to_drop = count - (scores < threshold).sum()
-    return (scores > threshold) | (tied & (tied.cumsum(0) > n_tied_to_drop))
+def included_weights(model: nn.Module, exclude: Iterable[str] | None) -> dict[str, nn.Parameter]:
+    """The prunable weights that `--exclude` leaves."""
+    weights = prunable_weights(model)
+    excluded: set[nn.Parameter] = set()
+    for selector in exclude or ():
+        matches = select_parameters(model, [selector], "exclude")
+        if matches.isdisjoint(weights.values()):
+            raise InputError(
+                f"--exclude: {selector!r} holds no convolution or linear weight, and nothing else "
+                "is ever pruned. Leave it out."
+            )
+        excluded |= matches
+    if excluded.issuperset(weights.values()):
+        raise InputError("--exclude leaves no weight of this model to prune.")
+    return {key: weight for key, weight in weights.items() if weight not in excluded}
 
 
 class Masks:
-    """One 0/1 tensor per prunable weight, with that weight's type and memory layout."""
+    """One 0/1 tensor per included weight, with that weight's type and memory layout."""
 
-    def __init__(self, model: nn.Module) -> None:
-        named = prunable_weights(model)
-        self.keys = list(named)
-        self.weights = list(named.values())
-        self.tensors = [torch.ones_like(weight) for weight in self.weights]
-        self.n_weights = sum(weight.numel() for weight in self.weights)
+    def __init__(self, model: nn.Module, settings: AllocationSettings | None = None) -> None:
+        settings = settings or AllocationSettings()
+        weights = included_weights(model, settings.exclude)
+        self._hold(weights, [torch.ones_like(weight) for weight in weights.values()], settings)
+
+    def part(self, weights: Mapping[str, nn.Parameter], settings: AllocationSettings) -> Self:
+        """A view of the masks of some weights, which selects under these settings."""
+        view, tensors = copy.copy(self), dict(zip(self.keys, self.tensors, strict=True))
+        view._hold(weights, [tensors[key] for key in weights], settings)
+        return view
+
+    def _hold(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        tensors: list[Tensor],
+        settings: AllocationSettings,
+    ) -> None:
+        self.keys, self.weights, self.tensors = list(weights), list(weights.values()), tensors
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.n_weights = sum(self.sizes)
+        self.allocation, self.floor = settings.allocation, settings.layer_floor or 0.0
+        # Rounded first, since 0.07 * 100 is just over 7.
+        self.least = [math.ceil(round(self.floor * size, 9)) for size in self.sizes]
+
+    def check_floor(self, sparsity: float) -> None:
+        if n_to_prune(sparsity, self.n_weights) > self.n_weights - sum(self.least):
+            most = math.floor(1e4 * (1 - sum(self.least) / self.n_weights)) / 1e4
+            raise InputError(
+                f"--layer_floor {self.floor} allows a --goal_sparsity of at most {most}, not "
+                f"{sparsity}. Lower one of them."
+            )
 
     @property
     def n_masked(self) -> int:
@@ -59,18 +82,25 @@ class Masks:
 
     def select(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
         """Mask the weights of lowest score (default: magnitude), whatever was masked before."""
-        flat = torch.cat([score.flatten() for score in scores or self.magnitudes()])
-        keep = all_but_smallest(flat, n_to_prune(sparsity, self.n_weights))
-        # As uint8, because converting bool to float is slow on a CPU.
-        parts = keep.view(torch.uint8).split([mask.numel() for mask in self.tensors])
-        shaped = [part.view(mask.shape) for part, mask in zip(parts, self.tensors, strict=True)]
-        torch._foreach_copy_(self.tensors, shaped)
+        self._select(sparsity, scores or self.magnitudes(), self.sizes)
 
     def grow(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
-        """Like `select`, but what is masked stays masked. Scores must not be negative."""
-        if n_to_prune(sparsity, self.n_weights) > self.n_masked:
-            pairs = zip(scores or self.magnitudes(), self.tensors, strict=True)
-            self.select(sparsity, [score.masked_fill(mask == 0, -1) for score, mask in pairs])
+        """Like `select`, but what is masked stays masked."""
+        remaining = [int(mask.count_nonzero()) for mask in self.tensors]
+        if n_to_prune(sparsity, self.n_weights) > self.n_weights - sum(remaining):
+            self._select(sparsity, self.without_masked(scores or self.magnitudes()), remaining)
+
+    def without_masked(self, scores: Sequence[Tensor]) -> list[Tensor]:
+        """The scores with -1, which is below any magnitude, at the masked weights."""
+        return [s.masked_fill(mask == 0, -1) for s, mask in zip(scores, self.tensors, strict=True)]
+
+    def _select(self, sparsity: float, scores: Sequence[Tensor], most: list[int]) -> None:
+        n_kept = self.n_weights - n_to_prune(sparsity, self.n_weights)
+        parts = choose(scores, n_kept, self.allocation, list(map(min, self.least, most)), most)
+        # As uint8, because converting bool to float is slow on a CPU.
+        pairs = zip(parts, self.tensors, strict=True)
+        shaped = [part.view(torch.uint8).view(mask.shape) for part, mask in pairs]
+        torch._foreach_copy_(self.tensors, shaped)
 
     def zero_weights(self) -> None:
         for weight, mask in self.pairs():
@@ -96,3 +126,9 @@ class Masks:
         for key, mask in zip(self.keys, self.tensors, strict=True):
             if key in state:
                 mask.copy_(state[key])
+
+
+def aimed_masks(model: nn.Module, settings: AimedSettings) -> Masks:
+    masks = Masks(model, settings)
+    masks.check_floor(settings.goal_sparsity)
+    return masks

@@ -1,21 +1,51 @@
-"""What the methods that sparsify during training have in common, as settings."""
+"""The settings that several pruning methods share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from strategies.settings import ScratchSettings
-from utilities.settings.fields import setting
+from strategies.pruning.selection import ALLOCATIONS
+from strategies.settings import ScratchSettings, goal_sparsity_setting
+from utilities.settings.fields import Names, Settings, one_of, setting
 from utilities.settings.presets import Preset
 
 NO_BEST_EPOCH = {"keep_best": "only its last epoch gives a model at the final sparsity"}
 
 
-class SparsifyingSettings(ScratchSettings):
+class ExclusionSettings(Settings):
+    exclude: Names | None = setting(
+        "Layers that are not pruned, as names or patterns such as conv1,head,*.downsample. "
+        "goal_sparsity then counts the other layers' weights.",
+        None,
+    )
+
+
+class AllocationSettings(ExclusionSettings):
+    allocation: Annotated[str, one_of(ALLOCATIONS, "allocation")] = setting(
+        "How the layers share what is kept: by one ranking (global), in equal shares (uniform), by "
+        "the sum of each weight's dimensions (erk), or by one ranking of LAMP scores (lamp).",
+        "global",
+        neutral=True,
+    )
+    layer_floor: float | None = setting(
+        "Every layer keeps at least this share of its weights, or of its channels.",
+        None,
+        gt=0,
+        lt=1,
+    )
+
+
+class SparsifyingSettings(ExclusionSettings, ScratchSettings):
+    """For the methods that sparsify during training."""
+
     unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
         ("trainable", "frozen"), "it finds the weights to keep by training all of them"
     )
+
+
+class AimedSettings(AllocationSettings, SparsifyingSettings):
+    goal_sparsity: float = goal_sparsity_setting()
 
 
 class PenaltySettings(SparsifyingSettings):

@@ -1,110 +1,27 @@
-"""Cycles of magnitude pruning and retraining: their settings and their maths."""
+"""Cycles of pruning and retraining, as IMP and BIMP take them."""
 
 import copy
-import logging
-from typing import Annotated, Any, ClassVar, Self
-
-import torch
-from pydantic import model_validator
-from torch import Tensor
+from typing import Any
 
 from strategies import supervised
 from strategies.base import Context, Stage
+from strategies.pruning.channels import Channels
 from strategies.pruning.masks import Masks
-from strategies.settings import PlannedStage, RunSettings, goal_sparsity_setting
+from strategies.pruning.patterns import NOfM, Pattern, Unstructured
+from strategies.pruning.phase_settings import PhaseSettings
+from strategies.pruning.soup import Soup
 from utilities.data.training_batches import TrainingBatches
-from utilities.errors import InputError
 from utilities.metrics.snapshots import Snapshot, nested, prefixed
-from utilities.metrics.weights import l2_norm, n_to_prune
-from utilities.seeding import generator_for
-from utilities.settings.fields import one_of, setting
+from utilities.metrics.weights import l2_norm
 from utilities.tensors import Weights
 from utilities.training.history import RateHistory
 from utilities.training.optimizers import build_optimizer
-from utilities.training.retraining import DERIVED_SCHEDULES, TUNED_SCHEDULES, Retraining
+from utilities.training.retraining import Retraining
 from utilities.training.teachers import Teacher, make_teacher
 
-logger = logging.getLogger("prunelab")
-
-SCHEDULES = DERIVED_SCHEDULES + TUNED_SCHEDULES
-CRITERIA = ("magnitude", "random", "shuffled")
-
-
-class PhaseSettings(RunSettings):
-    can_teach_itself: ClassVar[bool] = True
-
-    goal_sparsity: float = goal_sparsity_setting()
-    n_phases: int = setting("The number of prune-retrain cycles.", 1, ge=1, le=1000)
-    criterion: Annotated[str, one_of(CRITERIA, "criterion")] = setting(
-        "Which weights go: the smallest (magnitude), or as a control any (random), or any but as "
-        "many in each layer as magnitude would take (shuffled).",
-        "magnitude",
-        neutral=True,
-    )
-    retrain_schedule: Annotated[str, one_of(SCHEDULES, "retraining schedule")] = setting(
-        f"The rates of each retraining. {', '.join(DERIVED_SCHEDULES)} derive from the training's; "
-        f"{', '.join(TUNED_SCHEDULES)} take a peak and a warm-up.",
-        "ALLR",
-    )
-    retrain_schedule_init: float | None = setting(
-        "The peak rate of a lower-case retraining schedule.", None, gt=0
-    )
-    retrain_schedule_warmup: float | None = setting(
-        "The share of each phase that a lower-case retraining schedule warms up for.",
-        None,
-        ge=0,
-        lt=1,
-    )
-
-    def phase_epochs(self) -> list[int]:
-        raise NotImplementedError
-
-    def split_epochs(self, total: int) -> list[int]:
-        share, rest = divmod(total, self.n_phases)
-        return [share] * (self.n_phases - 1) + [share + rest]
-
-    def phase_plan(self) -> list[PlannedStage]:
-        sparsities = phase_sparsities(self.goal_sparsity, self.n_phases)
-        return [
-            PlannedStage(f"phase {number}", n, f"with {self.retrain_schedule} at {s:.2%} sparsity")
-            for number, (n, s) in enumerate(zip(self.phase_epochs(), sparsities, strict=True), 1)
-        ]
-
-    def check_rewinding(self, n_training_epochs: int) -> None:
-        longest = max(self.phase_epochs())
-        if self.retrain_schedule == "LRW" and longest > n_training_epochs:
-            raise InputError(
-                f"--retrain_schedule LRW replays the end of training, but a phase of {longest} "
-                f"epochs is longer than the training's {n_training_epochs}. Retrain at most "
-                f"{n_training_epochs} epochs a phase, or use SLR."
-            )
-
-    @model_validator(mode="after")
-    def _check_schedule(self) -> Self:
-        name = self.retrain_schedule
-        for key in ("retrain_schedule_init", "retrain_schedule_warmup"):
-            if name in TUNED_SCHEDULES and getattr(self, key) is None:
-                raise ValueError(
-                    f"--retrain_schedule {name} needs --retrain_schedule_init (its peak rate) and "
-                    "--retrain_schedule_warmup (a share of the phase, such as 0.1)."
-                )
-            if name in DERIVED_SCHEDULES and getattr(self, key) is not None:
-                raise ValueError(
-                    f"--retrain_schedule {name} sets its own peak and warm-up. Drop --{key}, or "
-                    f"choose from: {', '.join(TUNED_SCHEDULES)}."
-                )
-        return self
-
-
-def pruned_fraction(goal: float, n_phases: int, start: float = 0.0) -> float:
-    """The share of the remaining weights that each phase prunes."""
-    return float(1 - min(1.0, (1 - goal) / (1 - start)) ** (1 / n_phases)) if start < 1 else 0.0
-
-
-def phase_sparsities(goal: float, n_phases: int, start: float = 0.0) -> list[float]:
-    kept = 1 - pruned_fraction(goal, n_phases, start)
-    # The last is the goal itself, so that rounding cannot cost a weight.
-    return [1 - (1 - start) * kept**number for number in range(1, n_phases)] + [goal]
+PATTERNS: dict[str, type[Pattern]] = {"unstructured": Unstructured, "channel": Channels}
+# Unless --recalibrate_batches says otherwise. A smaller training set is passed over once.
+MOST_SOUP_BATCHES = 100
 
 
 class Phases:
@@ -117,39 +34,42 @@ class Phases:
     def __init__(
         self, settings: PhaseSettings, context: Context, history: RateHistory | None
     ) -> None:
-        self.settings = settings
-        self.context = context
+        self.settings, self.context, self.model = settings, context, context.model
         self.history = history
         self.epochs = settings.phase_epochs()
-        self.masks = Masks(context.model)
-        self.masks.load_state_dict(context.source.masks)
-        start = self.masks.n_masked / self.masks.n_weights
-        self.fraction = pruned_fraction(settings.goal_sparsity, settings.n_phases, start)
-        self.sparsities = phase_sparsities(settings.goal_sparsity, settings.n_phases, start)
-        # One optimizer for all phases: momentum carries over.
-        self.optimizer = build_optimizer(context.model, settings)
+        self.pattern = PATTERNS.get(settings.pattern, NOfM)(settings, context)
+        self.soup = Soup(self.model)
+        # One optimizer for all phases where that is possible: momentum carries over.
+        self._forget_momentum()
         self.records: list[dict[str, Any]] = []
         self.teacher: Teacher | None = context.teacher
         self._own_teacher: Weights | None = None
 
-    def prune(self, phase: int, trained: Snapshot) -> Snapshot:
+    @property
+    def masks(self) -> Masks:
+        return self.pattern.masks
+
+    def begin(self, index: int, trained: Snapshot) -> Snapshot:
+        """Prepare a stage: a phase, or with a soup one copy in a phase."""
+        phase, number = divmod(index, self.settings.soup)
+        snapshot = {} if number else self._prune(phase, trained)
+        if self.settings.soup > 1:
+            (self.soup.restart if number else self.soup.begin)()
+            self._forget_momentum()
+        return snapshot
+
+    def _prune(self, phase: int, trained: Snapshot) -> Snapshot:
         """Take a phase's pruning step, and measure it against the `trained` model."""
-        model, masks = self.context.model, self.masks
-        if phase == 0 and masks.n_masked > n_to_prune(self.sparsities[-1], masks.n_weights):
-            logger.warning(
-                "The source is %.2f%% sparse, which is past --goal_sparsity. It keeps its masks.",
-                100 * masks.n_masked / masks.n_weights,
-            )
         if self.settings.distill and self.teacher is None:
-            self._learn_from(copy.deepcopy(model.state_dict()))
-        norm = l2_norm(model.parameters())
-        masks.grow(self.sparsities[phase], self._scores(phase))
-        norm_drop = l2_norm(weight * (1 - mask) for weight, mask in masks.pairs())
-        masks.zero_weights()
-        masks.zero_momentum(self.optimizer)
+            self._learn_from(copy.deepcopy(self.model.state_dict()))
+        norm = l2_norm(self.model.parameters())
+        norm_drop, fraction = self.pattern.cut(phase)
+        if self.pattern.replaces_parameters:
+            self._forget_momentum()
+        self.masks.zero_momentum(self.optimizer)
         supervised.recalibrate_if_asked(self.settings, self.context)
 
-        snapshot = self.context.evaluator.snapshot(model, "train", "val", "test")
+        snapshot = self.context.evaluator.snapshot(self.model, "train", "val", "test")
         snapshot["norm_drop"] = norm_drop
         snapshot["relative_norm_drop"] = norm_drop / norm if norm else 0.0
         snapshot |= _damage(trained, snapshot)
@@ -157,26 +77,32 @@ class Phases:
             {
                 "phase": phase + 1,
                 "n_epochs": self.epochs[phase],
-                "pruned_fraction": self.fraction,
+                "pruned_fraction": fraction,
                 "pruned": nested(snapshot),
             }
         )
         if self.epochs[phase]:
             self.records[phase]["peak_learning_rate"] = self._retraining(phase).peak
+        if early_weights := self.context.source.early_weights:
+            self._rewind(early_weights)
         return prefixed("pruned", snapshot)
 
-    def rewind(self, weights: dict[str, Tensor]) -> None:
-        """Set everything that is not pruned back to `weights`, and forget the momentum."""
-        self.context.model.load_state_dict(weights)
+    def _rewind(self, weights: Weights) -> None:
+        """Set everything that is not pruned back to `weights`."""
+        self.model.load_state_dict(weights)
         self.masks.zero_weights()
         supervised.recalibrate_if_asked(self.settings, self.context)
-        self.optimizer = build_optimizer(self.context.model, self.settings)
+        self._forget_momentum()
 
-    def stage(self, phase: int) -> Stage:
+    def _forget_momentum(self) -> None:
+        self.optimizer = build_optimizer(self.model, self.settings)
+
+    def stage(self, index: int) -> Stage:
+        phase, number = divmod(index, self.settings.soup)
         return Stage(
-            f"phase {phase + 1}",
-            self.context.model,
-            self._batches(phase),
+            self.settings.stage_name(phase, number),
+            self.model,
+            self._batches(phase, number),
             self.optimizer,
             self._retraining(phase).schedule(),
             self.epochs[phase],
@@ -185,48 +111,55 @@ class Phases:
             ends_with_test=phase == len(self.epochs) - 1,
         )
 
-    def end(self, phase: int, snapshot: Snapshot) -> dict[str, Any]:
-        """Record the end of a phase, and return what belongs in the run's summary."""
+    def end(self, index: int, snapshot: Snapshot) -> dict[str, Any]:
+        """Record the end of a stage, and return what belongs in the run's summary."""
+        phase, number = divmod(index, self.settings.soup)
+        record = self.records[phase]
+        if self.settings.soup > 1:
+            record.setdefault("copies", []).append(nested(snapshot))
+            self.soup.add()
+            snapshot = self._serve_soup(phase) if number == self.settings.soup - 1 else {}
         if snapshot:
-            self.records[phase]["finetune"] = nested(snapshot)
-        return {"pruned": self.records[phase]["pruned"], "phases": self.records}
+            record["finetune"] = nested(snapshot)
+        return {"pruned": record["pruned"], "phases": self.records}
+
+    def _serve_soup(self, phase: int) -> Snapshot:
+        self.soup.serve(self.settings.soup)
+        whole_set = min(MOST_SOUP_BATCHES, self._batches(phase).steps_per_epoch)
+        n_batches = self.settings.recalibrate_batches or whole_set
+        supervised.recalibrate_trained(self.settings, self.context, self.optimizer, n_batches)
+        splits = ("val", "test") if phase == len(self.epochs) - 1 else ("val",)
+        return self.context.evaluator.snapshot(self.model, *splits)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "masks": self.masks.state_dict(),
+            "pattern": self.pattern.state_dict(),
+            "soup": self.soup.state_dict(),
             "records": self.records,
             "teacher": self._own_teacher,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.masks.load_state_dict(state["masks"])
-        self.records = state["records"]
-        if state["teacher"]:
+        if state["teacher"]:  # first, while the model still has the teacher's widths
             self._learn_from(state["teacher"])
+        self.pattern.load_state_dict(state["pattern"])
+        self.soup.load_state_dict(state["soup"])
+        self.records = state["records"]
+        self._forget_momentum()  # the checkpoint has the optimizer's own state
 
     def _learn_from(self, weights: Weights) -> None:
         """Make the model, as it was before the first pruning step, the teacher of all phases."""
-        settings, model = self.settings, copy.deepcopy(self.context.model)
+        settings, model = self.settings, copy.deepcopy(self.model)
         model.load_state_dict(weights)
         self._own_teacher = weights
         self.teacher = make_teacher(
             model, settings.teacher_outputs, self.context.data, settings.forward_size
         )
 
-    def _scores(self, phase: int) -> list[Tensor]:
-        magnitudes = self.masks.magnitudes()
-        generator = generator_for(self.settings.seed, "mask", phase)
-        if self.settings.criterion == "random":
-            return [torch.rand(m.shape, generator=generator).to(m.device) for m in magnitudes]
-        if self.settings.criterion == "shuffled":
-            for scores, mask in zip(magnitudes, self.masks.tensors, strict=True):
-                remaining = scores[mask != 0]
-                scores[mask != 0] = remaining[torch.randperm(len(remaining), generator=generator)]
-        return magnitudes
-
-    def _batches(self, phase: int) -> TrainingBatches:
+    def _batches(self, phase: int, number: int = 0) -> TrainingBatches:
+        stream = f"retrain copy {number}" if number else "retrain"
         return supervised.training_batches(
-            self.settings, self.context, "retrain", sum(self.epochs[:phase])
+            self.settings, self.context, stream, sum(self.epochs[:phase])
         )
 
     def _retraining(self, phase: int) -> Retraining:
@@ -238,7 +171,7 @@ class Phases:
             self.settings.retrain_schedule_init,
             self.settings.retrain_schedule_warmup,
             self.records[phase]["pruned"]["relative_norm_drop"],
-            self.fraction,
+            self.records[phase]["pruned_fraction"],
         )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,20 +11,18 @@ from torch.func import functional_call
 
 from strategies.dense import Dense
 from strategies.pruning.masks import Masks
-from strategies.settings import ScratchSettings
-from utilities.metrics.layers import prunable_weights
+from strategies.pruning.options import SparsifyingSettings
 
-S = TypeVar("S", bound=ScratchSettings)
+S = TypeVar("S", bound=SparsifyingSettings)
 
 
 class Reweighted(nn.Module):
     """Runs a plain model with other prunable weights, and leaves the model itself as it is."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, keys: Iterable[str]) -> None:
         super().__init__()
-        self.model = model
-        named = prunable_weights(model)
-        self.keys, self.weights = list(named), list(named.values())
+        self.model, self.keys = model, list(keys)
+        self.weights = [model.get_parameter(key) for key in self.keys]
 
     @abstractmethod
     def effective_weights(self) -> list[Tensor]: ...
@@ -51,7 +49,7 @@ class Masked(Reweighted):
     """With `straight_through`, a masked weight still gets the gradient of its place."""
 
     def __init__(self, model: nn.Module, masks: Masks, straight_through: bool) -> None:
-        super().__init__(model)
+        super().__init__(model, masks.keys)
         self.masks = masks
         self.multiply = _StraightThroughMask.apply if straight_through else torch.mul
 
@@ -67,18 +65,21 @@ class ReweightedTraining(Dense[S]):
 
     @torch.no_grad()
     def current_model(self) -> nn.Module:
-        return _with_weights(copy.deepcopy(self.model), self.module.effective_weights())
+        return self._with_weights(copy.deepcopy(self.model), self.module.effective_weights())
 
     @torch.no_grad()
     def finish(self) -> None:
-        _with_weights(self.model, self.module.finished_weights())
+        self._with_weights(self.model, self.module.finished_weights())
+        if self.settings.exclude:  # what a goal refers to
+            kept = torch.cat([mask.flatten() for mask in self.final_masks().values()])
+            self.summary["included_sparsity"] = 1 - int(kept.sum()) / len(kept)
         super().finish()
 
     def final_masks(self) -> dict[str, Tensor]:
-        return {key: weight != 0 for key, weight in prunable_weights(self.model).items()}
+        return {key: self.model.get_parameter(key) != 0 for key in self.module.keys}
 
-
-def _with_weights(model: nn.Module, values: Sequence[Tensor]) -> nn.Module:
-    for weight, value in zip(prunable_weights(model).values(), values, strict=True):
-        weight.copy_(value + 0.0)  # turns -0.0 into 0.0, so that equal models have equal hashes
-    return model
+    def _with_weights(self, model: nn.Module, values: Sequence[Tensor]) -> nn.Module:
+        for key, value in zip(self.module.keys, values, strict=True):
+            # Adding turns -0.0 into 0.0, so that equal models have equal hashes.
+            model.get_parameter(key).copy_(value + 0.0)
+        return model

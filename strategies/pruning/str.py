@@ -1,10 +1,11 @@
 """Soft threshold reparameterization (Kusupati et al., ICML 2020)."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from strategies.pruning.masks import included_weights
 from strategies.pruning.options import NO_BEST_EPOCH, SparsifyingSettings
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
 from utilities.settings.fields import setting
@@ -31,8 +32,8 @@ class STRSettings(SparsifyingSettings):
 
 
 class SoftThresholded(Reweighted):
-    def __init__(self, model: nn.Module, s_initial: float) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, keys: Iterable[str], s_initial: float) -> None:
+        super().__init__(model, keys)
         # Weight decay applies to these too. It pulls them towards 0, which raises the thresholds.
         self.logits = nn.ParameterList(weight.new_tensor(s_initial) for weight in self.weights)
 
@@ -45,4 +46,5 @@ class STR(ReweightedTraining[STRSettings]):
     settings_class = STRSettings
 
     def build_module(self) -> nn.Module:
-        return SoftThresholded(self.model, self.settings.s_initial)
+        keys = included_weights(self.model, self.settings.exclude)
+        return SoftThresholded(self.model, keys, self.settings.s_initial)

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runners.trainer import Trainer
-from strategies.pruning import masks
+from strategies.pruning import selection
 from strategies.registry import STRATEGIES
 from utilities.metrics.tally import Tally
 
@@ -38,7 +38,7 @@ def read_backs_in_steps(cli, monkeypatch, flags):
             original(*arguments)
 
     monkeypatch.setattr(Trainer, "_step", watched)
-    monkeypatch.setattr(masks, "by_partition", masks.by_sorting)
+    monkeypatch.setattr(selection, "by_partition", selection.by_sorting)
     cli.json(f"{SMALL} {flags}")
     return counter.seen
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+FOLDER = "folder"
+
 
 @dataclass(frozen=True)
 class DatasetInfo:
@@ -17,10 +19,14 @@ class DatasetInfo:
     flips: bool = False
     rotation_degrees: float = 0.0
     streamed: bool = False
+    interpolation: str = "bilinear"
+    # Of a streamed image: the side that evaluation crops, and the least area that training does.
+    crop_share: float = 1.0
+    least_crop_area: float = 1.0
 
     @property
     def is_augmented(self) -> bool:
-        return bool(self.padding or self.flips or self.rotation_degrees)
+        return bool(self.padding or self.flips or self.rotation_degrees or self.streamed)
 
 
 _DIGIT_NAMES = tuple("0123456789")
@@ -71,6 +77,21 @@ DATASETS = {
             folder_names=("imagenet-1k", "ILSVRC2012"),
             flips=True,
             streamed=True,
+            crop_share=0.875,
+            least_crop_area=0.08,
+        ),
+        # The files tell its classes and sizes.
+        DatasetInfo(
+            FOLDER,
+            (3, 224, 224),
+            0,
+            (0, 0),
+            mean=(0.485, 0.456, 0.406),
+            std=(0.229, 0.224, 0.225),
+            flips=True,
+            streamed=True,
+            crop_share=0.875,
+            least_crop_area=0.5,
         ),
     )
 }

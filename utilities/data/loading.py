@@ -1,19 +1,24 @@
 """From settings to the training, validation and test splits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from utilities.data.catalog import DATASETS, DatasetInfo
+from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo
 from utilities.data.raw import EncodedImages, RawSplit
 from utilities.data.reading import read_dataset
 from utilities.data.splits import Normaliser, ResidentSplit, Split
 from utilities.data.streaming import StreamedSplit
+from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.settings.groups import DataSettings
 
-SHAPING_SETTINGS = {"dataset", "mean", "std", "limit_train", "limit_test"}
+SHAPING_SETTINGS = {
+    *("dataset", "mean", "std", "limit_train", "limit_test"),
+    *("image_size", "channels", "crop_share", "interpolation", "flips"),
+}
 SPLIT_SEED = 42  # the paper's; the split is the same whatever the run's seed
 
 
@@ -24,35 +29,60 @@ class Data:
     train: Split
     val: Split
     test: Split
-    info: DatasetInfo
+    info: DatasetInfo  # as the model gets it
     class_names: tuple[str, ...]
     fingerprint: str  # of the files' content
     directory: Path | None
     identity: str  # of the batches: the content, the subsets and the normalisation
 
 
-def load_data(settings: DataSettings, device: torch.device, num_workers: int = 0) -> Data:
-    info = DATASETS[settings.dataset]
-    content = read_dataset(info, Path(settings.data_dir).expanduser())
-    normalise = Normaliser(settings.mean, settings.std, device)
+def load_data(
+    settings: DataSettings,
+    device: torch.device,
+    num_workers: int = 0,
+    model_classes: Sequence[str] = (),
+    whole: bool = False,
+) -> Data:
+    """A folder that has some of `model_classes` takes their labels. `whole` is for evaluation: a
+    folder without splits is then all test set.
+    """
+    content = read_dataset(DATASETS[settings.dataset], Path(settings.data_dir).expanduser(), whole)
+    raw, names = content.raw, content.raw.class_names
+    if settings.dataset == FOLDER and set(names) <= set(model_classes):
+        names = tuple(model_classes)
+    if len(names) < 2:
+        raise InputError(
+            f"{content.directory} has only the class {names[0]}, and a classifier needs two. "
+            "--data_dir names the directory that holds the class folders."
+        )
+    info = replace(settings.info, n_classes=len(names))
+    normalise = Normaliser(settings.mean, settings.std, device, info)
 
-    def split(raw: RawSplit) -> Split:
-        labels = torch.from_numpy(raw.labels)
-        if isinstance(raw.images, EncodedImages):
-            return StreamedSplit(raw.images, labels, info, normalise, num_workers)
-        return ResidentSplit(torch.from_numpy(raw.images), labels, info, normalise)
+    def split(part: RawSplit) -> Split:
+        labels = torch.from_numpy(part.labels)
+        if names != raw.class_names:
+            labels = torch.tensor([names.index(name) for name in raw.class_names])[labels]
+        if isinstance(part.images, EncodedImages):
+            return StreamedSplit(part.images, labels, info, normalise, num_workers)
+        return ResidentSplit(torch.from_numpy(part.images), labels, info, normalise)
 
-    test = split(content.raw.test)
-    official = split(content.raw.train) if content.raw.train else test.select(torch.arange(0))
-    order = torch.randperm(len(official), generator=torch.Generator().manual_seed(SPLIT_SEED))
-    n_train = len(official) * 9 // 10
+    test = split(raw.test)
+    train = split(raw.train) if raw.train else test.select(torch.arange(0))
+    train, val = (train, split(raw.val)) if raw.val else _nine_to_one(train)
+    shaping = settings.model_dump(include=SHAPING_SETTINGS, exclude_none=True)
     return Data(
-        train=official.select(order[:n_train]).balanced_subset(settings.limit_train),
-        val=official.select(order[n_train:]).balanced_subset(settings.limit_test),
+        train=train.balanced_subset(settings.limit_train),
+        val=val.balanced_subset(settings.limit_test),
         test=test.balanced_subset(settings.limit_test),
         info=info,
-        class_names=content.raw.class_names,
+        class_names=names,
         fingerprint=content.fingerprint,
         directory=content.directory,
-        identity=hash_value([content.fingerprint, settings.model_dump(include=SHAPING_SETTINGS)]),
+        identity=hash_value([content.fingerprint, names, shaping]),
     )
+
+
+def _nine_to_one(official: Split) -> tuple[Split, Split]:
+    order = torch.randperm(len(official), generator=torch.Generator().manual_seed(SPLIT_SEED))
+    n_train = len(official) * 9 // 10
+    return official.select(order[:n_train]), official.select(order[n_train:])

@@ -1,15 +1,14 @@
 """A data set as its files hold it: before the validation split, subsets and normalisation."""
 
 import hashlib
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from utilities.data.pictures import open_image
 from utilities.errors import InputError
 
 Pixels = NDArray[np.uint8]  # images, height, width, channels
@@ -59,6 +58,7 @@ class RawData:
     train: RawSplit | None  # evaluation can do without it
     test: RawSplit
     class_names: tuple[str, ...] = ()
+    val: RawSplit | None = None  # None: a tenth of `train`
 
 
 @dataclass(frozen=True)
@@ -69,18 +69,6 @@ class Found:
     files: Sequence[Path]
     read: Callable[[], RawData]
     slow: bool = False  # worth keeping decoded in the cache
-
-
-def open_image(content: bytes, name: str, channels: int, draft: bool = False) -> Image.Image:
-    """Decode an image; `draft` allows a small, quick version, to see whether it can be read."""
-    try:
-        image = Image.open(io.BytesIO(content))
-        if draft:
-            image.draft(None, (1, 1))
-        return image.convert("L" if channels == 1 else "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
 
 
 def to_pixels(content: bytes, name: str, shape: tuple[int, int, int]) -> Pixels:

@@ -9,21 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from utilities.data import cache
-from utilities.data.catalog import DatasetInfo
+from utilities.data.catalog import FOLDER, DatasetInfo
 from utilities.data.download import download
-from utilities.data.formats import cifar, folders, idx, imagenet_archives, parquet
+from utilities.data.formats import cifar, folders, idx, imagenet_archives, own_folder, parquet
 from utilities.data.formats.digits import read_digits
+from utilities.data.pictures import open_image
 from utilities.data.raw import (
     EncodedImages,
     Found,
     RawData,
     RawSplit,
     hash_arrays,
-    open_image,
     to_pixels,
 )
 from utilities.errors import InputError
 from utilities.files import hash_value
+from utilities.names import listing
 
 logger = logging.getLogger("prunelab")
 
@@ -42,11 +43,14 @@ class Content:
 _last_read: dict[str, Content] = {}
 
 
-def read_dataset(info: DatasetInfo, data_dir: Path) -> Content:
+def read_dataset(info: DatasetInfo, data_dir: Path, whole: bool = False) -> Content:
+    """With `whole`, a folder of one's own that has no splits is all test set."""
     if info.name == "digits":
         raw = read_digits()
         return Content(replace(raw, class_names=info.class_names), _fingerprint(raw), None)
     try:
+        if info.name == FOLDER:
+            return _read_folder(own_folder.scan(data_dir, whole))
         found = _find(info, data_dir)
         if found is None:
             download(info, data_dir)
@@ -58,6 +62,17 @@ def read_dataset(info: DatasetInfo, data_dir: Path) -> Content:
         return _last_read[key]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _read_folder(folder: own_folder.Folder) -> Content:
+    for note in folder.notes:
+        logger.info("%s", note)
+    for warning in folder.warnings:
+        logger.warning("%s", warning)
+    found = folder.found()
+    raw = found.read()
+    images = _streamed_fingerprint(raw, found, "-".join(folder.splits))
+    return Content(raw, hash_value([images, raw.class_names]), found.directory)
 
 
 def _read(found: Found, info: DatasetInfo, key: str) -> Content:
@@ -82,7 +97,8 @@ def _find(info: DatasetInfo, data_dir: Path) -> Found | None:
 
 
 def _splits(raw: RawData) -> dict[str, RawSplit]:
-    return {name: split for name, split in (("train", raw.train), ("test", raw.test)) if split}
+    splits = {"train": raw.train, "val": raw.val, "test": raw.test}
+    return {name: split for name, split in splits.items() if split}
 
 
 def _decoded(found: Found, info: DatasetInfo, key: str) -> RawData:
@@ -136,16 +152,20 @@ def _check(raw: RawData, info: DatasetInfo, directory: Path) -> None:
 
 def _fingerprint(raw: RawData) -> str:
     """A hash of the images and labels, whatever files they came in."""
-    return hash_value(
-        {
-            name: hash_arrays(_image_content(split), split.labels)
-            for name, split in _splits(raw).items()
-        }
-    )
+    unreadable: dict[str, str] = {}
+    hashes = {
+        name: hash_arrays(_image_content(split, unreadable), split.labels)
+        for name, split in _splits(raw).items()
+    }
+    if unreadable:
+        first, *others = sorted(unreadable)
+        more = f" The same goes for {listing(others, most=20)}." if others else ""
+        raise InputError(unreadable[first] + more)
+    return hash_value(hashes)
 
 
-def _streamed_fingerprint(raw: RawData, found: Found) -> str:
-    key = cache.key_for("fingerprint", found.files)
+def _streamed_fingerprint(raw: RawData, found: Found, purpose: str = "fingerprint") -> str:
+    key = cache.key_for(purpose, found.files)
     if entry := cache.load(key):
         return str(entry[1])
     logger.info("Checking every image in %s, once.", found.directory)
@@ -154,8 +174,8 @@ def _streamed_fingerprint(raw: RawData, found: Found) -> str:
     return fingerprint
 
 
-def _image_content(split: RawSplit) -> np.ndarray:
-    """The pixels; or, for files, their hashes, after making sure that each can be decoded."""
+def _image_content(split: RawSplit, unreadable: dict[str, str]) -> np.ndarray:
+    """The pixels; or, for files, their hashes. A file that cannot be decoded is noted."""
     images = split.images
     if not isinstance(images, EncodedImages):
         return images
@@ -163,8 +183,11 @@ def _image_content(split: RawSplit) -> np.ndarray:
     def digests(start: int) -> bytes:
         result = b""
         for index in range(start, min(start + FILES_PER_TASK, len(images))):
-            content = images.read(index)
-            open_image(content, images.name(index), channels=3, draft=True)
+            content, name = images.read(index), images.name(index)
+            try:
+                open_image(content, name, channels=3, draft=True, as_shown=True)
+            except InputError as error:
+                unreadable[name] = str(error)
             result += hashlib.sha256(content).digest()
         return result
 

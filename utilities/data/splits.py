@@ -19,16 +19,38 @@ Finisher = Callable[[Tensor, int], Tensor]
 
 
 class Normaliser:
-    def __init__(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
-        self.device = device
+    """With `info`, it also brings the images to that input shape."""
+
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        device: torch.device,
+        info: DatasetInfo | None = None,
+    ) -> None:
+        self.device, self.info = device, info
         self.scale = torch.tensor([1 / (255 * s) for s in std], device=device)
         shift = [m / s for m, s in zip(mean, std, strict=True)]
         self.shift = torch.tensor(shift, device=device) if any(shift) else None
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """From uint8 (batch, height, width, channels) to what a model takes."""
-        images = pixels.float().mul_(self.scale)
+        images = pixels.float()
+        if self.info and (images.shape[3], *images.shape[1:3]) != self.info.input_shape:
+            images = _reshaped(images, self.info)
+        images.mul_(self.scale)
         return (images if self.shift is None else images.sub_(self.shift)).permute(0, 3, 1, 2)
+
+
+def _reshaped(images: Tensor, info: DatasetInfo) -> Tensor:
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
+    channels, *size = info.input_shape
+    images = functional.resize(
+        images.permute(0, 3, 1, 2), size, InterpolationMode(info.interpolation)
+    )
+    images = functional.rgb_to_grayscale(images) if channels == 1 else images.expand(-1, 3, -1, -1)
+    return images.clamp(0, 255).permute(0, 2, 3, 1).contiguous()
 
 
 class Split(ABC):

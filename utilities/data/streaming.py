@@ -1,5 +1,6 @@
 """A split too large for memory: worker processes decode and augment its images."""
 
+import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from utilities.data.catalog import DatasetInfo
-from utilities.data.raw import EncodedImages, open_image
+from utilities.data.catalog import FOLDER, DatasetInfo
+from utilities.data.pictures import open_image
+from utilities.data.raw import EncodedImages
 from utilities.data.splits import Normaliser, Split
 from utilities.seeding import derive_seed, seeded
-
-CENTRE_CROP_SHARE = 224 / 256
 
 
 class StreamedSplit(Split):
@@ -59,13 +59,16 @@ class _Decoder(Dataset[Tensor]):
 
         self.images, self.indices, self.seed, self.n_copies = images, indices, seed, n_copies
         self.channels, size, _ = info.input_shape
+        self.as_shown = info.name == FOLDER
+        mode = transforms.InterpolationMode(info.interpolation)
         if seed is None:
-            steps = [
-                transforms.Resize(round(size / CENTRE_CROP_SHARE)),
-                transforms.CenterCrop(size),
-            ]
+            shorter_side = math.floor(round(size / info.crop_share, 6))
+            steps = [transforms.Resize(shorter_side, mode), transforms.CenterCrop(size)]
         else:
-            steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+            steps = [
+                transforms.RandomResizedCrop(size, (info.least_crop_area, 1), interpolation=mode),
+                transforms.RandomHorizontalFlip(0.5 * info.flips),
+            ]
         self.transform = transforms.Compose(steps)
 
     def __len__(self) -> int:
@@ -73,7 +76,8 @@ class _Decoder(Dataset[Tensor]):
 
     def __getitem__(self, position: int) -> Tensor:
         index = int(self.indices[position])
-        image = open_image(self.images.read(index), self.images.name(index), self.channels)
+        content, name = self.images.read(index), self.images.name(index)
+        image = open_image(content, name, self.channels, as_shown=self.as_shown)
         # A seed for each image makes the batches independent of the number of workers.
         with seeded(derive_seed(self.seed or 0, index)):
             copies = [np.atleast_3d(self.transform(image)) for _ in range(self.n_copies)]

@@ -39,22 +39,26 @@ class Evaluator:
         device: torch.device,
         goal_sparsity: float | None = None,
         n_copies: int = 1,
+        stock_flops: int | None = None,
     ) -> None:
         self.data = data
         self.batch_size = batch_size
         self.device = device
         self.goal_sparsity = goal_sparsity
         self.n_copies = n_copies
+        self.stock_flops = stock_flops
 
     def snapshot(self, model: nn.Module, *splits: str) -> Snapshot:
         """The weights' metrics, and a pass over each of the named splits."""
-        metrics = weight_metrics(model, self.data.info.input_shape, self.goal_sparsity)
+        shape = self.data.info.input_shape
+        metrics = weight_metrics(model, shape, self.goal_sparsity, self.stock_flops)
         return self.scores(model, *splits) | metrics
 
     def scores(self, model: nn.Module, *splits: str) -> Snapshot:
         distributed.share_buffers(model)
         conditions = (self.data.identity, self.batch_size, self.n_copies, self.device)
         subject = (
+            type(model),
             repr(model),
             weights_sha256(model.state_dict()),
             torch.get_num_threads(),

@@ -1,18 +1,26 @@
-"""Which of a model's tensors are prunable, and how often an input meets each of them."""
+"""Which of a model's tensors are prunable, and running it without changing it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
-PRUNABLE_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+PRUNABLE_LAYERS = (_ConvNd, nn.Linear)
+# nn.MultiheadAttention holds these itself; only its output projection is a Linear.
+PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def prunable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights of all convolution and linear layers, by their `state_dict` key."""
+    """The weights of all convolution and linear layers, by their `state_dict` key.
+
+    A tied weight appears once, under its first key.
+    """
     wanted = {id(layer.weight) for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)}
+    for layer in model.modules():
+        if isinstance(layer, nn.MultiheadAttention):
+            wanted.update(id(getattr(layer, name)) for name in PROJECTIONS)
     return {name: weight for name, weight in model.named_parameters() if id(weight) in wanted}
 
 
@@ -36,22 +44,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with restoring_modes(model), torch.no_grad():
         model.eval()
         yield
-
-
-def output_positions(model: nn.Module, input_shape: Sequence[int]) -> dict[str, int]:
-    """For each prunable weight, the multiply-adds that one of its entries costs per input."""
-    weights = prunable_weights(model)
-    keys = {id(weight): key for key, weight in weights.items()}
-    positions = dict.fromkeys(weights, 0)
-
-    def count(key: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
-        positions[key] += output.numel() // len(weights[key])
-
-    with ExitStack() as hooks, evaluating(model):
-        for layer in model.modules():
-            if isinstance(layer, PRUNABLE_LAYERS):
-                hooks.enter_context(
-                    layer.register_forward_hook(partial(count, keys[id(layer.weight)]))
-                )
-        model(next(model.parameters()).new_zeros(1, *input_shape))
-    return positions

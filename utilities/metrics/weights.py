@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from utilities.metrics.layers import layer_name, output_positions, prunable_weights
+from utilities.metrics.cost import measure_cost
+from utilities.metrics.layers import layer_name, prunable_weights
 from utilities.metrics.snapshots import Snapshot
 
 # A sparsity is near a goal if the count of remaining weights is off by at most this share.
@@ -28,16 +29,19 @@ def l2_norm(tensors: Iterable[Tensor]) -> float:
 
 
 def weight_metrics(
-    model: nn.Module, input_shape: Sequence[int], goal_sparsity: float | None = None
+    model: nn.Module,
+    input_shape: Sequence[int],
+    goal_sparsity: float | None = None,
+    stock_flops: int | None = None,
 ) -> Snapshot:
+    """`stock_flops` is what the architecture cost before any channel was removed."""
     weights = prunable_weights(model)
     nonzero = {key: int(tensor.count_nonzero()) for key, tensor in model.named_parameters()}
     n_total = sum(tensor.numel() for tensor in model.parameters())
     n_prunable = sum(weight.numel() for weight in weights.values())
     n_zero = n_prunable - sum(nonzero[key] for key in weights)
-    positions = output_positions(model, input_shape)
-    baseline_flops = sum(weight.numel() * positions[key] for key, weight in weights.items())
-    nonzero_flops = sum(nonzero[key] * positions[key] for key in weights)
+    cost = measure_cost(model, input_shape)
+    nonzero_flops = sum(cost.by_weight[k] * nonzero[k] // w.numel() for k, w in weights.items())
     norm = l2_norm(weights.values())
 
     snapshot: Snapshot = {
@@ -50,12 +54,16 @@ def weight_metrics(
         "layer_sparsity": {
             layer_name(key): 1 - nonzero[key] / weight.numel() for key, weight in weights.items()
         },
-        "baseline_inference_flops": baseline_flops,
+        "baseline_inference_flops": cost.flops,
         "nonzero_inference_flops": nonzero_flops,
         "distance_to_origin": norm,
     }
+    if cost.attention:
+        snapshot["attention_flops"] = cost.attention
+    if stock_flops and stock_flops != cost.flops:
+        snapshot["flops_share"] = cost.flops / stock_flops
     if nonzero_flops:
-        snapshot["theoretical_speedup"] = baseline_flops / nonzero_flops
+        snapshot["theoretical_speedup"] = (stock_flops or cost.flops) / nonzero_flops
     if goal_sparsity is not None:
         count = n_to_prune(goal_sparsity, n_prunable)
         distance = _norm_of_smallest(weights.values(), count) if count > n_zero else 0.0

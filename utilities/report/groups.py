@@ -77,6 +77,10 @@ class Group:
         notes = [schedule] if schedule and (name, schedule) != ("BIMP", "ALLR") else []
         notes += [f"{settings['criterion']} masks"] if "criterion" in settings else []
         notes += ["rewound"] if "rewind_epoch" in settings else []
+        notes += [settings[key] for key in ("pattern", "allocation") if key in settings]
+        notes += [f"{settings['target_flops']:.0%} FLOPs"] if "target_flops" in settings else []
+        notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
+        notes += ["distilled"] if "distill" in settings else []
         notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 

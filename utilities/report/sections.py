@@ -8,7 +8,10 @@ from utilities.report.groups import Group, best_by_validation, gathered, with_no
 from utilities.training.retraining import DERIVED_SCHEDULES
 
 # The columns and the method's name already say these.
-SHOWN_ELSEWHERE = ("strategy", "goal_sparsity", "retrain_schedule", "criterion")
+SHOWN_ELSEWHERE = (
+    *("strategy", "goal_sparsity", "retrain_schedule", "criterion"),
+    *("pattern", "allocation", "soup", "distill"),
+)
 SHAPING = ("limit_train", "limit_test", "test_duplicates")
 BUDGETS = ("n_epochs_per_phase", "n_epochs_to_split")
 

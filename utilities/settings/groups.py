@@ -1,14 +1,16 @@
 """The groups of settings that several strategies and commands share."""
 
-from typing import Annotated, ClassVar, Self
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from utilities.data.catalog import DATASETS
+from utilities.data.catalog import DATASETS, DatasetInfo
 from utilities.settings.fields import Numbers, Role, Settings, one_of, setting
 from utilities.training.schedules import canonical_schedule
 
 PRESET_NAMES = ("full", "quick")
+INTERPOLATIONS = ("bilinear", "bicubic")
 WANDB_MODES = ("disabled", "offline", "online")
 
 ScheduleText = Annotated[str, BeforeValidator(canonical_schedule)]
@@ -30,6 +32,29 @@ class DataSettings(Settings):
     )
     mean: Numbers = setting("Mean of each channel, subtracted from pixels in [0, 1].")
     std: Numbers = setting("Standard deviation of each channel; pixels are divided by it.")
+    image_size: int | None = setting(
+        "Resize the images to this height and width. Unset: what the data or the model has.",
+        None,
+        ge=8,
+        le=4096,
+    )
+    channels: int | None = setting(
+        "Convert the images to grey (1) or colour (3). Unset: as they are, or 3 for a hub's model.",
+        None,
+    )
+    crop_share: float | None = setting(
+        "For imagenet and folder: evaluate on this central share of an image's shorter side. "
+        "Unset: 0.875, or what a hub's model asks for.",
+        None,
+        ge=0.1,
+        le=1,
+    )
+    interpolation: Annotated[str, one_of(INTERPOLATIONS, "interpolation")] | None = setting(
+        "For resizing: bilinear or bicubic. Unset: bilinear, or what a hub's model asks for.", None
+    )
+    flips: bool | None = setting(
+        "Mirror half of the training images. Unset: for CIFAR, imagenet and folder.", None
+    )
     limit_train: int | None = setting(
         "Train on a fixed, class-balanced subset of this many images.", None, if_none=None, ge=1
     )
@@ -60,9 +85,30 @@ class DataSettings(Settings):
         """The most samples in one forward pass."""
         return min(self.batch_size, self.chunk_size or self.batch_size)
 
+    @property
+    def info(self) -> DatasetInfo:
+        """The data set as the model gets it."""
+        info = DATASETS[self.dataset]
+        channels, size, _ = info.input_shape
+        size = self.image_size or size
+        chosen: dict[str, Any] = self.model_dump(
+            include={"crop_share", "interpolation", "flips"}, exclude_none=True
+        )
+        return replace(info, input_shape=(self.channels or channels, size, size), **chosen)
+
+    @model_validator(mode="after")
+    def _check_preprocessing(self) -> Self:
+        if self.channels not in (None, 1, 3):
+            raise ValueError("--channels is 1 for grey or 3 for colour.")
+        if self.crop_share and not self.info.streamed:
+            raise ValueError(
+                f"{self.dataset} is evaluated on whole images. Leave --crop_share out."
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_test_duplicates(self) -> Self:
-        if self.test_duplicates > 1 and not DATASETS[self.dataset].is_augmented:
+        if self.test_duplicates > 1 and not self.info.is_augmented:
             raise ValueError(
                 f"{self.dataset} has no augmentation, so --test_duplicates would average equal "
                 "images. Leave it out."
@@ -71,7 +117,7 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _check_normalisation(self) -> Self:
-        channels = DATASETS[self.dataset].input_shape[0]
+        channels = self.info.input_shape[0]
         for name in ("mean", "std"):
             if len(getattr(self, name)) != channels:
                 raise ValueError(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from utilities.data.catalog import DATASETS
 from utilities.training.schedules import canonical_schedule
 
 OPTIMIZER_DEFAULTS = {
@@ -31,6 +30,11 @@ class Preset:
         """The presets are SGD's. The other optimizers start from their customary rates."""
         changes: dict[str, Any] = OPTIMIZER_DEFAULTS.get(name, {})
         return replace(self, **changes)
+
+    def for_fine_tuning(self) -> "Preset":
+        """Trained weights need only a short linear decay from a tenth of the rate."""
+        rate, n_epochs = float(f"{self.rate / 10:g}"), min(self.n_epochs, 10)
+        return replace(self, rate=rate, n_epochs=n_epochs, milestones=(), n_epochs_warmup=0)
 
     def schedule(self, n_epochs: int) -> dict[str, Any]:
         """The preset's schedule, stretched to `n_epochs`."""
@@ -64,10 +68,11 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "full": Preset("ResNet50", 90, 256, 0.1, 1e-4, (30, 60, 80), n_epochs_warmup=5),
         "quick": Preset("ResNet50", 2, 64, 0.025, 1e-4, limit_train=10_000, limit_test=2_000),
     },
+    "folder": {"full": Preset("torchvision:resnet18", 30, 32, 0.05, 5e-4), "quick": _CIFAR_QUICK},
 }
 
 
-def preset_values(dataset: str, preset: Preset) -> dict[str, Any]:
+def preset_values(preset: Preset) -> dict[str, Any]:
     """The preset as settings, apart from its schedule."""
     return {
         "arch": preset.arch,
@@ -76,6 +81,4 @@ def preset_values(dataset: str, preset: Preset) -> dict[str, Any]:
         "weight_decay": preset.weight_decay,
         "limit_train": preset.limit_train,
         "limit_test": preset.limit_test,
-        "mean": DATASETS[dataset].mean,
-        "std": DATASETS[dataset].std,
     }

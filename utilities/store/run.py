@@ -141,8 +141,12 @@ class Run:
     ) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / CONFIG, to_yaml(config))
-        write_json(self.path / DESCRIPTION, description)
+        self.write_description(description)
         self.write_provenance(provenance)
+
+    @distributed.only_on_main
+    def write_description(self, description: dict[str, Any]) -> None:
+        write_json(self.path / DESCRIPTION, description)
 
     @distributed.only_on_main
     def write_provenance(self, provenance: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from utilities.errors import InputError
 from utilities.names import listing
+from utilities.store import compact
 from utilities.tensors import Weights
 
 WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
@@ -32,7 +33,9 @@ _HARMLESS: list[Any] = [
 
 def read_weights(path: Path) -> Weights:
     """A `state_dict` made elsewhere, without its wrappers and with pruning masks applied."""
-    content = _unwrapped(_load(path), path)
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} can be evaluated, but not trained. Name the run that it is from.")
+    content = compact.unpacked(_unwrapped(_load(path), path), path)
     weights = _with_masks_applied({WRAPPER_PREFIX.sub("", k): v for k, v in content.items()}, path)
     if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
         raise InputError(f"{path} has values that are not finite, in {listing(broken)}.")

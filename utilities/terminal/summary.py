@@ -20,6 +20,8 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
     for phase in phases:
         label = f"phase {phase['phase']}, " if len(phases) > 1 else ""
         rows.append(_row(f"{label}pruned", phase["pruned"]))
+        for number, copy in enumerate(phase.get("copies", ()), 1):
+            rows.append(_row(f"{label}copy {number}", copy))
         if "finetune" in phase and phase is not phases[-1]:
             rows.append(_row(f"{label}retrained", phase["finetune"]))
     rows.append(_row("final", result["final"]))
@@ -43,6 +45,8 @@ def epoch_summary(snapshot: Snapshot) -> str:
     ]
     if snapshot["modular_sparsity"]:
         parts.append(f"sparsity {percent(snapshot['modular_sparsity'])}")
+    if "flops_share" in snapshot:
+        parts.append(f"FLOPs {percent(snapshot['flops_share'])}")
     return ", ".join(parts)
 
 
@@ -53,7 +57,7 @@ def _row(label: str, summary: dict[str, Any]) -> list[str]:
         label,
         percent(snapshot.get("val.accuracy")),
         percent(snapshot.get("test.accuracy")),
-        percent(snapshot["modular_sparsity"]),
+        percent(snapshot.get("modular_sparsity")),
         f"{snapshot['n_nonzero_params']:,}",
         f"{speedup:.2f}x" if speedup else "",
     ]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from utilities.errors import InputError
-from utilities.metrics.layers import PRUNABLE_LAYERS
+from utilities.metrics.layers import PRUNABLE_LAYERS, prunable_weights
 from utilities.names import suggestion
 
 NORMALISATION_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -24,9 +24,14 @@ def _norms(model: nn.Module) -> Iterable[object]:
     return (parameter for layer in norms for parameter in layer.parameters())
 
 
+def _biases(model: nn.Module) -> Iterable[object]:
+    attention = (m.in_proj_bias for m in model.modules() if isinstance(m, nn.MultiheadAttention))
+    return [*(layer.bias for layer in _layers(model)), *attention]
+
+
 ROLES: dict[str, Callable[[nn.Module], Iterable[object]]] = {
-    "weights": lambda model: (layer.weight for layer in _layers(model)),
-    "biases": lambda model: (layer.bias for layer in _layers(model)),
+    "weights": lambda model: prunable_weights(model).values(),
+    "biases": _biases,
     "norms": _norms,
     "head": lambda model: _layers(model)[-1].parameters(),
     "backbone": lambda model: set(model.parameters()) - set(_layers(model)[-1].parameters()),
@@ -37,7 +42,7 @@ def select_parameters(
     model: nn.Module, selectors: Iterable[str] | None, setting: str
 ) -> set[nn.Parameter]:
     """The union of roles and name patterns. A module's name stands for all its parameters."""
-    named = dict(model.named_parameters())
+    named = dict(model.named_parameters(remove_duplicate=False))
     chosen: set[nn.Parameter] = set()
     for selector in selectors or ():
         if role := ROLES.get(selector.lower()):

@@ -28,9 +28,14 @@ def calibration_images(
     return itertools.islice(full, n_batches)
 
 
-def recalibrate(model: nn.Module, batches: Iterable[Tensor], momentum: float | None = None) -> None:
+def recalibrate(
+    model: nn.Module,
+    batches: Iterable[Tensor],
+    momentum: float | None = None,
+    norms: list[_BatchNorm] | None = None,
+) -> None:
     """Without `momentum`, the statistics are reset and averaged. Dropout stays off."""
-    norms = batch_norms(model)
+    norms = norms or batch_norms(model)
     momenta = [norm.momentum for norm in norms]
     with evaluating(model):
         try:

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from strategies.pruning.masks import Masks, by_partition, by_sorting
+from strategies.pruning.masks import Masks
+from strategies.pruning.selection import by_partition, by_sorting
 
 
 @pytest.mark.parametrize("select", [by_partition, by_sorting])

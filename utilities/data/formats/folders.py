@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,11 @@ from utilities.data.raw import EncodedImages, Found, RawData, RawSplit
 from utilities.errors import InputError
 from utilities.names import listing
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+)
+STRAY_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing")
 VALIDATION_FOLDERS = ("val", "valid", "validation")
@@ -28,9 +32,7 @@ def plain_name(name: str) -> str:
 def subfolders(directory: Path) -> list[Path]:
     if not directory.is_dir():
         return []
-    return sorted(
-        path for path in directory.iterdir() if path.is_dir() and not _is_stray(path.name)
-    )
+    return sorted(path for path in directory.iterdir() if path.is_dir() and not is_stray(path.name))
 
 
 def find(directory: Path, info: DatasetInfo) -> Found | None:
@@ -63,24 +65,34 @@ def _scan_split(directory: Path, spellings: tuple[str, ...]) -> Classes:
     folders = {path.name.lower(): path for path in subfolders(directory)}
     for spelling in spellings:
         if spelling in folders:
-            classes = {path.name: list(_images(path)) for path in subfolders(folders[spelling])}
+            classes = {
+                path.name: [Path(file) for file in files_in(path) if is_image(file)]
+                for path in subfolders(folders[spelling])
+            }
             if any(classes.values()):
                 return classes
     return {}
 
 
-def _images(folder: Path) -> Iterator[Path]:
+def files_in(folder: str | Path) -> Iterator[str]:
+    """At any depth, in a fixed order, without what file managers leave behind."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if _is_stray(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _images(folder / entry.name)
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield folder / entry.name
+        if not is_stray(entry.name):
+            yield from files_in(entry.path) if entry.is_dir() else (entry.path,)
 
 
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name.lower() in STRAY_NAMES
+
+
+def sorted_names(names: Iterable[str]) -> list[str]:
+    """The order of the labels."""
+    names = sorted(names)
+    return sorted(names, key=int) if all(map(str.isdecimal, names)) else names
 
 
 def _are_known(names: list[str], info: DatasetInfo) -> bool:
@@ -96,7 +108,7 @@ def _in_label_order(names: list[str], info: DatasetInfo, directory: Path) -> lis
     if _are_known(names, info):
         official = [plain_name(name) for name in info.class_names]
         return sorted(names, key=lambda name: official.index(plain_name(name)))
-    return sorted(names, key=int) if all(map(str.isdecimal, names)) else sorted(names)
+    return sorted_names(names)
 
 
 def _split(classes: Classes, names: list[str]) -> RawSplit:

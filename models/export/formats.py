@@ -1,0 +1,77 @@
+"""Each format: a model to the bytes of a file, and those bytes back to something that runs."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from models.description import ModelDescription, build_model
+from models.export.record import Record
+from utilities.store import compact
+from utilities.tensors import Weights, serialise
+
+
+@dataclass(frozen=True)
+class Format:
+    suffix: str
+    write: Callable[[nn.Module, Record], bytes]
+    read: Callable[[bytes, ModelDescription], nn.Module]
+    runtime: str = "PyTorch"
+    # Of the logits, as a share of the largest. Another runtime rounds in its own way.
+    tolerance: float = 0.0
+
+
+def _write_state_dict(model: nn.Module, _record: Record) -> bytes:
+    content = io.BytesIO()
+    torch.save({key: tensor.contiguous() for key, tensor in model.state_dict().items()}, content)
+    return content.getvalue()
+
+
+def _read_state_dict(content: bytes, description: ModelDescription) -> nn.Module:
+    return _holding(torch.load(io.BytesIO(content), weights_only=True), description)
+
+
+def _write_safetensors(model: nn.Module, record: Record) -> bytes:
+    return serialise(model.state_dict(), record.metadata())
+
+
+def _read_safetensors(content: bytes, description: ModelDescription) -> nn.Module:
+    return _holding(safetensors.torch.load(content), description)
+
+
+def _write_compact(model: nn.Module, record: Record) -> bytes:
+    return serialise(compact.packed(model.state_dict()), record.metadata())
+
+
+def _read_compact(content: bytes, description: ModelDescription) -> nn.Module:
+    return _holding(compact.unpacked(safetensors.torch.load(content), Path()), description)
+
+
+def _write_onnx(model: nn.Module, record: Record) -> bytes:
+    from models.export.onnx_file import to_onnx
+
+    return to_onnx(model, record.description.input_shape, record.metadata())
+
+
+def _read_onnx(content: bytes, _description: ModelDescription) -> nn.Module:
+    from models.export.onnx_file import OnnxModel
+
+    return OnnxModel(content)
+
+
+def _holding(weights: Weights, description: ModelDescription) -> nn.Module:
+    model = build_model(description)
+    model.load_state_dict(weights, strict=True)
+    return model.eval()
+
+
+FORMATS = {
+    "state_dict": Format(".pt", _write_state_dict, _read_state_dict),
+    "safetensors": Format(".safetensors", _write_safetensors, _read_safetensors),
+    "compact": Format(".compact.safetensors", _write_compact, _read_compact),
+    "onnx": Format(".onnx", _write_onnx, _read_onnx, "ONNX Runtime", 1e-3),
+}

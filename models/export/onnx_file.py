@@ -1,0 +1,119 @@
+"""Writing ONNX, and running it in ONNX Runtime."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor, nn
+
+from utilities.errors import InputError, RunError
+from utilities.files import sha256
+from utilities.metrics.snapshots import Snapshot
+
+WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, str]) -> bytes:
+    """One file, with the input `images` and the output `logits`, for any batch size."""
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                model.eval(),
+                (torch.zeros(2, *input_shape),),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunError(
+            f"PyTorch cannot express this model in ONNX ({cause}). Choose another --format."
+        ) from None
+    assert program is not None
+    graph = program.model_proto
+    # The exporter's notes hold stack traces, with paths of this machine.
+    parts = graph.graph
+    for part in (parts, *parts.node, *parts.input, *parts.output, *parts.value_info):
+        del part.metadata_props[:]
+    onnx.helper.set_model_props(graph, metadata)
+    return bytes(graph.SerializeToString())
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, "protobuf", load_external_data=False)
+    except (DecodeError, OSError) as error:
+        raise InputError(f"{path} is not a readable ONNX file ({error}).") from None
+
+
+class OnnxModel(nn.Module):
+    """ONNX Runtime on the CPU, with as many threads as PyTorch has."""
+
+    def __init__(self, content: bytes, path: Path | None = None) -> None:
+        """With `path`, weights in a file beside it are found."""
+        super().__init__()
+        self.content, self.path, self.digest = content, path, sha256(content)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        # Or its idle threads would take the cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.session = onnxruntime.InferenceSession(
+            path or content, options, ["CPUExecutionProvider"]
+        )
+        self.input = self.session.get_inputs()[0]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls(path.read_bytes(), path)
+        except Exception as error:  # its errors share no other base
+            raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+    def extra_repr(self) -> str:
+        return f"{self.path}, {self.digest}"
+
+    def forward(self, images: Tensor) -> Tensor:
+        parts = images.split(1) if self.input.shape[0] == 1 else [images]
+        feeds = ({self.input.name: part.cpu().contiguous().numpy()} for part in parts)
+        logits = np.concatenate([self.session.run(None, feed)[0] for feed in feeds])
+        return torch.from_numpy(logits).to(images.device)
+
+    def check_fit(self, input_shape: Sequence[int], n_classes: int) -> None:
+        try:
+            shapes = [self(torch.zeros(size, *input_shape)).shape for size in (2, 3)]
+        except Exception:
+            raise InputError(
+                f"{self.path} takes {self.input.type} {self.input.shape}, and would get float "
+                f"{['any', *input_shape]}. Check --dataset, --image_size and --channels."
+            ) from None
+        if shapes[0] != (2, n_classes):
+            raise InputError(
+                f"{self.path} gives {list(shapes[0][1:])} values an image, and this data set has "
+                f"{n_classes} classes. Check --dataset and --data_dir."
+            )
+
+    def weight_counts(self) -> Snapshot:
+        """Of the stored tensors, into which an exporter has usually folded BatchNorm."""
+        graph = (
+            onnx.load(self.path, "protobuf") if self.path else onnx.load_from_string(self.content)
+        ).graph
+        arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        used = {n for node in graph.node if node.op_type in WEIGHTED_OPERATORS for n in node.input}
+        weights = [array for name, array in arrays.items() if name in used and array.ndim > 1]
+        floats = (array for array in arrays.values() if array.dtype.kind == "f")
+        counts: Snapshot = {"n_nonzero_params": int(sum(map(np.count_nonzero, floats)))}
+        if n_weights := sum(weight.size for weight in weights):
+            n_zero = n_weights - int(sum(map(np.count_nonzero, weights)))
+            counts |= {"n_prunable_weights": n_weights, "n_zero_weights": n_zero}
+            counts["modular_sparsity"] = n_zero / n_weights
+        return counts

@@ -1,0 +1,105 @@
+"""Write a run's model for use elsewhere.
+
+The file is read back and compared with the run, then sized and timed on the CPU beside its source.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from models.export.formats import FORMATS
+from runners.commands import program
+from runners.exporting import export_run
+from runners.sources import locate
+from strategies.settings import ModelSettings
+from utilities.devices import DEFAULT_THREADS, keep_freed_memory
+from utilities.errors import InputError
+from utilities.files import to_json
+from utilities.names import canonical
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.terminal.output import print_table
+
+BY_SUFFIX = {".pth": "state_dict"} | {format.suffix: name for name, format in FORMATS.items()}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(program("export"), __doc__)
+    parser.add_argument("run", help="A run's id or directory, or its ema or best file.")
+    parser.add_argument("--format", help=f"{', '.join(FORMATS)}. Unset: by the output's ending.")
+    parser.add_argument("--output", metavar="PATH", help="Unset: the run's name, here.")
+    parser.add_switch("force", "Replace the output if it exists.")
+    parser.add_switch("no_latency", "Skip the timing, which takes a large model minutes.")
+    parser.add_switch("json", "Print the report as one JSON object.")
+    fields = ModelSettings.model_fields
+    parser.add_settings("settings", {key: fields[key] for key in ("out_dir", "threads", "arch")})
+    options, flags = parser.read(arguments)
+    run = locate(options.run, flags.get("out_dir"))
+    if not isinstance(run, Run):
+        raise InputError(
+            f"{run} is a weights file, and export takes a run. To make one of it, use --strategy "
+            "IMP --checkpoint FILE --goal_sparsity 0 --n_epochs_per_phase 0."
+        )
+    name = _format(options.format, options.output)
+    output = _output(options.output, run, name, options.force)
+    torch.set_num_threads(ModelSettings.typed(flags, "threads", DEFAULT_THREADS))
+    keep_freed_memory()
+    arch = ModelSettings.typed(flags, "arch", None)
+    report = export_run(run, name, output, arch, timed=not options.no_latency)
+    if options.json:
+        print(to_json(report))
+    else:
+        _print_report(report)
+
+
+def _format(name: str | None, output: str | None) -> str:
+    if name is not None:
+        return canonical(name, FORMATS, "format")
+    if endings := [suffix for suffix in BY_SUFFIX if (output or "").lower().endswith(suffix)]:
+        return BY_SUFFIX[max(endings, key=len)]
+    raise InputError(f"--format is required. Choose from: {', '.join(FORMATS)}.")
+
+
+def _output(given: str | None, run: Run, format_name: str, force: bool) -> Path:
+    path, suffix = Path(given or ".").expanduser(), FORMATS[format_name].suffix
+    if path.is_dir() or (given or "").endswith("/"):
+        path /= "-".join(filter(None, (run.name, run.variant))) + suffix
+    if (path.suffix.lower() == ".onnx") != (format_name == "onnx"):
+        raise InputError(f"An ONNX file ends in .onnx, and no other does. Try {path.stem}{suffix}.")
+    if path.exists() and Run(path.parent).started and not path.name.startswith(run.name):
+        raise InputError(f"{path} belongs to a run. Choose another --output.")
+    if path.exists() and not force:
+        raise InputError(f"{path} exists. Choose another --output, or replace it with --force.")
+    return path
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    old, new = report["source"]["bytes"], report["bytes"]
+    rows = [["Bytes", f"{old:,}", f"{new:,}", _change(old / new, "smaller", "larger")]]
+    for timing in report["latency"]:
+        low, high = timing["quartiles"]
+        change = _change(timing["speedup"], "faster", "slower")
+        rows.append(
+            [
+                f"Batch {timing['batch_size']}, measured (ms)",
+                *(f"{timing[key]:.4g}" for key in ("source_ms", "export_ms")),
+                f"{change}, within noise" if low <= 1 <= high else change,
+            ]
+        )
+    print_table(("", "Source", "Export", "Change"), rows, stderr=False)
+    print(f"Source: {report['source']['name']}")
+    if report["latency"]:
+        hardware = report["hardware"]
+        print(f"Timed in {report['runtime']} on {hardware['name']}, {hardware['threads']} threads.")
+    if speedup := report["theoretical_speedup"]:
+        print(f"Theoretical speed-up, if every zero were skipped: {speedup:.2f}x")
+    print(f"Read back, the logits differ by at most {report['max_logit_difference']:.2g}.")
+    print(f"Saved in {report['output']}")
+
+
+def _change(ratio: float, better: str, worse: str) -> str:
+    if round(ratio, 2) == 1:
+        return "the same"
+    return f"{ratio:.2f}x {better}" if ratio > 1 else f"{1 / ratio:.2f}x {worse}"

@@ -1,0 +1,124 @@
+"""Exporting a run: write, read back, compare, and measure beside the model that it came from."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.description import ModelDescription, build_model
+from models.export.formats import FORMATS, Format
+from models.export.record import Record
+from models.loading import load_model
+from models.user_file import portable_name
+from utilities.devices import device_name
+from utilities.errors import InputError, RunError
+from utilities.files import write_bytes
+from utilities.metrics.latency import compare_latency
+from utilities.metrics.weights import weight_metrics
+from utilities.seeding import CPU, generator_for
+from utilities.store.run import Run
+
+logger = logging.getLogger("prunelab")
+
+CHECKED_BATCH_SIZES = (1, 5)
+TIMED_BATCH_SIZES = (1, 64)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    description: ModelDescription
+    model: nn.Module
+
+    def written(self, format: Format, config: dict[str, Any]) -> bytes:
+        return format.write(self.model, Record.of(self.name, self.description, config))
+
+    def nonzero_flops(self) -> int:
+        return weight_metrics(self.model, self.description.input_shape)["nonzero_inference_flops"]
+
+
+def export_run(
+    run: Run, format_name: str, output: Path, arch: str | None = None, timed: bool = True
+) -> dict[str, Any]:
+    """Nothing is written unless the file gives the run's logits. `arch` finds a moved file."""
+    format, subject = FORMATS[format_name], _load(run, arch)
+    description = subject.description
+    content = subject.written(format, run.config())
+    reloaded = format.read(content, description)
+    difference = _check(subject, reloaded, format)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(output, content)
+    if description.widths and format.runtime == "PyTorch":
+        logger.info("Channels were removed, so the stock class needs narrowing; onnx does not.")
+
+    source = _source(run, description)
+    source_content = source.written(format, run.config())
+    flops = subject.nonzero_flops()
+    latencies = []
+    if timed:
+        logger.info("Timing it in %s.", format.runtime)
+        rival = format.read(source_content, source.description)
+        for size in TIMED_BATCH_SIZES:
+            latencies.append(compare_latency(rival, reloaded, _images(size, description, format)))
+    return {
+        "run": run.name,
+        "format": format_name,
+        "output": str(output),
+        "bytes": len(content),
+        "max_logit_difference": difference,
+        "source": {"name": source.name, "bytes": len(source_content)},
+        "theoretical_speedup": source.nonzero_flops() / flops if flops else None,
+        "latency": list(map(asdict, latencies)),
+        "runtime": format.runtime,
+        "hardware": {"name": device_name(CPU), "threads": torch.get_num_threads()},
+    }
+
+
+def _load(run: Run, arch: str | None) -> Subject:
+    description = ModelDescription.model_validate(run.description())
+    if arch and portable_name(arch) != portable_name(description.arch):
+        raise InputError(f"{run.name} is a {description.arch}, not a {arch}. Leave --arch out.")
+    description = description.model_copy(update={"arch": arch or description.arch})
+    return Subject(
+        run.name, description, load_model(description, run.weights(), run.name, CPU).eval()
+    )
+
+
+def _source(run: Run, description: ModelDescription) -> Subject:
+    """Without a source run, the dense architecture: size and time do not depend on the values."""
+    if source := run.source_run():
+        return _load(source, description.arch)
+    model = build_model(description.stock()).eval()
+    generator = generator_for("source")
+    # Except that an exporter drops tensors which are 0 or equal, as many are at initialisation.
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.rand(parameter.shape, generator=generator), alpha=1e-3)
+    return Subject(f"a dense {portable_name(description.arch)}", description.stock(), model)
+
+
+@torch.no_grad()
+def _check(subject: Subject, reloaded: nn.Module, format: Format) -> float:
+    """The largest difference of a logit."""
+    differences = []
+    for size in CHECKED_BATCH_SIZES:
+        images = _images(size, subject.description, format)
+        expected, logits = subject.model(images), reloaded(images)
+        is_alike = logits.shape == expected.shape
+        differences.append(float((logits - expected).abs().max()) if is_alike else float("inf"))
+        if not differences[-1] <= format.tolerance * float(expected.abs().max()):
+            raise RunError(
+                f"Read back, the export's logits differ from the run's by {differences[-1]:.3g} at "
+                f"batch size {size}, so nothing was written. Does the model draw random numbers in "
+                "evaluation, or keep tensors outside its state_dict?"
+            )
+    return max(differences)
+
+
+def _images(size: int, description: ModelDescription, format: Format) -> Tensor:
+    """Noise with the spread of normalised images, in the layout that the runtime works in."""
+    images = torch.randn(size, *description.input_shape, generator=generator_for("export", size))
+    is_torch = format.runtime == "PyTorch"
+    return images.contiguous(memory_format=torch.channels_last) if is_torch else images

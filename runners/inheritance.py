@@ -1,0 +1,72 @@
+"""The settings that a source hands on, and those that may not contradict it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from models.export.record import is_onnx, read_record
+from models.user_file import is_from_file, portable_name
+from runners.sources import StoredSource, stored_description
+from strategies.settings import ModelSettings
+from utilities.data.catalog import DATASETS, FOLDER
+from utilities.errors import InputError
+from utilities.settings.groups import ScheduleSettings
+from utilities.store.run import Run
+
+
+def inherited_values(
+    cls: type[ModelSettings], source: StoredSource | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    if isinstance(source, Run):
+        config = source.config()
+        keys = (*cls.inherited, *ScheduleSettings.model_fields)
+        values = {key: config[key] for key in keys if key in config} | {
+            "data_dir": source.data_dir()
+        }
+    elif isinstance(source, Path):
+        values = _from_file(cls, source, given)
+    else:
+        return {}
+    dataset, description = cls.typed(given, "dataset", None), stored_description(source)
+    if description and dataset not in (None, values.get("dataset")):
+        # The model's input stays as it is; how the old data set was found and augmented does not.
+        values |= {"data_dir": None, "flips": None}
+        values["crop_share"] = description.crop_share if DATASETS[dataset].streamed else None
+        if FOLDER in (dataset, values.get("dataset")):
+            values["channels"], values["image_size"], _ = description.input_shape
+    return values
+
+
+def _from_file(cls: type[ModelSettings], path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    if cls.typed(given, "pretrained", False):
+        raise InputError(f"--pretrained and --checkpoint {path} both give the weights. Keep one.")
+    if (record := read_record(path)) is None:
+        return {}
+    arch = record.description.arch
+    if not is_from_file(arch):
+        return {**record.settings, "arch": arch}
+    # A weights file never chooses code to run.
+    if given.get("arch") is None and not is_onnx(path):
+        raise InputError(f"{path} was built by {arch}. Name that file's place with --arch.")
+    return dict(record.settings)
+
+
+def refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run: Run) -> None:
+    config = run.config()
+    facts = ["arch", *(ScheduleSettings.model_fields if config["learning_rate"] else ())]
+    for key in (key for key in facts if key in cls.model_fields and key in config):
+        value = cls.typed(stated, key, config[key])
+        has_moved = key == "arch" and portable_name(value) == portable_name(config[key])
+        if value != config[key] and not has_moved:
+            raise InputError(
+                f"--{key} describes the source, and {run.name} has {config[key]}, not {value}. "
+                f"Leave --{key} out."
+            )
+    cls.check_source(stated, config)
+    old, new = DATASETS[config["dataset"]], DATASETS[cls.typed(stated, "dataset", None)]
+    differ = (old.input_shape, old.n_classes) != (new.input_shape, new.n_classes)
+    if differ and FOLDER not in (old.name, new.name):  # a folder is checked once it has been read
+        raise InputError(
+            f"{run.name} was trained on {old.name}, whose images or classes differ from "
+            f"{new.name}'s. Leave --dataset out."
+        )

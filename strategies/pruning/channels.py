@@ -1,0 +1,176 @@
+"""Removing whole channels until the model costs a share of its multiply-adds."""
+
+import heapq
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.channel_groups import INPUTS, OUTPUTS, Group, Probe, remove_channels
+from models.widths import layer_widths, mixes_channels, resize
+from strategies.base import Context
+from strategies.pruning.masks import Masks, included_weights
+from strategies.pruning.patterns import Cut, Pattern
+from strategies.pruning.phase_settings import PhaseSettings
+from strategies.pruning.selection import lamp
+from utilities.errors import InputError, RunError
+from utilities.metrics.cost import measure_cost
+from utilities.metrics.layers import layer_name, prunable_weights
+from utilities.metrics.weights import l2_norm
+from utilities.names import listing
+
+logger = logging.getLogger("prunelab")
+
+
+class Channels(Pattern):
+    replaces_parameters = True
+
+    def __init__(self, settings: PhaseSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.input_shape = context.data.info.input_shape
+        included = included_weights(self.model, settings.exclude)
+        self.excluded = {layer_name(k) for k in prunable_weights(self.model) if k not in included}
+        self.has_zeros = self.masks.n_masked > 0
+        self._survey()
+        self.first_widths = self.widths
+        start, target = self.cost.flops, settings.target_flops or 1.0
+        stock = context.evaluator.stock_flops or start
+        self.budgets = [
+            start * min(1.0, target * stock / start) ** (number / settings.n_phases)
+            for number in range(1, settings.n_phases + 1)
+        ]
+        least = self._flops([self._widths(group)[-1] for group in self.groups])
+        if least > self.budgets[-1]:
+            raise InputError(self._out_of_reach(least / stock))
+
+    def _survey(self) -> None:
+        """Positions shift with every removal, so each phase needs its own groups."""
+        self.probe = Probe(self.model, self.input_shape)
+        groups, self.whole = self.probe.groups()
+        self.groups = [
+            group
+            for group in groups
+            if not any(m.side == OUTPUTS and m.layer in self.excluded for m in group.members)
+        ]
+        self.cost = measure_cost(self.model, self.input_shape)
+        self.widths = layer_widths(self.model)
+
+    def _out_of_reach(self, least: float) -> str:
+        settings = self.settings
+        whole = f" The channels of {listing(self.whole)} have to stay whole." if self.whole else ""
+        if least >= 1 and not self.groups:
+            return f"{settings.arch} has no channels that can be removed.{whole}"
+        return (
+            f"--target_flops {settings.target_flops} is out of reach: the least is "
+            f"{math.ceil(1000 * least) / 1000}.{whole} Raise it, or lower --channel_multiple or "
+            "--layer_floor, or exclude less."
+        )
+
+    def cut(self, phase: int) -> Cut:
+        if phase:
+            self._survey()
+        elif self.whole:
+            logger.info("The channels of %s have to stay whole.", listing(self.whole))
+        scores = self.under_criterion([channel_scores(self.model, g) for g in self.groups], phase)
+        widths = self._choose_widths(scores, self.budgets[phase])
+        removal = [
+            (group, values.argsort(stable=True)[: group.width - width])
+            for group, values, width in zip(self.groups, scores, widths, strict=True)
+            if width < group.width
+        ]
+        if not self.probe.agrees(removal):
+            raise RunError(
+                f"{self.settings.arch} computes something else once these channels are gone. "
+                "Use --exclude on the layers whose outputs it splits or reshapes."
+            )
+        norm, count = l2_norm(self.model.parameters()), _n_parameters(self.model)
+        remove_channels(self.model, removal)
+        self._renew_masks()
+        drop = math.sqrt(max(0.0, norm**2 - l2_norm(self.model.parameters()) ** 2))
+        return Cut(drop, 1 - _n_parameters(self.model) / count)
+
+    def _renew_masks(self) -> None:
+        self.masks = Masks(self.model)
+        if self.has_zeros:
+            self.masks.load_state_dict({k: w != 0 for k, w in prunable_weights(self.model).items()})
+
+    def _widths(self, group: Group) -> list[int]:
+        """What a group may be narrowed to, from its present width down."""
+        multiple = self.settings.channel_multiple
+        floor = (self.settings.layer_floor or 0) * self._first_width(group)
+        least = max(multiple, math.ceil(round(floor, 9)))
+        below = range((group.width - 1) // multiple * multiple, least - 1, -multiple)
+        return [group.width, *below]
+
+    def _first_width(self, group: Group) -> int:
+        """Before this run's first phase."""
+        return self.first_widths[group.name][OUTPUTS]
+
+    def _choose_widths(self, scores: Sequence[Tensor], budget: float) -> list[int]:
+        """Take the cheapest step of any group, again and again, until the budget holds."""
+        widths = [group.width for group in self.groups]
+        steps = heapq.merge(*(self._steps(number, s) for number, s in enumerate(scores)))
+        for _, number, width in steps:
+            if self._flops(widths) <= budget:
+                break
+            widths[number] = width
+        return widths
+
+    def _steps(self, number: int, scores: Tensor) -> Iterator[tuple[float, int, int]]:
+        """A group's steps, each with its price and the width that it leaves."""
+        group, allocation = self.groups[number], self.settings.allocation
+        ascending = scores.double().sort().values
+        if allocation == "lamp":
+            prices = lamp(ascending)
+        elif allocation == "uniform":
+            prices = 1 - torch.arange(group.width, 0, -1) / self._first_width(group)
+        else:
+            prices = ascending.square() / ascending.square().mean().clamp(min=1e-30)
+        widths = self._widths(group)
+        for wider, width in itertools.pairwise(widths):
+            yield float(prices[group.width - wider : group.width - width].mean()), number, width
+
+    def _flops(self, widths: Sequence[int]) -> float:
+        left = {name: list(sides) for name, sides in self.widths.items()}
+        for group, width in zip(self.groups, widths, strict=True):
+            for member in group.members:
+                n_removed = len(member.positions) * (group.width - width) // group.width
+                left[member.layer][member.side] -= n_removed
+        total = 0
+        for key, flops in self.cost.by_weight.items():
+            name = layer_name(key)
+            if name in left:  # a channelwise layer has only its outputs counted down
+                flops = flops * math.prod(left[name]) // math.prod(self.widths[name])
+            total += flops
+        return total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "widths": layer_widths(self.model)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        now = layer_widths(self.model)
+        resize(self.model, {k: w for k, w in state["widths"].items() if tuple(w) != now[k]})
+        self.masks = Masks(self.model)
+        super().load_state_dict(state)
+
+
+def channel_scores(model: nn.Module, group: Group) -> Tensor:
+    """For each channel, the norm of all the weights that go with it."""
+    squares = torch.zeros(group.width, dtype=torch.float64)
+    for member in group.members:
+        layer = model.get_submodule(member.layer)
+        if isinstance(layer.weight, Tensor):
+            weight = layer.weight.detach().double().cpu()
+            if member.side == INPUTS and mixes_channels(layer):
+                weight = weight.transpose(0, 1)
+            sums = weight.square().reshape(len(weight), -1).sum(1)
+            squares.index_add_(0, member.channels, sums[member.positions])
+    return squares.sqrt()
+
+
+def _n_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

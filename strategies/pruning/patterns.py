@@ -1,0 +1,118 @@
+"""What a pruning step removes: single weights, or N:M runs of them. `channels.py` has the third."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from strategies.base import Context
+from strategies.pruning.masks import Masks, included_weights
+from strategies.pruning.phase_settings import PhaseSettings, phase_sparsities, pruned_fraction
+from strategies.pruning.selection import largest_of_runs
+from utilities.errors import InputError
+from utilities.metrics.layers import layer_name
+from utilities.metrics.weights import l2_norm, n_to_prune
+from utilities.names import listing
+from utilities.seeding import generator_for
+
+logger = logging.getLogger("prunelab")
+
+
+class Cut(NamedTuple):
+    norm_drop: float  # the norm of what was removed
+    fraction: float  # of what remained before
+
+
+class Pattern(ABC):
+    replaces_parameters: ClassVar[bool] = False  # then an optimizer must be built anew
+
+    def __init__(self, settings: PhaseSettings, context: Context) -> None:
+        self.settings, self.model = settings, context.model
+        # Over excluded layers too, since they keep the zeros that the source gave them.
+        self.masks = Masks(self.model)
+        self.masks.load_state_dict(context.source.masks)
+
+    @abstractmethod
+    def cut(self, phase: int) -> Cut:
+        """Take a phase's pruning step."""
+
+    def under_criterion(self, magnitudes: list[Tensor], phase: int) -> list[Tensor]:
+        """The scores that decide. What has a negative magnitude is gone, and is not shuffled."""
+        generator = generator_for(self.settings.seed, "mask", phase)
+        if self.settings.criterion == "random":
+            return [torch.rand(m.shape, generator=generator).to(m.device) for m in magnitudes]
+        if self.settings.criterion == "shuffled":
+            for scores in magnitudes:
+                remaining = scores[scores >= 0]
+                scores[scores >= 0] = remaining[torch.randperm(len(remaining), generator=generator)]
+        return magnitudes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"masks": self.masks.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.masks.load_state_dict(state["masks"])
+
+
+class Unstructured(Pattern):
+    def __init__(self, settings: PhaseSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.included = self.masks.part(self.choose_weights(), settings)
+        self.included.check_floor(settings.goal_sparsity)
+        start = self.included.n_masked / self.included.n_weights
+        self.fraction = pruned_fraction(settings.goal_sparsity, settings.n_phases, start)
+        self.sparsities = phase_sparsities(settings.goal_sparsity, settings.n_phases, start)
+
+    def choose_weights(self) -> dict[str, Any]:
+        return included_weights(self.model, self.settings.exclude)
+
+    def cut(self, phase: int) -> Cut:
+        masks = self.included
+        if phase == 0 and masks.n_masked > n_to_prune(self.sparsities[-1], masks.n_weights):
+            logger.warning(
+                "The source is %.2f%% sparse, which is past --goal_sparsity. It keeps its masks.",
+                100 * masks.n_masked / masks.n_weights,
+            )
+        self.grow(phase, self.under_criterion(masks.without_masked(masks.magnitudes()), phase))
+        norm_drop = l2_norm(weight * (1 - mask) for weight, mask in masks.pairs())
+        masks.zero_weights()
+        return Cut(norm_drop, self.fraction)
+
+    def grow(self, phase: int, scores: list[Tensor]) -> None:
+        self.included.grow(self.sparsities[phase], scores)
+
+
+class NOfM(Unstructured):
+    """At most N weights stay of every M consecutive inputs (Mishra et al., 2021).
+
+    An earlier phase prunes like the unstructured pattern, but spares the N largest of each run.
+    """
+
+    def choose_weights(self) -> dict[str, Any]:
+        self.n, self.m = map(int, self.settings.pattern.split(":"))
+        weights = super().choose_weights()
+        self.dense = [key for key, weight in weights.items() if weight.shape[1] % self.m]
+        if len(self.dense) == len(weights):
+            raise InputError(
+                f"--pattern {self.settings.pattern} needs a layer whose inputs are a multiple of "
+                f"{self.m}, and {self.settings.arch} has none to prune. Choose another M."
+            )
+        return {key: weight for key, weight in weights.items() if key not in self.dense}
+
+    def grow(self, phase: int, scores: list[Tensor]) -> None:
+        if phase == 0 and self.dense:
+            names = listing([layer_name(key) for key in self.dense])
+            logger.info(
+                "These stay dense, as their inputs are no multiple of %d: %s.", self.m, names
+            )
+        scores = self.included.without_masked(scores)
+        spared = [largest_of_runs(layer, self.n, self.m) for layer in scores]
+        if phase < len(self.sparsities) - 1:
+            pairs = zip(scores, spared, strict=True)
+            super().grow(phase, [layer.masked_fill(keep, math.inf) for layer, keep in pairs])
+        else:
+            for mask, keep in zip(self.included.tensors, spared, strict=True):
+                mask.mul_(keep)

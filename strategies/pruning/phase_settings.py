@@ -1,0 +1,193 @@
+"""The settings of IMP's and BIMP's prune-retrain cycles, and the sparsity that each reaches."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from strategies.pruning.options import AllocationSettings
+from strategies.settings import PlannedStage, RunSettings, goal_sparsity_setting
+from utilities.errors import InputError
+from utilities.names import canonical
+from utilities.settings.fields import one_of, setting
+from utilities.training.retraining import DERIVED_SCHEDULES, TUNED_SCHEDULES
+
+SCHEDULES = DERIVED_SCHEDULES + TUNED_SCHEDULES
+CRITERIA = ("magnitude", "random", "shuffled")
+
+
+def _as_pattern(value: object) -> str:
+    if ratio := re.fullmatch(r"\s*(\d{1,4})\s*:\s*(\d{1,4})\s*", str(value)):
+        n, m = int(ratio[1]), int(ratio[2])
+        if not 0 < n < m:
+            raise ValueError(
+                "N:M keeps N of every M weights, so N lies between 0 and M, as in 2:4."
+            )
+        return f"{n}:{m}"
+    return canonical(value, ("unstructured", "channel", "2:4"), "pattern")
+
+
+def _sparsity_of(pattern: str) -> float | None:
+    """None if the pattern leaves it open."""
+    if ":" in pattern:
+        n, m = map(int, pattern.split(":"))
+        return 1 - n / m
+    return 0.0 if pattern == "channel" else None
+
+
+class PhaseSettings(AllocationSettings, RunSettings):
+    can_teach_itself: ClassVar[bool] = True
+
+    goal_sparsity: float = goal_sparsity_setting()
+    n_phases: int = setting("The number of prune-retrain cycles.", 1, ge=1, le=1000)
+    criterion: Annotated[str, one_of(CRITERIA, "criterion")] = setting(
+        "Which weights go: the smallest (magnitude), or as a control any (random), or any but as "
+        "many in each layer as magnitude would take (shuffled).",
+        "magnitude",
+        neutral=True,
+    )
+    pattern: Annotated[str, BeforeValidator(_as_pattern)] = setting(
+        "What is removed: single weights (unstructured), all but N of every M inputs (such as "
+        "2:4), or whole channels (channel), which makes the model itself smaller.",
+        "unstructured",
+        neutral=True,
+    )
+    target_flops: float | None = setting(
+        "With --pattern channel: the share of the dense multiply-adds to keep. Unset: 0.5.",
+        None,
+        gt=0,
+        le=1,
+    )
+    channel_multiple: int = setting(
+        "With --pattern channel: a narrowed layer keeps a multiple of this many channels.",
+        8,
+        neutral=True,
+        ge=1,
+    )
+    soup: int = setting(
+        "Retrain this many copies in each phase, in different data orders, and average them.",
+        1,
+        neutral=True,
+        ge=1,
+        le=100,
+    )
+    retrain_schedule: Annotated[str, one_of(SCHEDULES, "retraining schedule")] = setting(
+        f"The rates of each retraining. {', '.join(DERIVED_SCHEDULES)} derive from the training's; "
+        f"{', '.join(TUNED_SCHEDULES)} take a peak and a warm-up.",
+        "ALLR",
+    )
+    retrain_schedule_init: float | None = setting(
+        "The peak rate of a lower-case retraining schedule.", None, gt=0
+    )
+    retrain_schedule_warmup: float | None = setting(
+        "The share of each phase that a lower-case retraining schedule warms up for.",
+        None,
+        ge=0,
+        lt=1,
+    )
+
+    @classmethod
+    def pattern_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        pattern = cls.typed(values, "pattern", "unstructured")
+        target = 0.5 if pattern == "channel" else None
+        return {"goal_sparsity": _sparsity_of(pattern), "target_flops": target}
+
+    def phase_epochs(self) -> list[int]:
+        """Of one copy, if there is a soup."""
+        raise NotImplementedError
+
+    def split_epochs(self, total: int) -> list[int]:
+        share, rest = divmod(total, self.n_phases)
+        return [share] * (self.n_phases - 1) + [share + rest]
+
+    def stage_name(self, phase: int, copy: int) -> str:
+        return f"phase {phase + 1}" + (f", copy {copy + 1}" if self.soup > 1 else "")
+
+    def phase_plan(self) -> list[PlannedStage]:
+        if self.target_flops:
+            shares = phase_sparsities(1 - self.target_flops, self.n_phases)
+            goals = [f"{1 - share:.2%} of the FLOPs" for share in shares]
+        else:
+            goals = [
+                f"{s:.2%} sparsity" for s in phase_sparsities(self.goal_sparsity, self.n_phases)
+            ]
+        return [
+            PlannedStage(self.stage_name(phase, copy), n, f"with {self.retrain_schedule} at {goal}")
+            for phase, (n, goal) in enumerate(zip(self.phase_epochs(), goals, strict=True))
+            for copy in range(self.soup)
+        ]
+
+    def check_soup_epochs(self) -> None:
+        if self.soup > 1 and not all(self.phase_epochs()):
+            raise InputError(
+                "A --soup needs at least one epoch for each copy in each phase. Raise the budget, "
+                "or lower --soup or --n_phases."
+            )
+
+    def check_rewinding(self, n_training_epochs: int) -> None:
+        longest = max(self.phase_epochs())
+        if self.retrain_schedule == "LRW" and longest > n_training_epochs:
+            raise InputError(
+                f"--retrain_schedule LRW replays the end of training, but a phase of {longest} "
+                f"epochs is longer than the training's {n_training_epochs}. Retrain at most "
+                f"{n_training_epochs} epochs a phase, or use SLR."
+            )
+
+    @model_validator(mode="after")
+    def _check_pattern(self) -> Self:
+        pattern, fixed = self.pattern, _sparsity_of(self.pattern)
+        if fixed is not None and abs(self.goal_sparsity - fixed) > 1e-9:
+            instead = "takes --target_flops" if pattern == "channel" else f"removes {fixed:.2%}"
+            raise ValueError(f"--pattern {pattern} {instead}. Leave --goal_sparsity out.")
+        for name in ("target_flops", "channel_multiple"):
+            if pattern != "channel" and self.is_set(name):
+                raise ValueError(f"--{name} has no effect without --pattern channel.")
+        for name in ("allocation", "layer_floor"):
+            if ":" in pattern and self.is_set(name):
+                raise ValueError(f"--pattern {pattern} fixes each layer's share. Drop --{name}.")
+        if pattern == "channel" and self.allocation == "erk":
+            raise ValueError(
+                "--allocation erk is defined for weights. For channels, choose from: global, "
+                "uniform, lamp."
+            )
+        if self.criterion == "random" and self.allocation == "lamp":
+            raise ValueError(
+                "--allocation lamp derives from magnitudes. For random masks with its counts, "
+                "use --criterion shuffled."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_soup(self) -> Self:
+        for name in ("ema_decay", "keep_best"):
+            if self.soup > 1 and self.is_set(name):
+                raise ValueError(f"--{name} would follow single copies, not the --soup. Drop it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        name = self.retrain_schedule
+        for key in ("retrain_schedule_init", "retrain_schedule_warmup"):
+            if name in TUNED_SCHEDULES and getattr(self, key) is None:
+                raise ValueError(
+                    f"--retrain_schedule {name} needs --retrain_schedule_init (its peak rate) and "
+                    "--retrain_schedule_warmup (a share of the phase, such as 0.1)."
+                )
+            if name in DERIVED_SCHEDULES and getattr(self, key) is not None:
+                raise ValueError(
+                    f"--retrain_schedule {name} sets its own peak and warm-up. Drop --{key}, or "
+                    f"choose from: {', '.join(TUNED_SCHEDULES)}."
+                )
+        return self
+
+
+def pruned_fraction(goal: float, n_phases: int, start: float = 0.0) -> float:
+    """The share of the remaining weights that each phase prunes."""
+    return float(1 - min(1.0, (1 - goal) / (1 - start)) ** (1 / n_phases)) if start < 1 else 0.0
+
+
+def phase_sparsities(goal: float, n_phases: int, start: float = 0.0) -> list[float]:
+    kept = 1 - pruned_fraction(goal, n_phases, start)
+    # The last is the goal itself, so that rounding cannot cost a weight.
+    return [1 - (1 - start) * kept**number for number in range(1, n_phases)] + [goal]

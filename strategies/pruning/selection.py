@@ -1,0 +1,102 @@
+"""Which weights to keep: exact counts, spread over the layers by one of four rules.
+
+ERK is from Evci et al. ("Rigging the lottery", ICML 2020), and LAMP from Lee et al.
+("Layer-adaptive sparsity for the magnitude-based pruning", ICLR 2021).
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ALLOCATIONS = ("global", "uniform", "erk", "lamp")
+
+
+def all_but_smallest(scores: Tensor, count: int) -> Tensor:
+    """False at exactly `count` smallest entries of a vector. Among ties, the earliest go first."""
+    if count == 0:
+        return torch.ones_like(scores, dtype=torch.bool)
+    return (by_partition if scores.device.type == "cpu" else by_sorting)(scores, count)
+
+
+def by_partition(scores: Tensor, count: int) -> Tensor:
+    """For a CPU, where NumPy's vectorised partition is several times faster than kthvalue."""
+    values = scores.numpy()
+    threshold = np.partition(values, count - 1)[count - 1]
+    keep = values > threshold
+    if n_spared := len(values) - count - np.count_nonzero(keep):
+        keep[np.flatnonzero(values == threshold)[-n_spared:]] = True
+    return torch.from_numpy(keep)
+
+
+def by_sorting(scores: Tensor, count: int) -> Tensor:
+    """For a GPU: nothing is read back, and no index of a tied value is relied on."""
+    threshold = scores.sort().values[count - 1]
+    tied = scores == threshold
+    n_tied_to_drop = count - (scores < threshold).sum()
+    return (scores > threshold) | (tied & (tied.cumsum(0) > n_tied_to_drop))
+
+
+def choose(
+    scores: Sequence[Tensor],
+    n_kept: int,
+    allocation: str,
+    least: Sequence[int],
+    most: Sequence[int],
+) -> list[Tensor]:
+    """A flat mask for each layer, which keeps between `least` and `most` of its weights.
+
+    A weight that is gone for good has a negative score, and `most` does not count it.
+    """
+    flat, sizes = [layer.flatten() for layer in scores], [layer.numel() for layer in scores]
+    if allocation in ("uniform", "erk"):
+        claims = sizes if allocation == "uniform" else [sum(layer.shape) for layer in scores]
+        counts = apportion(n_kept, tuple(claims), tuple(least), tuple(most))
+        return [_largest(layer, count) for layer, count in zip(flat, counts, strict=True)]
+    if allocation == "lamp":
+        flat = [lamp(layer) for layer in flat]
+    if any(least):
+        pairs = zip(flat, least, strict=True)
+        flat = [layer.masked_fill(_largest(layer, count), math.inf) for layer, count in pairs]
+    return list(all_but_smallest(torch.cat(flat), sum(sizes) - n_kept).split(sizes))
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    return all_but_smallest(scores, len(scores) - count)
+
+
+def lamp(scores: Tensor) -> Tensor:
+    """Each square as a share of itself and all larger ones. Scores below 0 stay as they are."""
+    ascending, order = scores.double().sort(stable=True)
+    squares = ascending.square()
+    shares = torch.where(ascending > 0, squares / squares.flip(0).cumsum(0).flip(0), ascending)
+    return torch.empty_like(shares).scatter_(0, order, shares)
+
+
+@functools.lru_cache(maxsize=8)  # some methods ask in every step
+def apportion(
+    total: int, claims: tuple[int, ...], least: tuple[int, ...], most: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Whole numbers that add up to `total`, in proportion to the claims as far as bounds allow."""
+    weights = np.array(claims, dtype=np.float64)
+    low, high = 0.0, float((most / weights).max())
+    for _ in range(100):
+        middle = (low + high) / 2
+        is_too_few = np.clip(middle * weights, least, most).sum() <= total
+        low, high = (middle, high) if is_too_few else (low, middle)
+    shares = np.clip(low * weights, least, most)
+    counts = np.floor(shares).astype(np.int64)
+    remainders = np.where(counts < most, shares - counts, -1)
+    counts[np.argsort(-remainders, kind="stable")[: total - counts.sum()]] += 1
+    return tuple(counts.tolist())
+
+
+def largest_of_runs(scores: Tensor, n: int, m: int) -> Tensor:
+    """True at the `n` largest of every `m` consecutive input channels or features."""
+    inputs_last = scores.movedim(1, -1)
+    runs = inputs_last.reshape(-1, m)
+    ranks = runs.argsort(dim=1, stable=True).argsort(dim=1)
+    return (ranks >= m - n).view(inputs_last.shape).movedim(-1, 1)

@@ -1,0 +1,42 @@
+"""Timing two models against each other."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+LEAST_ROUNDS = 5
+SECONDS = 2.0  # for all rounds, unless the least number takes longer
+
+
+@dataclass(frozen=True)
+class Latency:
+    batch_size: int
+    source_ms: float
+    export_ms: float
+    speedup: float  # below 1 for a slowdown
+    quartiles: tuple[float, float]  # of the rounds' speed-ups
+
+
+@torch.no_grad()
+def compare_latency(source: nn.Module, export: nn.Module, images: Tensor) -> Latency:
+    """Medians. The two take turns, so that a change in the machine's load meets both."""
+
+    def milliseconds(model: nn.Module) -> float:
+        started = time.perf_counter()
+        model(images)
+        return 1000 * (time.perf_counter() - started)
+
+    for model in (source, export) * 2:  # the first calls choose kernels and take memory
+        model(images)
+    rounds: list[tuple[float, float]] = []
+    deadline = time.perf_counter() + SECONDS
+    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < deadline:
+        # Each goes first as often as second.
+        first, second, third, fourth = map(milliseconds, (source, export, export, source))
+        rounds.append(((first + fourth) / 2, (second + third) / 2))
+    low, middle, high = statistics.quantiles([old / new for old, new in rounds], method="inclusive")
+    source_ms, export_ms = map(statistics.median, zip(*rounds, strict=True))
+    return Latency(len(images), source_ms, export_ms, middle, (low, high))
