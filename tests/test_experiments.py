@@ -17,7 +17,8 @@ GRIDS = sorted((EXPERIMENTS / "grids").glob("*.yaml"))
 @pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: grid.stem)
 def test_every_grid_is_valid_and_has_its_script(cli, grid):
     Path("data/checkpoints").mkdir(parents=True)
-    Path("data/checkpoints/resnet20-12fca82f.th").touch()
+    for name in ("resnet20-12fca82f.th", "resnet56-4bfd9763.th"):
+        Path("data/checkpoints", name).touch()
     assert cli.json(f"sweep {grid} --dry_run")["n_epochs"] > 0
     script = EXPERIMENTS / f"{grid.stem}.sh"
     assert re.search(rf"(run_grid |grids/){grid.stem}\b", script.read_text())
