@@ -1,4 +1,4 @@
-"""Known values on real data; see "Tests on real data" in docs/development.md."""
+"""Known values on real data; see "Tests" in docs/development.md."""
 
 import pytest
 
