@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from models.widths import CONVOLUTIONS, is_channelwise, keep_channels, layer_widths, mixes_channels
+from utilities.errors import InputError
 from utilities.seeding import seeded
 
 INPUTS, OUTPUTS = 0, 1  # as in `Widths`
 N_TRIAL_IMAGES = 4
+MOST_VISITS = 16  # of one edge, in the search for one group
 
 
 @dataclass(frozen=True)
@@ -73,11 +76,13 @@ class Probe:
     """
 
     def __init__(self, model: nn.Module, input_shape: Sequence[int]) -> None:
-        self.model = copy.deepcopy(model).cpu().float().eval().requires_grad_(True)
+        self.model = copy.deepcopy(model).cpu().float().eval()
         with seeded(0), torch.no_grad():
             self.images = torch.randn(N_TRIAL_IMAGES, *input_shape)
             for name, parameter in self.model.named_parameters():
-                if parameter.dim() > 1:
+                if not parameter.is_floating_point():
+                    continue
+                if parameter.requires_grad_(True).dim() > 1:
                     parameter.normal_(0, parameter[0].numel() ** -0.5)
                 else:
                     parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
@@ -88,25 +93,26 @@ class Probe:
 
     def groups(self) -> tuple[list[Group], list[str]]:
         """The groups that can be narrowed, and the names of those that have to stay whole."""
-        import torch_pruning
-
         names = {layer: name for name, layer in self.model.named_modules()}
         uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
         tied = {layer for layer in names if any(uses[id(p)] > 1 for p in layer.parameters(False))}
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            graph = torch_pruning.DependencyGraph().build_dependency(
-                self.model, self.images[:2], verbose=False
-            )
-            found = list(graph.get_all_groups(root_module_types=(*CONVOLUTIONS, nn.Linear)))
-        groups, whole = [], []
-        for items in found:
-            group = _as_group(items, graph, names, tied)
-            if group and not any(member.side == INPUTS for member in group.members):
+        graph = _Graph(self.model, self.images[:2])
+        traced, groups = graph.layers(), []
+        whole = [names[layer] for layer in names if mixes_channels(layer) and layer not in traced]
+        seen: set[nn.Module] = set()
+        for layer in traced:
+            if layer in seen:
+                continue
+            items = graph.dependants(layer)
+            seen.update(item.dep.target.module for item in items if graph.is_output(item))
+            group = _as_group(items, graph, names, tied) if items else None
+            is_read = group and any(member.side == INPUTS for member in group.members)
+            if group and not is_read and group.width == self.logits.shape[1]:
                 continue  # the logits
-            if group and self.agrees([(group, _some_channels(group))]):
+            if group and is_read and self.agrees([(group, _some_channels(group))]):
                 groups.append(group)
             else:
-                whole.append(names[items[0].dep.target.module])
+                whole.append(names[layer])
         order = list(names.values())
         return sorted(groups, key=lambda g: order.index(g.name)), sorted(whole, key=order.index)
 
@@ -125,8 +131,52 @@ class Probe:
         return bool(logits.shape == expected.shape and (logits - expected).norm() <= tolerance)
 
 
+class _Graph:
+    """torch-pruning's graph, with a limit on its search, which reshapes can make endless."""
+
+    def __init__(self, model: nn.Module, images: Tensor) -> None:
+        import torch_pruning
+
+        self.graph = torch_pruning.DependencyGraph()
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+                self.graph.build_dependency(model, images, verbose=False)
+        except Exception as error:  # it has no error of its own
+            raise InputError(
+                f"torch-pruning cannot follow this model's channels ({type(error).__name__}: "
+                f"{error}). Choose another --pattern."
+            ) from None
+        self.most_positions = 4 * max(max(p.shape, default=1) for p in model.parameters())
+        self.visits: Counter[int] = Counter()
+        for node in self.graph.module2node.values():
+            for edge in node.dependencies:
+                edge.index_mapping.append(partial(self._visit, id(edge)))
+
+    def layers(self) -> list[nn.Module]:
+        return [m for m in self.graph.module2node if isinstance(m, (*CONVOLUTIONS, nn.Linear))]
+
+    def dependants(self, layer: Any) -> list[Any]:
+        """What goes with a layer's outputs; nothing if that cannot be found."""
+        self.visits.clear()
+        prune = self.graph.get_pruner_of_module(layer).prune_out_channels
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return list(self.graph.get_pruning_group(layer, prune, [*range(len(layer.weight))]))
+        except (ArithmeticError, LookupError, TypeError):
+            return []
+
+    def is_output(self, item: Any) -> bool:
+        return bool(self.graph.is_out_channel_pruning_fn(item.dep.handler))
+
+    def _visit(self, edge: int, positions: list[Any]) -> list[Any]:
+        self.visits[edge] += 1
+        if self.visits[edge] > MOST_VISITS or len(positions) > self.most_positions:
+            raise OverflowError
+        return positions
+
+
 def _as_group(
-    items: Any, graph: Any, names: dict[nn.Module, str], tied: set[nn.Module]
+    items: Any, graph: _Graph, names: dict[nn.Module, str], tied: set[nn.Module]
 ) -> Group | None:
     """None if a layer in it cannot be narrowed, or mixes the channels' statistics."""
     members: dict[tuple[str, int], dict[int, int]] = {}
@@ -140,7 +190,7 @@ def _as_group(
             if isinstance(layer, nn.PReLU):  # with one slope for all channels
                 continue
             return None
-        is_output = is_channelwise(layer) or graph.is_out_channel_pruning_fn(item.dep.handler)
+        is_output = is_channelwise(layer) or graph.is_output(item)
         places = members.setdefault((names[layer], OUTPUTS if is_output else INPUTS), {})
         places.update(zip(item.idxs, item.root_idxs, strict=True))
     return Group(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from models.description import ModelDescription, build_model
 from models.export.formats import FORMATS, Format
 from models.export.record import Record
-from models.loading import load_model
 from models.user_file import portable_name
+from runners.sources import load_run_model
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError
 from utilities.files import write_bytes
@@ -82,9 +82,7 @@ def _load(run: Run, arch: str | None) -> Subject:
     if arch and portable_name(arch) != portable_name(description.arch):
         raise InputError(f"{run.name} is a {description.arch}, not a {arch}. Leave --arch out.")
     description = description.model_copy(update={"arch": arch or description.arch})
-    return Subject(
-        run.name, description, load_model(description, run.weights(), run.name, CPU).eval()
-    )
+    return Subject(run.name, description, load_run_model(run, description, CPU).eval())
 
 
 def _source(run: Run, description: ModelDescription) -> Subject:

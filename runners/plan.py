@@ -8,8 +8,9 @@ from runners.jobs import Job
 from runners.setup import Setup
 from runners.sources import StoredSource
 from strategies.settings import RunSettings
+from utilities.data.catalog import FOLDER
 from utilities.devices import device_name
-from utilities.names import counted
+from utilities.names import counted, listing
 from utilities.terminal.progress import Progress
 
 logger = logging.getLogger("prunelab")
@@ -27,6 +28,8 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
         ("data", f"{sizes}; batches of {settings.batch_size}"),
         ("device", f"{setup.device} ({device_name(setup.device)})"),
     ]
+    if settings.dataset == FOLDER:
+        lines.insert(1, ("classes", f"{len(data.class_names)}: {listing(data.class_names)}"))
     if settings.pretrained and (source is None or isinstance(source, Job)):
         n_classes = len(data.class_names)
         is_new = card(settings.arch).n_classes != n_classes

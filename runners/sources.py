@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from models.description import ModelDescription, build_model
 from models.export.record import read_record
 from models.loading import load_model
+from models.user_file import identifying_name
 from runners.setup import Setup
 from strategies.base import Source
 from strategies.settings import LOSS_CHANGING, PretrainedSettings
+from utilities.data.catalog import FOLDER
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
@@ -95,7 +98,18 @@ def load_source_model(source: StoredSource, setup: Setup) -> nn.Module:
     check_data(source, setup)
     if isinstance(source, Path):
         return load_model(description, read_weights(source), str(source), setup.device)
-    return load_model(description, source.weights(), source.name, setup.device)
+    return load_run_model(source, description, setup.device)
+
+
+def load_run_model(run: Run, description: ModelDescription, device: torch.device) -> nn.Module:
+    model = load_model(description, run.weights(), run.name, device)
+    if identifying_name(description.arch) != run.recipe()["settings"]["arch"]:
+        logger.warning(
+            "%s has been edited since %s was trained, so the model may compute something else.",
+            description.arch.rpartition(":")[0],
+            run.name,
+        )
+    return model
 
 
 def check_data(source: Run | Path, setup: Setup) -> None:
@@ -107,8 +121,10 @@ def check_data(source: Run | Path, setup: Setup) -> None:
             f"{source.name} takes images of {' x '.join(map(str, stored.input_shape))}. Leave "
             "--dataset, --image_size and --channels out."
         )
-    if len(stored.class_names) != len(wanted.class_names):
-        unknown = [name for name in wanted.class_names if name not in stored.class_names]
+    unknown = [name for name in wanted.class_names if name not in stored.class_names]
+    # Wholly other names may be a translation; with some in common, the labels would be shifted.
+    is_shifted = setup.data.info.name == FOLDER and 0 < len(unknown) < len(wanted.class_names)
+    if is_shifted or len(stored.class_names) != len(wanted.class_names):
         raise InputError(
             f"{source.name} tells {len(stored.class_names)} classes apart "
             f"({listing(stored.class_names)}), and this data set has {len(wanted.class_names)}, "

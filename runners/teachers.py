@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from models.description import ModelDescription
 from models.loading import load_model
 from models.registry import canonical_arch
+from models.user_file import is_from_file
 from runners.setup import Setup
-from runners.sources import locate, stored_description
+from runners.sources import load_run_model, locate, stored_description
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -35,27 +35,25 @@ def load_teacher(settings: RunSettings, setup: Setup) -> NamedTeacher | None:
                 raise InputError(f"{stored} holds logits, so it needs --teacher_outputs recorded.")
             recorded = RecordedTeacher(recording.table, setup.data, settings.forward_size)
             return NamedTeacher(recorded, recording.model, {"weights_sha256": recording.model})
-        arch = canonical_arch(settings.teacher_arch or settings.arch)
-        narrowed = stored_description(stored)
-        description, weights = (
-            student.stock().model_copy(update={"arch": arch}),
-            read_weights(stored),
+    elif settings.teacher_arch:
+        raise InputError(f"{stored.name} knows its architecture. Leave --teacher_arch out.")
+    description = stored_description(stored) or student.stock()
+    if (description.input_shape, description.class_names) != (
+        student.input_shape,
+        student.class_names,
+    ):
+        raise InputError(
+            f"The teacher {stored.name} was trained on other images or classes than "
+            f"{settings.dataset}'s. Name one that was trained on them."
         )
-        if narrowed:
-            description = description.model_copy(update={"widths": narrowed.widths})
+    if isinstance(stored, Path):
+        # A weights file never chooses code to run.
+        own = settings.arch if is_from_file(description.arch) else description.arch
+        arch = canonical_arch(settings.teacher_arch or own)
+        description, weights = description.model_copy(update={"arch": arch}), read_weights(stored)
+        model = load_model(description, weights, settings.teacher, setup.device, "teacher_arch")
     else:
-        if settings.teacher_arch:
-            raise InputError(f"{stored.name} knows its architecture. Leave --teacher_arch out.")
-        description, weights = ModelDescription(**stored.description()), stored.weights()
-        if (description.input_shape, description.class_names) != (
-            student.input_shape,
-            student.class_names,
-        ):
-            raise InputError(
-                f"The teacher {stored.name} was trained on other images or classes than "
-                f"{settings.dataset}'s. Name one that was trained on them."
-            )
-    model = load_model(description, weights, settings.teacher, setup.device, "teacher_arch")
+        model = load_run_model(stored, description, setup.device)
     fingerprint = hash_value(
         [weights_sha256(model.state_dict()), description.mean, description.std]
     )

@@ -17,6 +17,7 @@ from utilities.errors import Diverged, Stopped
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
 from utilities.seeding import reseed
+from utilities.tensors import is_sound
 from utilities.terminal.progress import Progress
 from utilities.terminal.summary import epoch_summary
 from utilities.training.optimizers import training
@@ -150,7 +151,8 @@ class Trainer:
     def _save(self, stage: Stage) -> None:
         state = {name: part.state_dict() for name, part in self._parts(stage).items()}
         self._check_loss(stage)
-        if not torch.stack([tensor.isfinite().all() for tensor in state["module"].values()]).all():
+        checks = [parameter.isfinite().all() for parameter in stage.module.parameters()]
+        if not torch.stack([*checks, *map(is_sound, stage.module.buffers())]).all():
             self._diverged("The weights are not finite any more", stage)
         self.journal.save(
             state | {"position": asdict(self.at), "strategy": self.strategy.state_dict()}

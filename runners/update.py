@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
 from utilities import distributed
 from utilities.data.batch import Batch
@@ -28,7 +29,11 @@ class Updater:
         # A CUDA graph owns its gradients, so they cannot add up over several passes.
         is_one_pass = settings.chunk_size is None and not settings.adapt_grad_norm
         self.module = Wrapped(
-            stage.module, stage.optimizer, settings.compile, device.type == "cuda" and is_one_pass
+            stage.module,
+            stage.optimizer,
+            settings.arch in ARCHITECTURES,
+            settings.compile,
+            device.type == "cuda" and is_one_pass,
         )
         self.norm_factor = 1.0  # of the adaptive gradient norm
 

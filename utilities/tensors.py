@@ -20,5 +20,10 @@ def serialise(weights: Mapping[str, Tensor], metadata: dict[str, str] | None = N
     return safetensors.torch.save(copies, metadata)
 
 
+def is_sound(tensor: Tensor) -> Tensor:
+    """Finite, but for -inf, which is how a buffer masks attention."""
+    return (tensor.isfinite() | tensor.isneginf()).all()
+
+
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:
     return sha256(serialise(weights))

@@ -11,6 +11,7 @@ from torch import nn
 
 from models.description import ModelDescription, build_model
 from models.export.record import Record
+from utilities.errors import RunError
 from utilities.store import compact
 from utilities.tensors import Weights, serialise
 
@@ -60,7 +61,12 @@ def _write_onnx(model: nn.Module, record: Record) -> bytes:
 def _read_onnx(content: bytes, _description: ModelDescription) -> nn.Module:
     from models.export.onnx_file import OnnxModel
 
-    return OnnxModel(content)
+    try:
+        return OnnxModel(content)
+    except Exception as error:  # its errors share no other base
+        raise RunError(
+            f"ONNX Runtime cannot run this model, so nothing was written: {error}"
+        ) from None
 
 
 def _holding(weights: Weights, description: ModelDescription) -> nn.Module:

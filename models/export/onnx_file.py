@@ -41,6 +41,11 @@ def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, st
         ) from None
     assert program is not None
     graph = program.model_proto
+    if graph.graph.input[0].type.tensor_type.shape.dim[0].HasField("dim_value"):
+        raise RunError(
+            "This model fixes the batch size when it is traced. Write x.shape[0] for len(x), and "
+            "do not loop or branch on it."
+        )
     # The exporter's notes hold stack traces, with paths of this machine.
     parts = graph.graph
     for part in (parts, *parts.node, *parts.input, *parts.output, *parts.value_info):

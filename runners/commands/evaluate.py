@@ -20,9 +20,10 @@ from runners.sources import (
 )
 from strategies.settings import CheckpointSettings, ModelSettings
 from utilities import distributed
-from utilities.data.catalog import DATASETS
+from utilities.data.catalog import DATASETS, FOLDER
 from utilities.errors import InputError
 from utilities.metrics.snapshots import nested
+from utilities.names import counted
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
 from utilities.tensors import weights_sha256
@@ -72,6 +73,11 @@ def _prepare(settings: EvaluateSettings, source: StoredSource, is_folder_named: 
     trained_in = source.data_dir() if isinstance(source, Run) else None
     if trained_in and data.directory and not data.train and data.directory.samefile(trained_in):
         logger.warning("This scores the run's training images too. Without --data_dir it does not.")
+    elif settings.dataset == FOLDER and not data.val:
+        logger.info(
+            "All %s are scored, whether or not the model has seen them.",
+            counted(len(data.test), "image"),
+        )
     return setup
 
 

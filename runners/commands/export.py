@@ -66,8 +66,9 @@ def _output(given: str | None, run: Run, format_name: str, force: bool) -> Path:
     path, suffix = Path(given or ".").expanduser(), FORMATS[format_name].suffix
     if path.is_dir() or (given or "").endswith("/"):
         path /= "-".join(filter(None, (run.name, run.variant))) + suffix
-    if (path.suffix.lower() == ".onnx") != (format_name == "onnx"):
-        raise InputError(f"An ONNX file ends in .onnx, and no other does. Try {path.stem}{suffix}.")
+    ending, own_ending = path.suffix.lower(), Path(f"name{suffix}").suffix
+    if ending != own_ending and (format_name == "onnx" or ending in (".onnx", ".safetensors")):
+        raise InputError(f"{path} would be taken for another format. Try {path.stem}{suffix}.")
     if path.exists() and Run(path.parent).started and not path.name.startswith(run.name):
         raise InputError(f"{path} belongs to a run. Choose another --output.")
     if path.exists() and not force:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from models.user_file import portable_name
 from runners.commands import program
 from utilities.errors import InputError
 from utilities.files import to_json
@@ -17,6 +18,7 @@ from utilities.terminal.output import percent, print_table
 logger = logging.getLogger("prunelab")
 
 HEADER = ("Id", "State", "Run", "Source", "Seed", "Sparsity", "Test")
+USUAL = {"pattern": "unstructured", "allocation": "global"}
 SHOWN_ID_LENGTH = 8  # --checkpoint takes the start of an id
 
 
@@ -79,7 +81,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 
 def _main_settings(config: dict[str, Any]) -> str:
-    parts = [f"{config['strategy']} of {config['arch']} on {config['dataset']}"]
+    parts = [f"{config['strategy']} of {portable_name(config['arch'])} on {config['dataset']}"]
     parts += [counted(config["n_epochs"], "epoch")] if config.get("n_epochs") else []
     if schedule := config.get("retrain_schedule"):
         per_phase, n_phases = config.get("n_epochs_per_phase"), config["n_phases"]
@@ -88,4 +90,7 @@ def _main_settings(config: dict[str, Any]) -> str:
         parts += [counted(n_phases, "phase")] if n_phases > 1 else []
     elif config.get("learning_rate"):
         parts.append(config["learning_rate"])
+    parts += [config[key] for key, usual in USUAL.items() if config.get(key, usual) != usual]
+    parts += [f"{config['target_flops']:.0%} FLOPs"] if config.get("target_flops") else []
+    parts += [f"soup of {config['soup']}"] if config.get("soup", 1) > 1 else []
     return ", ".join(parts)

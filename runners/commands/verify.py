@@ -122,6 +122,8 @@ def _differences(run: Run, repeat: Run) -> Iterator[str]:
     old, new = run.provenance(), repeat.provenance()
     if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
         yield "the content of the data set"
+    if old["recipe"]["settings"]["arch"] != new["recipe"]["settings"]["arch"]:
+        yield "the content of the model's file"
     if old["source"] and old["source"]["weights_sha256"] != new["source"]["weights_sha256"]:
         yield "the source's weights"
     if old.get("teacher") != new["teacher"]:

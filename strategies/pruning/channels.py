@@ -62,8 +62,8 @@ class Channels(Pattern):
     def _out_of_reach(self, least: float) -> str:
         settings = self.settings
         whole = f" The channels of {listing(self.whole)} have to stay whole." if self.whole else ""
-        if least >= 1 and not self.groups:
-            return f"{settings.arch} has no channels that can be removed.{whole}"
+        if least > 0.999:
+            return f"{settings.arch} has no channels that these settings can remove.{whole}"
         return (
             f"--target_flops {settings.target_flops} is out of reach: the least is "
             f"{math.ceil(1000 * least) / 1000}.{whole} Raise it, or lower --channel_multiple or "

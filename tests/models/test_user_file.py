@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import models
 import utilities
@@ -97,6 +98,8 @@ def test_a_run_follows_the_files_content_and_not_its_place(cli):
         ("def f(depth): ...", "net.py:f", "needs the argument depth"),
         ("def f(): return {}", "net.py:f", "returned a dict"),
         (NET.replace("-1))", "-1)), x"), "net.py:Net", "returns a tuple"),
+        (NET.replace("-1))", "-1)).squeeze()"), "net.py:Net", "For 1 image"),
+        (NET.replace("return", "import utilities.ops; return"), "net.py:Net", "top of the file"),
         (NET.replace("-1))", "-1))[:, :2]"), "net.py:Net", "has 2 outputs for 10 classes"),
     ],
 )
@@ -104,3 +107,68 @@ def test_refusals_name_the_cause(cli, code, arch, cause):
     write("net.py", code)
     assert cause in cli.refusal(f"{TINY} --arch {arch}")
     assert sys.modules["models"] is models
+
+
+def test_the_head_is_found_wherever_it_is_declared(cli):
+    for name in ("head", "out"):
+        write("net.py", NET.replace("head", name))
+        result = cli.json(f"{TINY} --arch net.py:Net --strategy IMP --exclude head")
+        assert result["final"]["layer_sparsity"] == {name: 0, "conv": pytest.approx(65 / 72)}
+
+
+def test_an_edit_of_the_file_is_noticed(cli):
+    write("net.py", NET)
+    run = cli.json(f"{TINY} --arch net.py:Net")["run_dir"]
+    commands = (f"evaluate --checkpoint {run}", f"export {run} --output a.pt --force --no_latency")
+    for is_edited in (False, True):
+        for command in commands:
+            assert ("has been edited" in cli(command).err) == is_edited
+        write("net.py", NET.replace("relu", "tanh"))
+    assert "the content of the model's file" in cli(f"verify {run}").out
+
+
+ODD = """
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.head, self.unused = nn.Linear(8, 512), nn.LazyLinear(10), nn.Linear(2, 2)
+        self.scale = nn.Parameter(torch.ones(1), requires_grad=False)
+        self.count = nn.Parameter(torch.tensor([3]), requires_grad=False)
+        self.register_buffer("mask", torch.tensor([0.0] * 7 + [-torch.inf]))
+
+    def hidden(self, x):
+        return nn.functional.dropout(self.wide(x).relu_(), 0.5, self.training)
+
+    def forward(self, x):
+        x = (x[:, 0] + self.mask).softmax(2) * self.scale
+        return self.head(checkpoint(self.hidden, x, use_reentrant=False).mean(1))
+"""
+
+
+def test_unusual_parts_train_as_pytorch_would_train_them(cli):
+    write("net.py", ODD)
+    write(
+        "plain.py", ODD.replace("checkpoint(self.hidden, x, use_reentrant=False)", "self.hidden(x)")
+    )
+    command = f"{TINY} --strategy IMP --ema_decay 0.5 --arch"
+    assert "wide, unused have to stay whole" in cli.refusal(
+        f"{command} net.py:Net --pattern channel"
+    )
+    result, plain = (cli.json(f"{command} {name}.py:Net") for name in ("net", "plain"))
+    assert result["weights_sha256"] == plain["weights_sha256"]
+    assert result["ema"]["test"]["loss"] is not None
+    assert load_file(Path(result["run_dir"], "model.safetensors"))["scale"] == 1
+    cli.json(f"export {result['run_dir']} --output a.safetensors --no_latency")
+    again = cli.json("evaluate --checkpoint a.safetensors --arch net.py:Net")
+    assert again["weights_sha256"] == result["weights_sha256"]
+
+
+def test_a_batch_size_that_tracing_fixes_is_explained(cli):
+    write("net.py", NET)
+    outcome = cli(f"export {cli.json(f'{TINY} --arch net.py:Net')['run_dir']} --output a.onnx")
+    assert (outcome.code, Path("a.onnx").exists()) == (1, False)
+    assert "x.shape[0]" in outcome.err

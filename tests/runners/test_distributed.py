@@ -30,6 +30,14 @@ RESNET = (
     "--dataset digits --limit_train 24 --batch_size 8 --limit_test 15 --n_epochs 2 --arch ResNet20"
 )
 RESUMED = f"{RESNET} --strategy IMP --mixup 1 --ema_decay 0.9"
+WITH_AN_UNUSED_LAYER = """
+from torch import nn
+
+def build():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    model[2].unused = nn.Linear(2, 2)
+    return model
+"""
 
 
 def write_data(directory):
@@ -41,6 +49,8 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     """One launch serves all these cases, since each launch takes many seconds."""
     write_data(Path())
     plan = [(f"{command} --out_dir two", None) for command in COMMANDS.values()]
+    Path("own.py").write_text(WITH_AN_UNUSED_LAYER)
+    plan.append((f"{RESNET} --arch own.py:build --strategy IMP --pattern channel --soup 2", None))
     plan += [
         (f"{RESUMED} --out_dir {store}", stop)
         for store, stop in (("a", None), ("b", 5), ("b", 3), ("b", None))
@@ -68,7 +78,7 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
             for key in (key for key in alone if key.endswith(("n_samples", "n_correct", ".loss"))):
                 assert together[key] == pytest.approx(alone[key], rel=1e-3), (name, key)
 
-    unbroken, first, second, resumed = main[len(COMMANDS) :]
+    unbroken, first, second, resumed = main[-4:]
     assert [(r["signal"], r["n_steps"]) for r in (first, second)] == [
         (signal.SIGTERM, 5),
         (signal.SIGTERM, 3),

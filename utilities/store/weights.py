@@ -15,7 +15,7 @@ from torch import Tensor
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.store import compact
-from utilities.tensors import Weights
+from utilities.tensors import Weights, is_sound
 
 WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -37,7 +37,7 @@ def read_weights(path: Path) -> Weights:
         raise InputError(f"{path} can be evaluated, but not trained. Name the run that it is from.")
     content = compact.unpacked(_unwrapped(_load(path), path), path)
     weights = _with_masks_applied({WRAPPER_PREFIX.sub("", k): v for k, v in content.items()}, path)
-    if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
+    if broken := [key for key, tensor in weights.items() if not is_sound(tensor)]:
         raise InputError(f"{path} has values that are not finite, in {listing(broken)}.")
     return weights
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 class WeightAverage:
     def __init__(self, module: nn.Module, decay: float) -> None:
         tensors = (*module.parameters(), *module.buffers())
-        self._live = [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+        # An attention mask of -inf is constant, and its average would be NaN.
+        self._live = [t.detach() for t in tensors if t.is_floating_point() and t.isfinite().all()]
         self._decay = decay
         self.averages = [tensor.clone() for tensor in self._live]
 

@@ -1,6 +1,7 @@
 """Faster stand-ins for two of PyTorch's CPU kernels, used only inside training steps.
 
-Models stay plain, and every measurement runs on the stock kernels.
+Models stay plain, and every measurement runs on the stock kernels. They are for the built-in models
+alone: activation checkpointing, for one, would repeat a dropout with the stock kernel's draws.
 """
 
 import functools
@@ -21,8 +22,8 @@ LEAST_DROPOUT_VALUES = 2**15
 LEAST_MULTIPLY_ADDS = 2**24
 
 
-def fast_kernels(device: torch.device, is_compiled: bool) -> AbstractContextManager[Any]:
-    return _StandIns() if device.type == "cpu" and not is_compiled else nullcontext()
+def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
+    return _StandIns() if device.type == "cpu" else nullcontext()
 
 
 class _StandIns(TorchFunctionMode):

@@ -59,6 +59,7 @@ def parameter_groups(
         select_parameters(model, settings.trainable, "trainable") if settings.trainable else own
     )
     left_out = own - (trainable - select_parameters(model, settings.frozen, "frozen"))
+    left_out |= {parameter for parameter in own if not parameter.requires_grad}
     if left_out == own:
         raise InputError("--trainable and --frozen leave nothing of this model to train.")
     undecayed = undecayed | select_parameters(model, settings.no_decay, "no_decay")

@@ -13,10 +13,18 @@ from utilities.metrics.layers import PRUNABLE_LAYERS, prunable_weights
 from utilities.names import suggestion
 
 NORMALISATION_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+# On a model from elsewhere: the name of the layer that runs last, which may be declared anywhere.
+LAST_LAYER_ATTRIBUTE = "prunelab_last_layer"
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)]
+
+
+def _head(model: nn.Module) -> nn.Module:
+    modules = dict(model.named_modules())
+    name = "head" if "head" in modules else getattr(model, LAST_LAYER_ATTRIBUTE, None)
+    return _layers(model)[-1] if name is None else modules[name]
 
 
 def _norms(model: nn.Module) -> Iterable[object]:
@@ -33,8 +41,8 @@ ROLES: dict[str, Callable[[nn.Module], Iterable[object]]] = {
     "weights": lambda model: prunable_weights(model).values(),
     "biases": _biases,
     "norms": _norms,
-    "head": lambda model: _layers(model)[-1].parameters(),
-    "backbone": lambda model: set(model.parameters()) - set(_layers(model)[-1].parameters()),
+    "head": lambda model: _head(model).parameters(),
+    "backbone": lambda model: set(model.parameters()) - set(_head(model).parameters()),
 }
 
 

@@ -17,23 +17,30 @@ class Wrapped(nn.Module):
     """Only for the forward pass: checkpoints and measurements keep using the module itself."""
 
     def __init__(
-        self, module: nn.Module, optimizer: Optimizer, is_compiled: bool, uses_cuda_graphs: bool
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        is_built_in: bool,
+        is_compiled: bool,
+        uses_cuda_graphs: bool,
     ) -> None:
         super().__init__()
         self.parallel: DistributedDataParallel | None = None
         if distributed.size() > 1:
             with training(module, optimizer):  # so that it expects no gradient of what is frozen
-                module = self.parallel = DistributedDataParallel(module)
+                module = self.parallel = DistributedDataParallel(
+                    module, find_unused_parameters=not is_built_in
+                )
         if is_compiled:  # or a sweep's later runs would pass the recompile limit and run eagerly
             torch.compiler.reset()
-        self.is_compiled = is_compiled
+        self.takes_stand_ins = is_built_in and not is_compiled
         self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
         mode = "reduce-overhead" if self.uses_cuda_graphs else None
         self.run: Any = torch.compile(module, mode=mode, dynamic=False) if is_compiled else module
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.uses_cuda_graphs:
-            with fast_kernels(images.device, self.is_compiled):
+            with fast_kernels(images.device) if self.takes_stand_ins else nullcontext():
                 return self.run(images)
         torch.compiler.cudagraph_mark_step_begin()
         return self.run(images).clone()  # the next replay overwrites a graph's output

@@ -172,7 +172,8 @@ def test_refusals(cli):
         f"export {run}": "--format is required",
         f"export {run} --format onxx": "Did you mean onnx?",
         f"export {run} --output a.onnx": "--force",
-        f"export {run} --format compact --output b.onnx": "no other does",
+        f"export {run} --format compact --output b.onnx": "Try b.compact.safetensors",
+        f"export {run} --format state_dict --output b.safetensors": "Try b.pt",
         f"export {run} --output {run}/model.safetensors --force": "belongs to a run",
         "export short.safetensors --format onnx": "export takes a run",
         "evaluate --checkpoint short.safetensors --dataset digits": "fc1.weight do not agree",
@@ -197,3 +198,10 @@ def test_an_onnx_file_from_elsewhere_is_evaluated_even_with_a_fixed_batch(cli):
     assert "would get float" in cli.refusal(
         "evaluate --checkpoint b.onnx --dataset digits --channels 3"
     )
+
+
+def test_an_exported_teacher_teaches_like_its_run(cli):
+    run = cli.json(f"{TINY} --arch SimpleCNN --mean 0.9 --std 0.1")["run_dir"]
+    cli.json(f"export {run} --output t.safetensors --no_latency")
+    cli.json(f"{TINY} --distill --teacher {run}")
+    assert cli.json(f"{TINY} --distill --teacher t.safetensors")["reused"]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.swin_transformer import SwinTransformer
 
 from models.channel_groups import Probe, remove_channels
 from models.description import ModelDescription, build_model
@@ -101,6 +102,12 @@ def test_what_is_split_grouped_or_normalised_across_channels_stays_whole():
     assert {"gated", "before_groups", "normed"} <= set(whole)
 
 
+def test_the_search_ends_on_shifted_windows():
+    model = SwinTransformer([2, 2], 8, [2, 1], [2, 2], [4, 4], num_classes=3)
+    names = [group.name for group in Probe(model, SHAPE).groups()[0]]
+    assert names == ["features.1.0.mlp.0", "features.1.1.mlp.0", "features.3.0.mlp.0"]
+
+
 @pytest.mark.parametrize("allocation", ["global", "uniform", "lamp"])
 def test_the_saved_model_costs_just_under_the_target(cli, allocation):
     result = cli.json(f"{CHANNEL} --strategy IMP --target_flops 0.6 --allocation {allocation}")
@@ -176,6 +183,7 @@ def test_the_floor_and_exclusions_hold(cli):
         (f"{CHANNEL} --goal_sparsity 0.5", "takes --target_flops"),
         (f"{CHANNEL} --allocation erk", "defined for weights"),
         (f"{CHANNEL} --rewind_epoch 0", "has none"),
+        (f"{CHANNEL} --arch torchvision:shufflenet_v2_x0_5", "cannot follow"),
         (f"{TINY} --target_flops 0.5", "without --pattern channel"),
     ],
 )

@@ -94,8 +94,9 @@ def test_an_untidy_folder_trains_and_is_scored_whole(cli):
 
     shutil.copytree("mine/青", "later/青")  # the last class alone keeps its label
     assert cli.json(f"{evaluate} --data_dir later")["final"]["test"]["n_correct"] == 15
-    shutil.copytree("mine/青", "later/pink")
-    assert "among them pink" in cli.refusal(f"{evaluate} --data_dir later")
+    for name in ("pink", "red"):  # with red there are as many classes as the model has
+        shutil.copytree("mine/青", f"later/{name}")
+        assert "among them pink" in cli.refusal(f"{evaluate} --data_dir later")
 
 
 def test_given_splits_keep_their_images_and_labels_though_a_class_is_missing(cli):
@@ -148,6 +149,7 @@ def test_every_unreadable_image_is_named_before_training(cli):
         ("", {"red": 0}, "no images in class folders"),
         ("", {"red": 9}, "only the class red"),
         ("", {"red": 1, "青": 1}, "too few images"),
+        ("", {"seg_train": 9, "Test": 9}, "look like splits"),
         ("test", {"red": 2, "青": 2}, "no training set"),
     ],
 )

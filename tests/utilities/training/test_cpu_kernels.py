@@ -10,7 +10,7 @@ from utilities.training import cpu_kernels
 @pytest.mark.parametrize("p", [0.01, 0.2, 0.5, 0.9])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
     ones = torch.ones(999, 1001, requires_grad=True)
-    with seeded(0), cpu_kernels.fast_kernels(CPU, is_compiled=False):
+    with seeded(0), cpu_kernels.fast_kernels(CPU):
         output = nn.Dropout(p)(ones)
     with seeded(0):
         assert not torch.equal(output, nn.Dropout(p)(ones))  # so the stand-in did run
@@ -24,7 +24,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
 
 
 def test_dropout_is_off_in_evaluation():
-    with cpu_kernels.fast_kernels(CPU, is_compiled=False):
+    with cpu_kernels.fast_kernels(CPU):
         assert nn.Dropout(0.5).eval()(torch.ones(300, 300)).all()
 
 

@@ -1,6 +1,7 @@
 """`--dataset folder`: a folder per class, with or without train/, val/ and test/ above them."""
 
 import os
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,9 @@ SPLIT_FOLDERS = {
 }
 # A missing split takes this share of what the training set has left.
 MADE_SHARES = {"test": 0.2, "val": 0.1}
+SPLIT_LIKE = re.compile(
+    r"(?i)(^|[\W_])(train(ing)?|val(id|idation)?|test(ing)?|pred)(set)?($|[\W_\d])"
+)
 SPLIT_SEED = 42
 N_SIZES_SAMPLED = 64
 
@@ -85,6 +89,11 @@ def scan(data_dir: Path, whole: bool = False) -> Folder:
         raise InputError(
             f"{folder.directory} has no images in class folders. It should hold CLASS/IMAGE, or "
             "train/CLASS/IMAGE with any of val/ and test/ beside it. Check --data_dir."
+        )
+    if all(SPLIT_LIKE.search(name) for name in folder.class_names):
+        raise InputError(
+            f"{listing(folder.class_names)} in {folder.directory} look like splits, not classes. "
+            "Splits are called train, val and test, and each holds a folder for each class."
         )
     if "train" not in splits or (whole and not folder.has_splits):
         splits["test"] = splits.pop(next(n for n in ("test", "val", "train") if n in splits))
