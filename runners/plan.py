@@ -45,7 +45,8 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
         lines.append(("source", str(source) if isinstance(source, Path) else source.name))
     lines += _stage_lines(settings)
     title = f"{settings.strategy} of {settings.arch} on {settings.dataset}, seed {settings.seed}"
-    logger.info("Plan: %s%s", title, "".join(f"\n  {name:10}{text}" for name, text in lines))
+    width = max(len(name) for name, _ in lines) + 2
+    logger.info("Plan: %s%s", title, "".join(f"\n  {name:{width}}{text}" for name, text in lines))
     return Progress(n_epochs * setup.steps_per_epoch, suggest_quick=settings.preset != "quick")
 
 
