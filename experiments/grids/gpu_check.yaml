@@ -7,6 +7,9 @@ cases:
   - use_amp: True
     grid: {strategy: [Dense, IMP, BIMP, GMP, DPF, DNW, GSM, LC, STR, CS, DST]}
   - {strategy: DNW, seed: 2, compile: True}
+  - {strategy: IMP, use_amp: True, pattern: channel, soup: 2}
+  - {strategy: IMP, use_amp: True, pattern: "2:4"}
+  - {strategy: IMP, use_amp: True, allocation: lamp, layer_floor: 0.02}
   - strategy: IMP
     seed: 3
     optimizer: adamw
