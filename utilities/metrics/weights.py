@@ -66,12 +66,15 @@ def weight_metrics(
         snapshot["theoretical_speedup"] = (stock_flops or cost.flops) / nonzero_flops
     if goal_sparsity is not None:
         count = n_to_prune(goal_sparsity, n_prunable)
-        distance = _norm_of_smallest(weights.values(), count) if count > n_zero else 0.0
+        distance = _norm_of_smallest_nonzero(weights.values(), count - n_zero)
         snapshot["distance_to_pruned"] = distance
         snapshot["rel_distance_to_pruned"] = distance / norm if norm else 0.0
     return snapshot
 
 
-def _norm_of_smallest(weights: Iterable[Tensor], count: int) -> float:
+def _norm_of_smallest_nonzero(weights: Iterable[Tensor], count: int) -> float:
+    if count <= 0:
+        return 0.0
     magnitudes = torch.cat([weight.detach().abs().flatten() for weight in weights]).cpu().numpy()
+    magnitudes = magnitudes[magnitudes != 0]  # NumPy's partition is very slow among many ties
     return l2_norm([torch.from_numpy(np.partition(magnitudes, count - 1)[:count])])
