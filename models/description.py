@@ -6,6 +6,7 @@ from torch import nn
 
 from models import hubs, user_file
 from models.fitting import fitted
+from models.quantized.model import Quantization, QuantizedModel
 from models.registry import ARCHITECTURES, canonical_arch
 from models.widths import layer_widths, resize
 from utilities.errors import InputError
@@ -27,9 +28,10 @@ class ModelDescription(BaseModel):
     # If channels were removed: the inputs and outputs of those layers, and the cost before.
     widths: dict[str, tuple[PositiveInt, PositiveInt]] = {}
     stock_flops: int | None = None
+    quantization: Quantization | None = None
 
     def stock(self) -> "ModelDescription":
-        return self.model_copy(update={"widths": {}, "stock_flops": None})
+        return self.model_copy(update={"widths": {}, "stock_flops": None, "quantization": None})
 
 
 def build_model(
@@ -52,6 +54,8 @@ def build_model(
         else:
             model = fitted(user_file.build(arch, shape, n_classes, seed), arch, shape, n_classes)
     _narrow(model, description)
+    if description.quantization:
+        model = QuantizedModel(model, shape, description.quantization)
     return model.to(device)
 
 

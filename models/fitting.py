@@ -109,6 +109,11 @@ def _channels_last(model: nn.Module) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
+def takes_contiguous_images(model: nn.Module) -> bool:
+    """Whether a hook of `fitted` converts them, which tracing would not see."""
+    return _contiguous_input in model._forward_pre_hooks.values()
+
+
 def _contiguous_input(_model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     # A clone, since `contiguous` leaves the misleading strides of a one-channel image.
     return inputs[0].clone(memory_format=torch.contiguous_format)

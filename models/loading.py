@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription, build_model
+from models.quantized.codes import decode_weights
+from models.quantized.model import QuantizedModel
 from models.registry import ARCHITECTURES
 from utilities.errors import InputError
 from utilities.names import listing
@@ -25,7 +27,10 @@ def load_model(
             f"{len(description.class_names)} classes. {' '.join(problems)} "
             f"{_remedy(description, weights, setting)}"
         )
-    model.load_state_dict({**model.state_dict(), **_without_prefix(model, weights)})
+    weights = _without_prefix(model, weights)
+    model.load_state_dict({**model.state_dict(), **weights})
+    if isinstance(model, QuantizedModel):
+        decode_weights(model, weights)
     return model
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from models.quantized.model import QuantizedModel
 from models.registry import ARCHITECTURES
 from models.widths import layer_widths
 from runners.checks import check_fit
 from runners.jobs import Job
 from runners.journal import Journal
-from runners.plan import total_epochs
+from runners.plan import total_steps
 from runners.setup import Setup
 from runners.teachers import load_teacher
 from runners.trainer import Trainer
@@ -103,7 +104,7 @@ class Execution:
                     torch.set_num_threads(threads)
                     self._train(progress)
                     return distributed.on_main(self.run.result) | {"reused": False}
-        progress.done_steps += total_epochs(self.settings) * self.setup.steps_per_epoch
+        progress.done_steps += total_steps(self.settings, self.setup)
         logger.info("%s has finished before; --force trains it anew.", self.run.name)
         self._mention_other_code()
         mirror_finished(self.settings, self.run)
@@ -122,6 +123,8 @@ class Execution:
         return torch.get_num_threads()
 
     def _train(self, progress: Progress) -> None:
+        for notice in self.strategy.notices():
+            logger.info("%s", notice)
         tracker = Tracker(self.settings, self.run)
         try:
             journal = Journal(self.run, tracker)
@@ -129,7 +132,7 @@ class Execution:
             journal.warn_of_empty_layers(measured["final"])
             self.run.write_rates(journal.rates, self.strategy.history)
             self._keep_teacher_logits()
-            self._keep_widths()
+            self._keep_description()
             summary = {**measured, "training": journal.cost, **self.strategy.summary}
             self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise()
@@ -143,13 +146,14 @@ class Execution:
             recording = Recording(teacher.table, self.teacher.fingerprint, self.setup.data.identity)
             write_logits(self.run.path / TEACHER_LOGITS, recording)
 
-    def _keep_widths(self) -> None:
-        widths, description = layer_widths(self.strategy.model), self.setup.description
-        if changed := {name: w for name, w in widths.items() if w != self.first_widths[name]}:
+    def _keep_description(self) -> None:
+        model, description = self.strategy.model, self.setup.description
+        update: dict[str, Any] = {}
+        if changed := {n: w for n, w in layer_widths(model).items() if w != self.first_widths[n]}:
             update = {"widths": description.widths | changed, "stock_flops": self.stock_flops}
-            self.run.write_description(
-                description.model_copy(update=update).model_dump(mode="json")
-            )
+        if isinstance(model, QuantizedModel):
+            update["quantization"] = model.quantization
+        self.run.write_description(description.model_copy(update=update).model_dump(mode="json"))
 
     def _create(self) -> None:
         logger.info("Starting %s", self.run.path)

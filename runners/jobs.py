@@ -9,7 +9,14 @@ from pydantic.fields import FieldInfo
 
 from runners.inheritance import inherited_values, refuse_contradictions
 from runners.preprocessing import fits_hub_head, preprocessing_defaults, scan_if_folder
-from runners.sources import Hub, StoredSource, locate, locate_source, reference_to
+from runners.sources import (
+    Hub,
+    StoredSource,
+    locate,
+    locate_source,
+    reference_to,
+    stored_description,
+)
 from strategies.registry import STRATEGIES
 from strategies.settings import (
     N_FOLDER_IMAGES,
@@ -110,6 +117,11 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
         _refuse_unused(given, name)
         given |= {"checkpoint": reference_to(source, given.get("out_dir")), "use_pretrained": None}
         _refuse_other_origin(source, wanted)
+        if (description := stored_description(source)) and description.quantization:
+            raise InputError(
+                f"{source.name} is quantized, and {name} starts from a float model. Name the run "
+                "that it was made from."
+            )
         return Job(resolve_settings(cls, given, source), source)
     if wanted is None and fits_hub_head(given):
         _refuse_unused(given, name)

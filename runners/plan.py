@@ -15,7 +15,7 @@ from utilities.terminal.progress import Progress
 
 logger = logging.getLogger("prunelab")
 
-MOST_STAGES_SHOWN = 6
+MOST_STAGES_SHOWN = 8
 
 
 def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -> Progress:
@@ -36,9 +36,9 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
         lines.append(
             ("weights", "the hub's" + f", with a new head for {n_classes} classes" * is_new)
         )
-    n_epochs = total_epochs(settings)
+    n_steps = total_steps(settings, setup)
     if isinstance(source, Job):
-        n_epochs += total_epochs(source.settings)
+        n_steps += total_steps(source.settings, setup)
         lines.append(("source", f"a {source.settings.strategy} run, which is trained first"))
         lines += _stage_lines(source.settings)
     elif source is not None:
@@ -47,15 +47,23 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
     title = f"{settings.strategy} of {settings.arch} on {settings.dataset}, seed {settings.seed}"
     width = max(len(name) for name, _ in lines) + 2
     logger.info("Plan: %s%s", title, "".join(f"\n  {name:{width}}{text}" for name, text in lines))
-    return Progress(n_epochs * setup.steps_per_epoch, suggest_quick=settings.preset != "quick")
+    return Progress(n_steps, suggest_quick=settings.preset != "quick")
 
 
 def total_epochs(settings: RunSettings) -> int:
     return sum(stage.n_epochs for stage in settings.plan())
 
 
+def total_steps(settings: RunSettings, setup: Setup) -> int:
+    other_steps = sum(stage.n_steps or 0 for stage in settings.plan())
+    return total_epochs(settings) * setup.steps_per_epoch + other_steps
+
+
 def _stage_lines(settings: RunSettings) -> list[tuple[str, str]]:
-    lines = [(name, f"{counted(n, 'epoch')} {note}") for name, n, note in settings.plan()]
+    lines = [
+        (name, f"{counted(n_epochs, 'epoch')} {note}" if n_steps is None else note)
+        for name, n_epochs, note, n_steps in settings.plan()
+    ]
     if len(lines) > MOST_STAGES_SHOWN:
         return [*lines[: MOST_STAGES_SHOWN - 2], ("...", ""), lines[-1]]
     return lines

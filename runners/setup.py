@@ -58,5 +58,6 @@ def prepare(
         interpolation=data.info.interpolation,
         widths=source.widths if source else {},
         stock_flops=source.stock_flops if source else None,
+        quantization=source.quantization if source else None,
     )
     return Setup(device, data, description, math.ceil(len(data.train) / settings.batch_size))

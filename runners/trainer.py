@@ -10,16 +10,17 @@ import torch
 from runners.journal import Journal
 from runners.monitor import Monitor
 from runners.update import Updater
-from strategies.base import Stage, Strategy
+from strategies.base import Procedure, Stage, Strategy
 from utilities import distributed, signals
 from utilities.data.batch import Batch
 from utilities.errors import Diverged, Stopped
 from utilities.metrics.snapshots import Snapshot, prefixed
 from utilities.metrics.tally import Stopwatch, Tally
+from utilities.names import counted
 from utilities.seeding import reseed
 from utilities.tensors import is_sound
 from utilities.terminal.progress import Progress
-from utilities.terminal.summary import epoch_summary
+from utilities.terminal.summary import epoch_summary, part_summary
 from utilities.training.optimizers import training
 
 logger = logging.getLogger("prunelab")
@@ -28,7 +29,7 @@ logger = logging.getLogger("prunelab")
 @dataclass
 class Position:
     stage: int = 0
-    epoch: int = 0  # epochs done in the stage
+    epoch: int = 0  # epochs done in the stage, or parts of a procedure
     batch: int = 0  # batches done in the epoch
     seconds: float = 0.0  # spent on the epoch
     last_snapshot: Snapshot = field(default_factory=dict)
@@ -48,16 +49,16 @@ class Trainer:
         """Take the strategy through its stages, and return the measurements of what it made."""
         stage = self._resume() or self._begin_stage()
         while stage is not None:
-            while self.at.epoch < stage.n_epochs:
-                with signals.postponed():
-                    self._train_epoch(stage)
-            self.journal.rates[stage.name] = [stage.schedule(t) for t in range(stage.n_steps)]
+            if isinstance(stage, Procedure):
+                self._perform(stage)
+            else:
+                self._train_stage(stage)
             self.strategy.end_stage(self.at.stage, self.at.last_snapshot)
             self.at = Position(stage=self.at.stage + 1)
             stage = self._begin_stage()
         return self.monitor.finish()
 
-    def _begin_stage(self) -> Stage | None:
+    def _begin_stage(self) -> Stage | Procedure | None:
         if not self.strategy.has_stage(self.at.stage):
             return None
         opening = self.strategy.begin_stage(self.at.stage)
@@ -67,11 +68,33 @@ class Trainer:
         self._save(stage)
         return stage
 
-    def _enter_stage(self) -> Stage:
+    def _enter_stage(self) -> Stage | Procedure:
         stage = self.strategy.stage(self.at.stage)
-        self.updater = Updater(self.strategy, stage, self.device)
-        self.monitor.begin_stage(stage)
+        if isinstance(stage, Stage):
+            self.updater = Updater(self.strategy, stage, self.device)
+            self.monitor.begin_stage(stage)
         return stage
+
+    def _perform(self, procedure: Procedure) -> None:
+        """A part may take minutes, so a signal does not wait for its end."""
+        first, n_parts, began = self.at.epoch, len(procedure.parts), time.monotonic()
+        for n_done in range(first + 1, n_parts + 1):
+            snapshot = self._part(procedure, n_done - 1)
+            self.at = Position(self.at.stage, n_done, last_snapshot=snapshot)
+            self.journal.record({"stage": procedure.name, "epoch": 0, "part": n_done, **snapshot})
+            self._save(procedure)
+            left = (time.monotonic() - began) / (n_done - first) * (n_parts - n_done)
+            if summary := part_summary(snapshot, left):
+                logger.info("%s, part %d/%d: %s", procedure.name, n_done, n_parts, summary)
+
+    def _part(self, procedure: Procedure, index: int) -> Snapshot:
+        return procedure.parts[index]()
+
+    def _train_stage(self, stage: Stage) -> None:
+        while self.at.epoch < stage.n_epochs:
+            with signals.postponed():
+                self._train_epoch(stage)
+        self.journal.rates[stage.name] = [stage.schedule(t) for t in range(stage.n_steps)]
 
     def _train_epoch(self, stage: Stage) -> None:
         at, batches = self.at, stage.batches
@@ -122,7 +145,7 @@ class Trainer:
         if signal_number := need // 2:
             raise Stopped(signal_number)
 
-    def _check_loss(self, stage: Stage) -> None:
+    def _check_loss(self, stage: Stage | Procedure) -> None:
         if (batch := self.tally.first_non_finite) is not None:
             place = f"batch {batch + 1} of epoch {self.at.epoch + 1}"
             self._diverged(f"The loss is not finite at {place}", stage)
@@ -137,19 +160,21 @@ class Trainer:
                 raise Diverged(finding)
             logger.warning("%s", finding)
 
-    def _diverged(self, finding: str, stage: Stage) -> NoReturn:
+    def _diverged(self, finding: str, stage: Stage | Procedure) -> NoReturn:
         raise Diverged(
             f"{finding} ({stage.name}). The last good checkpoint stays in {self.journal.run.path}. "
             "A lower learning rate usually helps."
         )
 
-    def _parts(self, stage: Stage) -> dict[str, Any]:
+    def _stateful(self, stage: Stage | Procedure) -> dict[str, Any]:
         """What a checkpoint holds, besides the position and the strategy."""
+        if isinstance(stage, Procedure):
+            return {"module": stage.module}
         own = {"updater": self.updater, "monitor": self.monitor, "tally": self.tally}
         return {"module": stage.module, "optimizer": stage.optimizer, **own}
 
-    def _save(self, stage: Stage) -> None:
-        state = {name: part.state_dict() for name, part in self._parts(stage).items()}
+    def _save(self, stage: Stage | Procedure) -> None:
+        state = {name: part.state_dict() for name, part in self._stateful(stage).items()}
         self._check_loss(stage)
         checks = [parameter.isfinite().all() for parameter in stage.module.parameters()]
         if not torch.stack([*checks, *map(is_sound, stage.module.buffers())]).all():
@@ -159,16 +184,20 @@ class Trainer:
         )
         self._saved_at = time.monotonic()
 
-    def _resume(self) -> Stage | None:
+    def _resume(self) -> Stage | Procedure | None:
         state = self.journal.restore()
         if state is None:
             return None
         self.at = Position(**state["position"])
         self.strategy.load_state_dict(state["strategy"])
         stage = self._enter_stage()
-        for name, part in self._parts(stage).items():
+        for name, part in self._stateful(stage).items():
             part.load_state_dict(state[name])
-        in_stage = self.at.epoch * stage.batches.steps_per_epoch + self.at.batch
-        self.progress.done_steps += sum(map(len, self.journal.rates.values())) + in_stage
-        logger.info("Going on with %s after %s steps.", stage.name, f"{in_stage:,}")
+        self.progress.done_steps += sum(map(len, self.journal.rates.values()))
+        done = counted(self.at.epoch, "part")
+        if isinstance(stage, Stage):
+            n_steps = self.at.epoch * stage.batches.steps_per_epoch + self.at.batch
+            self.progress.done_steps += n_steps
+            done = f"{n_steps:,} steps"
+        logger.info("Going on with %s after %s.", stage.name, done)
         return stage

@@ -1,6 +1,7 @@
 """What a strategy is: a sequence of stages, and a few hooks around each step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from strategies.settings import RunSettings
 from utilities.data.loading import Data
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.training_batches import Batches
 from utilities.metrics.evaluation import Evaluator
 from utilities.metrics.snapshots import Snapshot
 from utilities.training.history import RateHistory
@@ -41,7 +42,7 @@ class Context:
 class Stage:
     name: str
     module: nn.Module  # everything that trains: the model, with any gates or heads
-    batches: TrainingBatches
+    batches: Batches
     optimizer: Optimizer
     schedule: Schedule
     n_epochs: int
@@ -58,6 +59,17 @@ class Stage:
         return self.n_epochs * self.batches.steps_per_epoch
 
 
+@dataclass(frozen=True)
+class Procedure:
+    """A stage without an optimizer, such as fitting one layer after another. What a part returns
+    is logged, and a checkpoint follows it.
+    """
+
+    name: str
+    module: nn.Module  # everything that the parts change, besides the strategy's saved state
+    parts: Sequence[Callable[[], Snapshot]]
+
+
 S = TypeVar("S", bound=RunSettings)
 
 
@@ -71,6 +83,7 @@ class Strategy(ABC, Generic[S]):
                     before_step, penalty, (forward and backward), after_backward,
                     (clipping), before_update, (update), after_step
                 after_epoch
+            (or, for a procedure, each part)
             end_stage
         finish
 
@@ -90,6 +103,10 @@ class Strategy(ABC, Generic[S]):
         self.history = context.source.history
         self.summary: dict[str, Any] = {}  # goes into the result, beside `final`
 
+    def notices(self) -> list[str]:
+        """What the user should hear before the run starts."""
+        return []
+
     def has_stage(self, index: int) -> bool:
         return index < len(self.settings.plan())
 
@@ -98,7 +115,7 @@ class Strategy(ABC, Generic[S]):
         return {}
 
     @abstractmethod
-    def stage(self, index: int) -> Stage:
+    def stage(self, index: int) -> Stage | Procedure:
         """Describe a stage from the saved state, changing nothing."""
 
     def before_step(self, step: int) -> None:

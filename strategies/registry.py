@@ -14,6 +14,7 @@ from strategies.pruning.gsm import GSM
 from strategies.pruning.imp import IMP
 from strategies.pruning.lc import LC
 from strategies.pruning.str import STR
+from strategies.quantization.ptq import PTQ
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "Dense": Dense,
@@ -27,4 +28,5 @@ STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "STR": STR,
     "CS": CS,
     "DST": DST,
+    "PTQ": PTQ,
 }

@@ -32,6 +32,9 @@ from utilities.training.schedules import Schedule, sum_of_rates, training_schedu
 DISTILLATION = tuple(name for name in LossSettings.model_fields if name != "label_smoothing")
 # Where a run trains a model and then retrains it, these concern the retraining alone.
 RETRAINING_ONLY = ("trainable", "frozen", *RecalibrationSettings.model_fields, *DISTILLATION)
+SOURCE_OPTIMIZER = tuple(
+    key for key in OptimizerSettings.model_fields if key not in RETRAINING_ONLY
+)
 # With these, an epoch's `train.loss` is not the plain cross-entropy on the usual images.
 LOSS_CHANGING = (
     *(
@@ -52,6 +55,7 @@ class PlannedStage(NamedTuple):
     name: str
     n_epochs: int
     note: str
+    n_steps: int | None = None  # of a stage that does not pass over the training set
 
 
 class ModelSettings(DataSettings, MachineSettings):

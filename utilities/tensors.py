@@ -20,6 +20,10 @@ def serialise(weights: Mapping[str, Tensor], metadata: dict[str, str] | None = N
     return safetensors.torch.save(copies, metadata)
 
 
+def cloned(weights: Mapping[str, Tensor]) -> Weights:
+    return {key: tensor.detach().clone() for key, tensor in weights.items()}
+
+
 def is_sound(tensor: Tensor) -> Tensor:
     """Finite, but for -inf, which is how a buffer masks attention."""
     return (tensor.isfinite() | tensor.isneginf()).all()

@@ -9,7 +9,7 @@ from torch import Tensor
 from strategies.base import Context, Stage, Strategy
 from strategies.pruning.phase_settings import PhaseSettings
 from strategies.pruning.phases import Phases
-from strategies.settings import PlannedStage, PretrainedSettings
+from strategies.settings import SOURCE_OPTIMIZER, PlannedStage, PretrainedSettings
 from utilities.errors import InputError
 from utilities.metrics.snapshots import Snapshot, flattened, nested
 from utilities.settings.fields import setting
@@ -19,11 +19,7 @@ from utilities.training.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHED
 
 
 class IMPSettings(PhaseSettings, PretrainedSettings):
-    inherited: ClassVar[tuple[str, ...]] = (
-        *PretrainedSettings.inherited,
-        *("momentum", "weight_decay", "nesterov", "optimizer", "beta2"),
-        *("no_decay", "rate_multipliers", "layer_decay"),
-    )
+    inherited: ClassVar[tuple[str, ...]] = (*PretrainedSettings.inherited, *SOURCE_OPTIMIZER)
     inherited_if_none: ClassVar[tuple[str, ...]] = ("momentum", "n_epochs_warmup")
 
     n_epochs_per_phase: int | None = setting(

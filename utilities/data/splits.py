@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -78,15 +79,23 @@ class Split(ABC):
         view.is_divided = True
         return view
 
-    def balanced_subset(self, size: int | None) -> Self:
-        """A fixed subset whose classes are as equal in size as they can be."""
+    def balanced_subset(self, size: int | None, *seed: int) -> Self:
+        """A subset whose classes are as equal in size as they can be. It is fixed by any seed."""
         if size is None or size >= len(self):
             return self
-        order = torch.randperm(len(self), generator=generator_for("subset"))
+        order = torch.randperm(len(self), generator=generator_for("subset", *seed))
         labels, by_class = self.labels[self.members[order]].sort(stable=True)
         rank_in_class = torch.arange(len(self)) - torch.searchsorted(labels, labels)
         chosen = by_class[rank_in_class.argsort(stable=True)[:size]]
         return self.select(order[chosen].sort().values)
+
+    def decoded(self, batch_size: int) -> "ResidentSplit":
+        """These images as evaluation sees them, never augmented; in memory, numbered from 0."""
+        positions = range(len(self))
+        parts = [positions[first : first + batch_size] for first in positions[::batch_size]]
+        pixels = torch.cat(list(self._pixels(self.members, parts, None, 1)))
+        plain = replace(self.info, padding=0, flips=False, rotation_degrees=0, streamed=False)
+        return ResidentSplit(pixels, self.labels[self.members], plain, self.normalise)
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[Batch]:
         """In order. Several copies of each image are augmented, the same way in every pass."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,19 @@ from utilities.seeding import derive_seed
 from utilities.settings.recipe import AugmentationSettings
 
 N_PURPOSES = 3  # RandAugment, erasing and mixing each have their own generator
+
+
+class Batches(Protocol):
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def images_per_epoch(self) -> int: ...
+
+    def epoch_seed(self, epoch: int) -> int: ...
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """From its batch number `start` on."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,43 @@ from typing import Any
 from utilities import distributed
 from utilities.files import to_json
 from utilities.metrics.snapshots import Snapshot, flattened
-from utilities.terminal.output import percent, print_table
+from utilities.terminal.output import duration, percent, print_table
 
 HEADER = ("Model", "Val. acc.", "Test acc.", "Sparsity", "Non-zeros", "Speed-up (theory)")
+STAGE_HEADER = ("Stage", "Val. acc.", "Test acc.", "Zeros", "Calibration loss", "Stored bytes")
 
 
 @distributed.only_on_main
 def print_result(result: dict[str, Any], as_json: bool) -> None:
     """With `as_json`, standard output carries the JSON object alone."""
+    if "quantization" in result:
+        print_table(STAGE_HEADER, _stage_rows(result), stderr=as_json)
+    else:
+        print_table(HEADER, _rows(result), stderr=as_json)
+    if as_json:
+        print(to_json(result))
+    elif "run_dir" in result:
+        print(f"Saved in {result['run_dir']}")
+
+
+def _stage_rows(result: dict[str, Any]) -> list[list[str]]:
+    summary = result["quantization"]
+    stages = [
+        {"name": "float", **result["trained"], "stored_bytes": summary["float_bytes"]},
+        *result["stages"],
+        {"name": "final", **result["final"], **summary},
+    ]
+    return [
+        [
+            *_row(stage["name"] + " (undone)" * stage.get("undone", False), stage)[:4],
+            f"{stage['calibration_loss']:.4g}" if "calibration_loss" in stage else "",
+            f"{stage['stored_bytes']:,}",
+        ]
+        for stage in stages
+    ]
+
+
+def _rows(result: dict[str, Any]) -> list[list[str]]:
     rows = []
     if "trained" in result:
         rows.append(_row("trained", result["trained"]))
@@ -29,11 +58,7 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         rows.append(_row("moving average", result["ema"]))
     if best := result.get("best"):
         rows.append(_row(f"best ({best['stage']}, epoch {best['epoch']})", best))
-    print_table(HEADER, rows, stderr=as_json)
-    if as_json:
-        print(to_json(result))
-    elif "run_dir" in result:
-        print(f"Saved in {result['run_dir']}")
+    return rows
 
 
 def epoch_summary(snapshot: Snapshot) -> str:
@@ -48,6 +73,20 @@ def epoch_summary(snapshot: Snapshot) -> str:
     if "flops_share" in snapshot:
         parts.append(f"FLOPs {percent(snapshot['flops_share'])}")
     return ", ".join(parts)
+
+
+def part_summary(snapshot: Snapshot, seconds_left: float) -> str:
+    """Of a part of a procedure; empty if it measured nothing."""
+    if "val.accuracy" in snapshot:
+        words = [f"{s} {percent(snapshot[f'{s}.accuracy'])}" for s in ("val", "test")]
+        words.append(f"calibration loss {snapshot['calibration_loss']:.4g}")
+        return ", ".join(words) + ", which is higher, so the stage is undone" * snapshot["undone"]
+    words = [
+        value if isinstance(value, str) else f"{key.replace('_', ' ')} {value:.4g}"
+        for key, value in snapshot.items()
+        if isinstance(value, str | int | float) and "kurtosis" not in key
+    ]
+    return ", ".join([*words, f"stage ETA {duration(seconds_left)}"]) if words else ""
 
 
 def _row(label: str, summary: dict[str, Any]) -> list[str]:

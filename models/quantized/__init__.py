@@ -1,0 +1,1 @@
+"""A model with simulated integer arithmetic, made from a float model's traced graph."""

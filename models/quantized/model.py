@@ -1,0 +1,173 @@
+"""The quantized model: a float model's graph, folded and with quantizers in it."""
+
+import copy
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, fx, nn
+
+from models.quantized.folding import fold_norms
+from models.quantized.layers import QuantizedLayer, quantized_layer
+from models.quantized.operations import Kind, kind
+from models.quantized.placement import QUANTIZERS, place_quantizers
+from models.quantized.quantizer import Quantizer
+from models.quantized.tracing import evaluate, mark_layers, traced
+from utilities.errors import InputError
+from utilities.metrics.layers import evaluating, prunable_weights
+from utilities.names import listing
+from utilities.seeding import generator_for
+from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
+
+FULL_BITS = 8
+Bits = Annotated[int, Field(ge=2, le=FULL_BITS)]
+# By layer, in execution order: the widths of its weights and of its input.
+LayerBits = dict[str, tuple[Bits, Bits]]
+
+
+class Quantization(BaseModel):
+    """What rebuilds a quantized model from its float architecture."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    placement: Literal["deploy", "inputs"]
+    per_channel: bool
+    bits: LayerBits = {}  # none: 8 and 8 in every layer
+
+
+class QuantizedModel(nn.Module):
+    """Layers keep their names, so its own attributes have names that no model is likely to use.
+
+    It has no training mode: dropout is gone, and any BatchNorm that is left keeps its statistics.
+    """
+
+    def __init__(self, model: nn.Module, input_shape: Sequence[int], plan: Quantization) -> None:
+        """`model` is left as it is. The grids are still to be calibrated or loaded."""
+        super().__init__()
+        device, is_deployed = next(model.parameters()).device, plan.placement == "deploy"
+        images = torch.randn(2, *input_shape, generator=generator_for("trace")).to(device)
+        with torch.no_grad():
+            network = traced(model, images)
+        self.left_in_float = mark_layers(network)  # the reasons, by name
+        self.layer_names = [str(n.target) for n in network.graph.nodes if kind(n) is Kind.LAYER]
+        if not self.layer_names:
+            reasons = listing([f"{name}: {why}" for name, why in self.left_in_float.items()])
+            raise InputError(f"No layer of {type(model).__name__} can be quantized ({reasons}).")
+        for name in self.layer_names:
+            layer = quantized_layer(network.get_submodule(name), is_deployed, plan.per_channel)
+            network.set_submodule(name, layer)
+        self.folded_norms, unfolded = fold_norms(network)
+        self.left_in_float |= unfolded
+        self.quantizer_readers = place_quantizers(network, is_deployed)
+        network.delete_all_unused_submodules()
+        self.traced_graph, self.quantization = copy.deepcopy(network.graph), plan
+        self._adopt(network)
+        self.to(device).eval()
+        setattr(self, LAST_LAYER_ATTRIBUTE, self.layer_names[-1])
+        self.set_bits(plan.bits or dict.fromkeys(self.layer_names, (FULL_BITS, FULL_BITS)))
+        _check_unchanged(model, self.in_float(), images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        for node, value in self.node_values(images):
+            if node.op == "output":
+                return value
+        raise AssertionError("every graph has an output")
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def node_values(self, images: Tensor) -> Iterator[tuple[fx.Node, Tensor]]:
+        return evaluate(self, self.traced_graph, images)
+
+    def values_at(self, images: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        """The values of these nodes. What comes after them is not run."""
+        values = {}
+        for node, value in self.node_values(images):
+            if node.name in names:
+                values[node.name] = value
+                if values.keys() == set(names):
+                    break
+        return values
+
+    def quantized_layers(self) -> dict[str, QuantizedLayer]:
+        """In execution order."""
+        return {name: self.get_submodule(name) for name in self.layer_names}  # type: ignore[misc]
+
+    def tensor_quantizers(self) -> dict[str, Quantizer]:
+        """Those of the activations, in execution order."""
+        quantizers = self.get_submodule(QUANTIZERS).named_children()
+        return {f"{QUANTIZERS}.{n}": quantizer for n, quantizer in quantizers}  # type: ignore[misc]
+
+    def set_bits(self, bits: Mapping[str, Sequence[int]]) -> None:
+        """A tensor gets the largest width that a reader asks for; all but layers ask for 8."""
+        if misfits := sorted(bits.keys() ^ set(self.layer_names)):
+            raise InputError(
+                f"This architecture's layers are not the ones that were quantized: "
+                f"{listing(misfits)}. Check --arch."
+            )
+        widths = {name: (bits[name][0], bits[name][1]) for name in self.layer_names}
+        self.quantization = self.quantization.model_copy(update={"bits": widths})
+        for name, layer in self.quantized_layers().items():
+            layer.weight_quantizer.bits = widths[name][0]
+        quantizers = self.tensor_quantizers().values()
+        for quantizer, readers in zip(quantizers, self.quantizer_readers, strict=True):
+            quantizer.bits = max(widths[name][1] if name else FULL_BITS for name in readers)
+
+    def project_grids(self) -> None:
+        """To be called after any update."""
+        for part in (*self.tensor_quantizers().values(), *self.quantized_layers().values()):
+            part.project()
+
+    def in_float(self) -> Self:
+        """A copy with every quantizer off."""
+        twin = copy.deepcopy(self)
+        for module in twin.modules():
+            if isinstance(module, Quantizer):
+                module.is_on = False
+        return twin
+
+    def snap_weights(self) -> Self:
+        """Changes no output. Afterwards, a weight that is rounded to 0 counts as a zero."""
+        for layer in self.quantized_layers().values():
+            layer.snap()
+        return self
+
+    def _adopt(self, network: fx.GraphModule) -> None:
+        parameters = network.named_parameters(recurse=False)
+        for name, part in (*network.named_children(), *parameters):
+            if hasattr(self, name):
+                raise InputError(f"A quantized model needs the name {name!r}. Rename that layer.")
+            setattr(self, name, part)
+        for name, buffer in network.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+
+
+def _check_unchanged(model: nn.Module, twin: nn.Module, images: Tensor) -> None:
+    with evaluating(model):
+        expected, logits = model(images), twin(images)
+    if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise InputError(
+            f"{type(model).__name__} computes other logits once it is traced, so it cannot be "
+            "quantized. Does it have hooks, change a shared tensor in place, or draw random "
+            "numbers in evaluation?"
+        )
+
+
+def stored_bytes(model: nn.Module) -> int:
+    """Of all tensors: each weight at its width, behind a bit mask where that is smaller, and
+    scales, offsets and biases as float32.
+    """
+    bits = dict.fromkeys(prunable_weights(model), 32)
+    if isinstance(model, QuantizedModel):
+        bits |= {f"{name}.weight": width for name, (width, _) in model.quantization.bits.items()}
+        model = copy.deepcopy(model).snap_weights()
+    total = 0
+    for key, tensor in model.state_dict().items():
+        if key in bits:
+            sparse = tensor.numel() + int(tensor.count_nonzero()) * bits[key]
+            total += math.ceil(min(sparse, tensor.numel() * bits[key]) / 8)
+        else:
+            total += tensor.nbytes
+    return total

@@ -1,0 +1,163 @@
+"""From a float model to a graph for evaluation, in which nothing works in place."""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from models.fitting import takes_contiguous_images
+from models.quantized.layers import QUANTIZED_CLASSES
+from models.quantized.operations import Kind, classify, operands
+from utilities.errors import InputError
+from utilities.metrics.layers import PRUNABLE_LAYERS, layer_name, prunable_weights
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, PRUNABLE_LAYERS) or super().is_leaf_module(module, name)
+
+
+def traced(model: nn.Module, images: Tensor) -> fx.GraphModule:
+    """Of a copy. Each node knows its kind."""
+    model = copy.deepcopy(model).eval()
+    try:
+        graph = _Tracer().trace(model, _other_arguments(model))
+    except Exception as error:  # the model's own code can raise anything
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise InputError(
+            f"{type(model).__name__} cannot be traced by torch.fx, so it cannot be quantized "
+            f"({type(error).__name__}: {reason}). Its forward must not branch or loop on tensors "
+            "or their sizes; write x.shape[0] for len(x)."
+        ) from None
+    network = fx.GraphModule(model, graph)
+    _drop_other_arguments(graph)
+    for node in list(graph.nodes):
+        _simplify(node, called_module(network, node))
+    if takes_contiguous_images(model):
+        insert_after(next(iter(graph.nodes)), "call_method", "clone").kwargs = {
+            "memory_format": torch.contiguous_format
+        }
+    graph.eliminate_dead_code()
+    for node, value in evaluate(network, graph, images):
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        if is_float and (node.op == "placeholder" or any(map(_depends, node.all_input_nodes))):
+            node.meta["n_dims"] = value.dim()
+        node.meta["kind"] = classify(node, called_module(network, node))
+    return network
+
+
+def mark_layers(network: fx.GraphModule) -> dict[str, str]:
+    """Mark the layers that can be quantized, and return the reason for each other one."""
+    nodes = list(network.graph.nodes)
+    uses: Counter[int] = Counter()
+    for node in nodes:
+        if (module := called_module(network, node)) is not None:
+            uses.update(map(id, module.parameters()))
+        elif node.op == "get_attr":
+            uses[id(attrgetter(node.target)(network))] += 1
+    reasons = {}
+    for node in nodes:
+        if (module := called_module(network, node)) is None:
+            continue
+        if type(module).forward not in QUANTIZED_CLASSES:
+            reason = f"{type(module).__name__} is no plain convolution or linear layer"
+        elif any(uses[id(parameter)] > 1 for parameter in module.parameters()):
+            reason = "its weights are used more than once"
+        elif not operands(node):
+            reason = "its input does not depend on the images"
+        else:
+            node.meta["kind"] = Kind.LAYER
+            continue
+        reasons |= {layer_name(f"{node.target}.{key}"): reason for key in prunable_weights(module)}
+    called = {node.target for node in nodes if node.op == "call_module"}
+    for node in nodes:
+        name = layer_name(node.target) if node.op == "get_attr" else None
+        is_weight = name and name != node.target and attrgetter(node.target)(network).dim() > 1
+        if name and is_weight and name not in called:
+            reasons[name] = "its weights are used without calling it"
+    return reasons
+
+
+def evaluate(root: nn.Module, graph: fx.Graph, images: Tensor) -> Iterator[tuple[fx.Node, Any]]:
+    """Each node with its value, which is freed after its last use. The logits come last."""
+    interpreter = fx.Interpreter(root, graph=graph)
+    for node in graph.nodes:
+        value = images if node.op == "placeholder" else interpreter.run_node(node)
+        interpreter.env[node] = value
+        yield node, value
+        for used_up in interpreter.user_to_last_uses.get(node, ()):
+            del interpreter.env[used_up]
+
+
+def called_module(root: nn.Module, node: fx.Node) -> nn.Module | None:
+    return root.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def insert_after(node: fx.Node, op: str, target: Any, *arguments: Any) -> fx.Node:
+    """A new node that takes `node`, and that all of its users take instead."""
+    with node.graph.inserting_after(node):
+        new = node.graph.create_node(op, target, (node, *arguments))
+    node.replace_all_uses_with(new, lambda user: user is not new)
+    new.meta |= {key: node.meta[key] for key in node.meta.keys() & {"n_dims"}}
+    return new
+
+
+def bypass(node: fx.Node) -> None:
+    node.replace_all_uses_with(node.all_input_nodes[0])
+    node.graph.erase_node(node)
+
+
+def _other_arguments(model: nn.Module) -> dict[str, Any]:
+    """Optional arguments, such as an attention mask, are fixed at their defaults."""
+    _, *others = inspect.signature(model.forward).parameters.values()
+    return {p.name: p.default for p in others if p.default is not p.empty}
+
+
+def _drop_other_arguments(graph: fx.Graph) -> None:
+    """With the checks that the tracer added for them."""
+    doomed = {node for node in graph.nodes if node.op == "placeholder"}
+    doomed.remove(next(iter(graph.nodes)))
+    for node in graph.nodes:
+        if not doomed.isdisjoint(node.all_input_nodes):
+            doomed.add(node)
+    for node in sorted(doomed, reverse=True):
+        graph.erase_node(node)
+
+
+def _simplify(node: fx.Node, module: nn.Module | None) -> None:
+    if node.target is torch._assert:
+        node.graph.erase_node(node)
+    elif isinstance(module, nn.Identity | _DropoutNd):
+        bypass(node)
+    elif _make_out_of_place(node, module):
+        # Whatever read the changed tensor afterwards now reads the result.
+        node.all_input_nodes[0].replace_all_uses_with(node, lambda user: user > node)
+
+
+def _make_out_of_place(node: fx.Node, module: nn.Module | None) -> bool:
+    """Whether it was in place. Values that are cached or observed must stay as they were."""
+    if module is not None and hasattr(module, "inplace"):
+        vars(module).setdefault("was_inplace", module.inplace)  # it may be called again
+        vars(module)["inplace"] = False
+        return bool(module.was_inplace)
+    if node.kwargs.get("inplace"):
+        node.update_kwarg("inplace", False)
+        return True
+    name = str(node.target if node.op == "call_method" else getattr(node.target, "__name__", ""))
+    if name.endswith("_") and callable(getattr(torch.Tensor, name[:-1], None)):
+        node.op, node.target = "call_method", name[:-1]
+        return True
+    return False
+
+
+def _depends(node: fx.Node) -> bool:
+    """On the images' values, as the tuple that `unbind` returns does too."""
+    if node.meta["kind"] is Kind.SHAPE:
+        return False
+    return "n_dims" in node.meta or any(map(_depends, node.all_input_nodes))

@@ -1,0 +1,215 @@
+"""PTQ: the stages in order, each measured, and undone if it raised the calibration loss."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from models.quantized.model import Quantization, QuantizedModel, stored_bytes
+from strategies.base import Context, Procedure, Stage, Strategy
+from strategies.quantization import corrections
+from strategies.quantization.adaquant import adaquant
+from strategies.quantization.calibration_set import CalibrationSet
+from strategies.quantization.candidates import Candidates, layer_bits, pinned_layers
+from strategies.quantization.errors import layer_errors
+from strategies.quantization.observers import calibrate
+from strategies.quantization.powell import GridVector, powell_search
+from strategies.quantization.settings import PTQSettings, Step
+from strategies.quantization.tuning import Tuning
+from utilities.metrics.layers import layer_name, prunable_weights
+from utilities.metrics.snapshots import Snapshot, nested
+from utilities.names import listing
+from utilities.seeding import generator_for
+from utilities.tensors import Weights, cloned
+from utilities.training.recalibration import calibration_images, recalibrate
+
+JOINT_CORRECTION_SHARE = 0.1
+
+Part = Callable[[], Snapshot]
+
+
+class PTQ(Strategy[PTQSettings]):
+    settings_class = PTQSettings
+    saved = ("bits", "loss", "before", "fits", "candidates", "tuning")
+    model: QuantizedModel
+
+    def __init__(self, settings: PTQSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.steps, shape = settings.steps(), context.data.info.input_shape
+        images = context.data.train.balanced_subset(settings.calibration_size, settings.seed)
+        source = context.model
+        if settings.recalibrate_batches:
+            source, size = copy.deepcopy(source), settings.forward_size
+            batches = calibration_images(images, size, settings.recalibrate_batches, settings.seed)
+            recalibrate(source, batches, settings.recalibrate_momentum)
+        plan = Quantization(placement=settings.placement, per_channel=settings.per_channel)
+        self.model = model = QuantizedModel(source, shape, plan)
+        self.calibration = CalibrationSet(images, settings.forward_size, model.in_float())
+        weights = prunable_weights(source)
+        self.masks = {key: weights[key] != 0 for key in prunable_weights(model)}
+        self.candidates = Candidates(model, settings, self.calibration)
+        self.tuning = Tuning(model, settings, self.calibration, self.masks)
+        self.loss = 0.0  # on the calibration set, after the last stage
+        self.before: Weights = {}  # the model as the stage found it
+        self.fits: dict[int, dict[str, Any]] = {}  # AdaQuant's measurements, by width and layer
+
+    @property
+    def bits(self) -> dict[str, tuple[int, int]]:
+        return self.model.quantization.bits
+
+    @bits.setter
+    def bits(self, bits: dict[str, tuple[int, int]]) -> None:
+        self.model.set_bits(bits)
+
+    def notices(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.model.left_in_float.items():
+            by_reason.setdefault(reason, []).append(name)
+        lines = [f"In float, as {why}: {listing(names)}." for why, names in by_reason.items()]
+        pinned, settings = pinned_layers(self.model, self.settings), self.settings
+        if pinned and min(*settings.widths, settings.activation_bits or 8) < 8:
+            lines.append(f"At 8 bits, unless --pin_ends False is given: {listing(pinned)}.")
+        return lines
+
+    def begin_stage(self, index: int) -> Snapshot:
+        step = self.steps[index]
+        if index == 0:
+            known, evaluator = self.context.source.summary, self.context.evaluator
+            trained = known or evaluator.snapshot(self.context.model, "val", "test")
+            self.summary = {"trained": nested(trained), "stages": [], "quantization": {}}
+        self.before = cloned(self.model.state_dict())
+        if step.kind == "tuning":
+            self.tuning.begin()
+        return {}
+
+    def stage(self, index: int) -> Stage | Procedure:
+        step = self.steps[index]
+        if step.kind == "tuning":
+            return self.tuning.stage(step.name, self.context)
+        parts = self._parts(step)
+        return Procedure(step.name, self.model, parts and [*parts, partial(self._judge, step)])
+
+    def after_step(self, step: int) -> None:
+        self.tuning.after_step(step)
+
+    def after_epoch(self, n_done: int) -> None:
+        self.tuning.finish()
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        if self.steps[index].kind == "tuning":
+            self._judge(self.steps[index])
+
+    def finish(self) -> None:
+        model, errors = self.model.snap_weights(), layer_errors(self.model, self.calibration)
+        widths = self.summary["quantization"].get("allocation", {}).get("widths", {})
+        n_masked = {layer_name(key): int((~mask).sum()) for key, mask in self.masks.items()}
+        layers = {}
+        for name, layer in model.quantized_layers().items():
+            fits = self.fits.get(widths.get(name, 0)) or self.fits.get(0, {})
+            layers[name] = {
+                "weight_bits": layer.weight_quantizer.bits,
+                "activation_bits": layer.site.quantizer.bits,
+                "n_weights": layer.weight.numel(),
+                "n_masked": n_masked[name],
+                "n_zero": int((layer.weight == 0).sum()),
+                **errors[name],
+                **({"adaquant": fits[name]} if name in fits else {}),
+            }
+        self.summary["quantization"] |= {
+            "stored_bytes": stored_bytes(model),
+            "float_bytes": stored_bytes(self.context.model),
+            "mask_sparsity": sum(n_masked.values()) / sum(m.numel() for m in self.masks.values()),
+            "calibration_loss": self.loss,
+            "n_calibration_images": len(self.calibration),
+            "left_in_float": model.left_in_float,
+            "layers": layers,
+        }
+
+    def current_model(self) -> nn.Module:
+        return copy.deepcopy(self.model).snap_weights()
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return {key: mask for key, mask in self.context.source.masks.items() if key in self.masks}
+
+    def _parts(self, step: Step) -> list[Part]:
+        names, settings = self.model.layer_names, self.settings
+        free = [name for name in names if name not in pinned_layers(self.model, settings)]
+        match step.kind:
+            case "calibration":
+                return [partial(self._calibrate, step.width or settings.widths[0])]
+            case "AdaQuant":
+                # Every plan takes the pinned layers from the widest candidate.
+                fitted = names if step.width in (None, settings.widths[0]) else free
+                return [partial(self._fit, name, step.width or 0) for name in fitted]
+            case "allocation":
+                measuring = [partial(self._measure_sensitivity, name) for name in free]
+                tries = range(1 + settings.plan_tries)
+                return [*measuring, *(partial(self.candidates.try_plan, n) for n in tries)]
+            case "BatchNorm tuning":
+                return [self._tune_norms] if self.model.folded_norms else []
+            case "bias correction" if settings.bias_correction == "joint":
+                return [partial(self._correct, names, JOINT_CORRECTION_SHARE)]
+            case "bias correction":
+                return [partial(self._correct, [name], 1.0) for name in names]
+        return [self._search]
+
+    def _calibrate(self, width: int) -> Snapshot:
+        model, settings = self.model, self.settings
+        model.load_state_dict(self.calibration.reference.state_dict())
+        self.bits = layer_bits(model, settings, dict.fromkeys(model.layer_names, width))
+        calibrate(model, self.calibration, settings.activation_observer, settings.weight_observer)
+        return {}
+
+    def _fit(self, name: str, width: int) -> Snapshot:
+        generator = generator_for(self.settings.seed, "AdaQuant", name)
+        mask = self.masks[f"{name}.weight"]
+        fit = adaquant(self.model, name, self.calibration, mask, self.settings, generator)
+        self.fits.setdefault(width, {})[name] = fit
+        return {"layer": name, **fit}
+
+    def _measure_sensitivity(self, name: str) -> Snapshot:
+        added = self.candidates.measure_sensitivity(name)
+        return {"layer": name} | {f"added_loss_at_{w}": added[w] for w in self.settings.widths[1:]}
+
+    def _tune_norms(self) -> Snapshot:
+        split, settings = self.calibration.split, self.settings
+        size = min(corrections.NORM_BATCH_SIZE, settings.chunk_size or len(split), len(split))
+        size = max(size, 2)  # one sample has no variance
+        n_batches = settings.bn_tuning_passes * (len(split) // size)
+        corrections.tune_norms(
+            self.model, calibration_images(split, size, n_batches, settings.seed)
+        )
+        return {}
+
+    def _correct(self, names: list[str], share: float) -> Snapshot:
+        corrections.correct_biases(self.model, self.calibration, names, share)
+        return {"layer": names[0]} if len(names) == 1 else {}
+
+    def _search(self) -> Snapshot:
+        settings = self.settings
+        objective = partial(self.calibration.loss, self.model, settings.calibration_loss)
+        vector = GridVector(self.model, settings.powell_weights)
+        values = powell_search(vector, objective, settings.powell_evaluations)
+        return {"n_evaluations": len(values), "evaluations": values}
+
+    def _judge(self, step: Step) -> Snapshot:
+        """Validation and test accuracy are only reported; the calibration loss decides."""
+        if step.kind == "allocation":
+            self.summary["quantization"]["allocation"] = self.candidates.adopt_best_plan()
+        loss = self.calibration.loss(self.model, self.settings.calibration_loss)
+        is_undone = step.kind not in ("calibration", "allocation") and not loss <= self.loss
+        snapshot = self.context.evaluator.snapshot(self.current_model(), "val", "test")
+        snapshot |= {"calibration_loss": loss, "stored_bytes": stored_bytes(self.model)}
+        snapshot["undone"] = is_undone
+        self.summary["stages"].append({"name": step.name, **nested(snapshot)})
+        if is_undone:
+            self.model.load_state_dict(self.before)
+            if step.kind == "AdaQuant":
+                del self.fits[step.width or 0]
+        else:
+            self.loss = loss
+        if step.width:
+            self.candidates.keep(step.width, self.loss)
+        return snapshot
