@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription, build_model
-from models.export.formats import FORMATS, Format
+from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.record import Record
+from models.quantized.model import QuantizedModel
 from models.user_file import portable_name
 from runners.sources import load_run_model
 from utilities.devices import device_name
@@ -41,17 +42,25 @@ class Subject:
 
 
 def export_run(
-    run: Run, format_name: str, output: Path, arch: str | None = None, timed: bool = True
+    run: Run,
+    format_name: str,
+    output: Path,
+    arch: str | None = None,
+    timed: bool = True,
+    int8_weights: bool = False,
 ) -> dict[str, Any]:
     """Nothing is written unless the file gives the run's logits. `arch` finds a moved file."""
-    format, subject = FORMATS[format_name], _load(run, arch)
+    subject = _load(run, arch)
     description = subject.description
+    format = _format(format_name, subject, int8_weights)
     content = subject.written(format, run.config())
     reloaded = format.read(content, description)
-    difference = _check(subject, reloaded, format)
+    difference = _check(subject, content, reloaded, format)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(output, content)
-    if description.widths and format.runtime == "PyTorch":
+    if description.quantization and format.runtime == "PyTorch":
+        logger.info("It holds quantizers, which the stock class lacks; onnx runs anywhere.")
+    elif description.widths and format.runtime == "PyTorch":
         logger.info("Channels were removed, so the stock class needs narrowing; onnx does not.")
 
     source = _source(run, description)
@@ -77,6 +86,18 @@ def export_run(
     }
 
 
+def _format(name: str, subject: Subject, int8_weights: bool) -> Format:
+    plan = subject.description.quantization
+    if plan and name == "state_dict":
+        raise InputError(
+            f"{subject.name} is quantized, and a state_dict would not say how. Choose from: "
+            f"{', '.join(other for other in FORMATS if other != name)}."
+        )
+    if int8_weights and not (name == "onnx" and plan and plan.placement == "deploy"):
+        raise InputError("--int8_weights is for the onnx of a PTQ run with --placement deploy.")
+    return ONNX_WITH_INT8_WEIGHTS if int8_weights else FORMATS[name]
+
+
 def _load(run: Run, arch: str | None) -> Subject:
     description = ModelDescription.model_validate(run.description())
     if arch and portable_name(arch) != portable_name(description.arch):
@@ -98,7 +119,7 @@ def _source(run: Run, description: ModelDescription) -> Subject:
 
 
 @torch.no_grad()
-def _check(subject: Subject, reloaded: nn.Module, format: Format) -> float:
+def _check(subject: Subject, content: bytes, reloaded: nn.Module, format: Format) -> float:
     """The largest difference of a logit."""
     differences = []
     for size in CHECKED_BATCH_SIZES:
@@ -106,7 +127,11 @@ def _check(subject: Subject, reloaded: nn.Module, format: Format) -> float:
         expected, logits = subject.model(images), reloaded(images)
         is_alike = logits.shape == expected.shape
         differences.append(float((logits - expected).abs().max()) if is_alike else float("inf"))
-        if not differences[-1] <= format.tolerance * float(expected.abs().max()):
+        if isinstance(subject.model, QuantizedModel) and format.tolerance and is_alike:
+            from models.export.qdq import check_steps
+
+            check_steps(subject.model, content, images, format.tolerance)
+        elif not differences[-1] <= format.tolerance * float(expected.abs().max()):
             raise RunError(
                 f"Read back, the export's logits differ from the run's by {differences[-1]:.3g} at "
                 f"batch size {size}, so nothing was written. Does the model draw random numbers in "

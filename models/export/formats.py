@@ -2,16 +2,21 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from models.description import ModelDescription, build_model
+from models.description import ModelDescription
 from models.export.record import Record
+from models.loading import load_model
+from models.quantized.codes import with_codes
+from models.quantized.model import QuantizedModel
 from utilities.errors import RunError
+from utilities.seeding import CPU
 from utilities.store import compact
 from utilities.tensors import Weights, serialise
 
@@ -45,16 +50,20 @@ def _read_safetensors(content: bytes, description: ModelDescription) -> nn.Modul
 
 
 def _write_compact(model: nn.Module, record: Record) -> bytes:
-    return serialise(compact.packed(model.state_dict()), record.metadata())
+    weights = with_codes(model) if isinstance(model, QuantizedModel) else model.state_dict()
+    return serialise(compact.packed(weights), record.metadata())
 
 
 def _read_compact(content: bytes, description: ModelDescription) -> nn.Module:
     return _holding(compact.unpacked(safetensors.torch.load(content), Path()), description)
 
 
-def _write_onnx(model: nn.Module, record: Record) -> bytes:
+def _write_onnx(model: nn.Module, record: Record, int8_weights: bool = False) -> bytes:
     from models.export.onnx_file import to_onnx
+    from models.export.qdq import to_qdq
 
+    if isinstance(model, QuantizedModel):
+        return to_qdq(model, record, int8_weights)
     return to_onnx(model, record.description.input_shape, record.metadata())
 
 
@@ -70,9 +79,7 @@ def _read_onnx(content: bytes, _description: ModelDescription) -> nn.Module:
 
 
 def _holding(weights: Weights, description: ModelDescription) -> nn.Module:
-    model = build_model(description)
-    model.load_state_dict(weights, strict=True)
-    return model.eval()
+    return load_model(description, weights, "the export", CPU).eval()
 
 
 FORMATS = {
@@ -81,3 +88,4 @@ FORMATS = {
     "compact": Format(".compact.safetensors", _write_compact, _read_compact),
     "onnx": Format(".onnx", _write_onnx, _read_onnx, "ONNX Runtime", 1e-3),
 }
+ONNX_WITH_INT8_WEIGHTS = replace(FORMATS["onnx"], write=partial(_write_onnx, int8_weights=True))

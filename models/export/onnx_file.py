@@ -22,6 +22,10 @@ WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, str]) -> bytes:
     """One file, with the input `images` and the output `logits`, for any batch size."""
+    return serialised(exported(model, input_shape, ["logits"]), metadata)
+
+
+def exported(model: nn.Module, input_shape: Sequence[int], outputs: list[str]) -> onnx.ModelProto:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -30,7 +34,7 @@ def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, st
                 model.eval(),
                 (torch.zeros(2, *input_shape),),
                 input_names=["images"],
-                output_names=["logits"],
+                output_names=outputs,
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 verbose=False,
             )
@@ -46,6 +50,10 @@ def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, st
             "This model fixes the batch size when it is traced. Write x.shape[0] for len(x), and "
             "do not loop or branch on it."
         )
+    return graph
+
+
+def serialised(graph: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
     # The exporter's notes hold stack traces, with paths of this machine.
     parts = graph.graph
     for part in (parts, *parts.node, *parts.input, *parts.output, *parts.value_info):
@@ -113,6 +121,11 @@ class OnnxModel(nn.Module):
             onnx.load(self.path, "protobuf") if self.path else onnx.load_from_string(self.content)
         ).graph
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "DequantizeLinear" and all(name in arrays for name in node.input):
+                arrays[node.output[0]] = _levels(node, arrays)
+        for name in _grids(graph):
+            arrays.pop(name, None)
         used = {n for node in graph.node if node.op_type in WEIGHTED_OPERATORS for n in node.input}
         weights = [array for name, array in arrays.items() if name in used and array.ndim > 1]
         floats = (array for array in arrays.values() if array.dtype.kind == "f")
@@ -122,3 +135,18 @@ class OnnxModel(nn.Module):
             counts |= {"n_prunable_weights": n_weights, "n_zero_weights": n_zero}
             counts["modular_sparsity"] = n_zero / n_weights
         return counts
+
+
+def _levels(node: onnx.NodeProto, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """Codes less their zero point: 0 exactly where the dequantized value is."""
+    codes, _, *zero_point = (arrays[name].astype(np.float32) for name in node.input)
+    if not zero_point or zero_point[0].ndim != 1:  # one for the tensor, or for blocks of it
+        return codes - (zero_point[0] if zero_point and zero_point[0].ndim == 0 else 0)
+    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+    return np.moveaxis(codes, axis if codes.ndim > 1 else 0, -1) - zero_point[0]
+
+
+def _grids(graph: onnx.GraphProto) -> set[str]:
+    """The names of scales and zero points."""
+    nodes = (node for node in graph.node if node.op_type.endswith("uantizeLinear"))
+    return {name for node in nodes for name in node.input[1:]}

@@ -32,6 +32,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--output", metavar="PATH", help="Unset: the run's name, here.")
     parser.add_switch("force", "Replace the output if it exists.")
     parser.add_switch("no_latency", "Skip the timing, which takes a large model minutes.")
+    parser.add_switch(
+        "int8_weights",
+        "Store 8-bit weights in ONNX as int8: faster with VNNI or on ARM, wrong on other x86.",
+    )
     parser.add_switch("json", "Print the report as one JSON object.")
     fields = ModelSettings.model_fields
     parser.add_settings("settings", {key: fields[key] for key in ("out_dir", "threads", "arch")})
@@ -47,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     torch.set_num_threads(ModelSettings.typed(flags, "threads", DEFAULT_THREADS))
     keep_freed_memory()
     arch = ModelSettings.typed(flags, "arch", None)
-    report = export_run(run, name, output, arch, timed=not options.no_latency)
+    report = export_run(run, name, output, arch, not options.no_latency, options.int8_weights)
     if options.json:
         print(to_json(report))
     else:

@@ -1,0 +1,162 @@
+"""A quantized model as ONNX's QuantizeLinear and DequantizeLinear, with its own grids and codes."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, fx, nn
+from torch.onnx.ops import symbolic
+
+from models.export.onnx_file import OnnxModel, exported, serialised
+from models.export.record import Record
+from models.quantized.layers import QuantizedLayer
+from models.quantized.model import FULL_BITS, QuantizedModel
+from models.quantized.operations import Kind, final_readers, kind, operands
+from models.quantized.quantizer import Form, Quantizer
+from models.quantized.tracing import bypass, insert_after
+from utilities.errors import RunError
+
+CODES = "codes"  # the stem of the names of the quantized activations
+
+
+def to_qdq(model: QuantizedModel, record: Record, int8_weights: bool = False) -> bytes:
+    """Weights of 8 bits are uint8 unless `int8_weights` is set: without VNNI, an x86 processor
+    saturates on int8 codes beyond ±63.
+    """
+    network, n_tensors = _with_qdq_nodes(model, int8_weights), len(model.tensor_quantizers())
+    names = ["logits", *(f"{CODES}_{number}" for number in range(n_tensors))]
+    graph = exported(network, record.description.input_shape, names)
+    del graph.graph.output[1:]  # they were outputs only to get their names
+    return serialised(graph, record.metadata())
+
+
+@torch.no_grad()
+def check_steps(model: QuantizedModel, content: bytes, images: Tensor, tolerance: float) -> None:
+    """A code that ONNX Runtime rounds the other way spreads through the later layers. So the
+    simulation goes on from the runtime's codes at each tensor, and must come within one step of
+    the next.
+    """
+    quantizers, graph = model.tensor_quantizers(), onnx.load_from_string(content)
+    graph.graph.output.extend(
+        onnx.ValueInfoProto(name=f"{CODES}_{number}") for number in range(len(quantizers))
+    )
+    session = OnnxModel(graph.SerializeToString()).session
+    expected, *all_codes = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
+    codes = dict(zip(quantizers.values(), all_codes, strict=True))
+
+    def replace(quantizer: Any, inputs: tuple[Tensor, ...], _output: Tensor) -> Tensor:
+        if (steps := (quantizer.codes(inputs[0]) - codes[quantizer]).abs().max()) > 1:
+            raise RunError(
+                f"ONNX Runtime is {steps:.0f} steps off the simulation within one layer, so "
+                "nothing was written. A processor without VNNI does that with --int8_weights."
+            )
+        return quantizer.decoded(codes[quantizer])
+
+    with ExitStack() as hooks:
+        for quantizer in quantizers.values():
+            hooks.enter_context(quantizer.register_forward_hook(replace))
+        logits = model(images)
+    if not (difference := (logits - expected).abs().max()) <= tolerance * logits.abs().max():
+        raise RunError(
+            f"From the same codes, ONNX Runtime's logits differ by {difference:.3g} from the "
+            "simulation's, so nothing was written."
+        )
+
+
+def _with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule:
+    """It returns the logits, and each quantizer's codes."""
+    network = fx.GraphModule(copy.deepcopy(model), copy.deepcopy(model.traced_graph))
+    graph, quantizers = network.graph, model.tensor_quantizers()
+    placed = [n for n in graph.nodes if n.op == "call_module" and n.target in quantizers]
+    all_codes = []
+    for node in placed:
+        name = str(node.target)
+        network.set_submodule(name, _Activation(quantizers[name]))
+        (source,) = operands(node)
+        # The codes' limits do the clamping, and the node would keep the layer from being fused.
+        if kind(source) in (Kind.RELU, Kind.RELU6) and len(source.users) == 1:
+            bypass(source)
+        for moved in list(_moved_on(node)):
+            node_again = insert_after(moved, "call_module", f"{name}.quantize")
+            insert_after(node_again, "call_module", f"{name}.dequantize")
+        node.target = f"{name}.quantize"
+        insert_after(node, "call_module", f"{name}.dequantize")
+        all_codes.append(node)
+    for name, layer in model.quantized_layers().items():
+        network.set_submodule(name, _Layer(layer, int8_weights))
+    output = graph.output_node()
+    output.args = ((output.args[0], *all_codes),)
+    network.recompile()
+    return network
+
+
+def _moved_on(node: fx.Node) -> Iterator[fx.Node]:
+    """A pooled or reshaped tensor must pass Q and DQ again for its reader to be fused."""
+    for user in node.users:
+        if kind(user) is Kind.MOVING and final_readers(user):
+            yield user
+            yield from _moved_on(user)
+
+
+class _Quantize(nn.Module):
+    def __init__(self, quantizer: Quantizer) -> None:
+        super().__init__()
+        self.scale = nn.Buffer(quantizer.step().detach())
+        self.zero_point = nn.Buffer(quantizer.zero_point().detach().to(torch.uint8))
+        self.lowest, self.highest = (
+            nn.Buffer(torch.tensor(limit, dtype=torch.uint8)) for limit in quantizer.code_limits
+        )
+        self.is_narrow = quantizer.bits < FULL_BITS
+
+    def forward(self, values: Tensor) -> Tensor:
+        codes = _node("QuantizeLinear", torch.uint8, values, self.scale, self.zero_point)
+        # On the codes: a Clip before the quantizer would prevent fusion.
+        return (
+            _node("Clip", torch.uint8, codes, self.lowest, self.highest)
+            if self.is_narrow
+            else codes
+        )
+
+
+class _Dequantize(nn.Module):
+    def __init__(self, scale: Tensor, zero_point: Tensor) -> None:
+        super().__init__()
+        self.scale, self.zero_point = nn.Buffer(scale.detach()), nn.Buffer(zero_point.detach())
+
+    def forward(self, codes: Tensor) -> Tensor:
+        axis = {"axis": 0} if self.scale.dim() else {}
+        return _node("DequantizeLinear", torch.float32, codes, self.scale, self.zero_point, **axis)
+
+
+class _Activation(nn.Module):
+    def __init__(self, quantizer: Quantizer) -> None:
+        super().__init__()
+        self.quantize = _Quantize(quantizer)
+        self.dequantize = _Dequantize(self.quantize.scale, self.quantize.zero_point)
+
+
+class _Layer(nn.Module):
+    def __init__(self, layer: QuantizedLayer, int8_weights: bool) -> None:
+        super().__init__()
+        quantizer, self.compute = layer.weight_quantizer, layer.compute
+        is_symmetric = quantizer.form is Form.SYMMETRIC
+        is_signed = is_symmetric and (int8_weights or quantizer.bits < FULL_BITS)
+        dtype, shift = (torch.int8, 0) if is_signed else (torch.uint8, 128 * is_symmetric)
+        self.weight = nn.Buffer((quantizer.codes(layer.weight) + shift).to(dtype).contiguous())
+        self.weight_grid = _Dequantize(quantizer.step(), (quantizer.zero_point() + shift).to(dtype))
+        self.bias = nn.Buffer(layer.bias.detach())
+        self.bias_grid: nn.Module = nn.Identity()
+        if layer.has_integer_bias:
+            step = layer.bias_step()
+            self.bias = nn.Buffer((self.bias / step).round().int())
+            self.bias_grid = _Dequantize(step, torch.zeros_like(step, dtype=torch.int32))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.compute(inputs, self.weight_grid(self.weight), self.bias_grid(self.bias))
+
+
+def _node(operator: str, dtype: torch.dtype, *inputs: Tensor, **attributes: int) -> Tensor:
+    return symbolic(f"::{operator}", inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape)
