@@ -13,7 +13,7 @@ from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.report.groups import Group, read_groups
 from utilities.report.sections import make_sections
-from utilities.report.tables import table_of
+from utilities.report.tables import tables_of
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
 from utilities.store.store import Store
@@ -59,9 +59,9 @@ def write_report(runs: Sequence[Run], directory: Path, select: str | None, stder
     selection = "Each row is the method's best setting by validation accuracy. " if select else ""
     page = write_document(sections, selection + _made_with(groups), directory)
     for section in sections:
-        header, rows, n_text_columns = table_of(section)
-        logger.info("%s", section.title)
-        print_table(header, rows, stderr, n_text_columns)
+        for title, (header, rows, n_text_columns) in tables_of(section):
+            logger.info("%s", title)
+            print_table(header, rows, stderr, n_text_columns)
     logger.info("The report is in %s", page)
 
 

@@ -12,6 +12,7 @@ from utilities.report.figures import FIGURES, render_figures
 from utilities.report.sections import Section
 
 PAGE = "index.html"
+LAYERS = "quantized_layers.csv"
 TEMPLATE = """<!doctype html>
 <html lang="en">
 <head>
@@ -48,11 +49,15 @@ def write_document(sections: Sequence[Section], note: str, directory: Path) -> P
     write_text(directory / "results.md", tables.to_markdown(sections, note))
     write_text(directory / "results.csv", tables.to_csv(sections))
     write_text(directory / "results.tex", tables.to_latex(sections))
+    (directory / LAYERS).unlink(missing_ok=True)
+    if layers := tables.layers_to_csv(sections):
+        write_text(directory / LAYERS, layers)
 
     body, written = [f'<p class="note">{html.escape(f"{tables.LEGEND} {note}")}</p>'], set()
     for number, section in enumerate(sections, 1):
-        body += [f"<h2>{html.escape(section.title)}</h2>"]
-        body += [f'<div class="scroll">{tables.to_html(section)}</div>']
+        for title, table in tables.tables_of(section):
+            body += [f"<h2>{html.escape(title)}</h2>"]
+            body += [f'<div class="scroll">{tables.to_html(table)}</div>']
         slug = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
         prefix = f"{number}-{slug}-" if len(sections) > 1 else ""
         for name, caption, png, pdf in render_figures(section):

@@ -33,7 +33,9 @@ class Record:
     run: Run
     provenance: dict[str, Any]
     result: dict[str, Any]
-    values: Snapshot  # `final.*` and `training.*`
+    values: (
+        Snapshot  # `final.*`, `training.*`, and of a quantized run `quantization.*` and `trained.*`
+    )
 
     @property
     def seed(self) -> int:
@@ -81,12 +83,17 @@ class Group:
         notes += [f"{settings['target_flops']:.0%} FLOPs"] if "target_flops" in settings else []
         notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
         notes += ["distilled"] if "distill" in settings else []
+        notes += _quantization_notes(settings) if self.is_quantized else []
         notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 
     @property
     def is_retraining(self) -> bool:
         return "source" in self.recipe
+
+    @property
+    def is_quantized(self) -> bool:
+        return "quantization" in self.records[0].result
 
     @property
     def n_epochs(self) -> int:
@@ -103,6 +110,19 @@ class Group:
 
     def mean(self, key: str) -> float:
         return statistics.fmean(record.values[key] for record in self.records)
+
+
+def _quantization_notes(settings: dict[str, Any]) -> list[str]:
+    widths = (
+        f"{k[0].upper()}{settings[k]}" for k in ("weight_bits", "activation_bits") if k in settings
+    )
+    budgets = (
+        f"{k.replace('_', ' ')} {settings[k]}"
+        for k in ("size_budget", "loss_budget")
+        if k in settings
+    )
+    placement = settings["placement"] * (settings["placement"] != "deploy")
+    return list(filter(None, [settings["pipeline"], *budgets, "".join(widths), placement]))
 
 
 def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -129,9 +149,12 @@ def _read_record(run: Run) -> Record | None:
         # Averaging over augmentations changes the accuracy, so it makes another row.
         if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
             provenance["recipe"]["settings"]["test_duplicates"] = n_copies
-        return Record(
-            run, provenance, result, flattened({k: result[k] for k in ("final", "training")})
-        )
+        keys = [
+            "final",
+            "training",
+            *(("quantization", "trained") if "quantization" in result else ()),
+        ]
+        return Record(run, provenance, result, flattened({key: result[key] for key in keys}))
     except (InputError, KeyError) as error:
         logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
         return None
@@ -164,19 +187,18 @@ def with_notes(groups: Sequence[Group]) -> list[Group]:
     """Retraining in other phases, or from another kind of source, is another method: it must
     neither compete with this one nor share its line.
     """
-    retrained = [group for group in groups if group.is_retraining]
     describers: tuple[Callable[[Group], str], ...] = (
         lambda group: counted(group.settings.get("n_phases", 1), "phase"),
         lambda group: f"from {group.origin[0]}",
         lambda group: f"after {group.origin[1] or 'unknown'} epochs",
     )
-    telling = [describe for describe in describers if len(set(map(describe, retrained))) > 1]
-    return [
-        replace(group, notes=tuple(describe(group) for describe in telling))
-        if group.is_retraining
-        else group
-        for group in groups
-    ]
+
+    def noted(group: Group) -> Group:
+        peers = [g for g in groups if g.settings["strategy"] == group.settings["strategy"]]
+        telling = (describe for describe in describers if len(set(map(describe, peers))) > 1)
+        return replace(group, notes=tuple(describe(group) for describe in telling))
+
+    return [noted(group) if group.is_retraining else group for group in groups]
 
 
 def best_by_validation(groups: Iterable[Group]) -> list[Group]:

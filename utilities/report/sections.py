@@ -11,6 +11,7 @@ from utilities.training.retraining import DERIVED_SCHEDULES
 SHOWN_ELSEWHERE = (
     *("strategy", "goal_sparsity", "retrain_schedule", "criterion"),
     *("pattern", "allocation", "soup", "distill"),
+    *("pipeline", "weight_bits", "activation_bits", "size_budget", "loss_budget", "placement"),
 )
 SHAPING = ("limit_train", "limit_test", "test_duplicates")
 BUDGETS = ("n_epochs_per_phase", "n_epochs_to_split")
@@ -54,7 +55,7 @@ def method_order(group: Group) -> tuple[bool, int, str]:
 
 
 def _order(group: Group) -> tuple[Any, ...]:
-    return group.goal or group.sparsity, group.n_epochs, method_order(group)
+    return group.is_quantized, group.goal or group.sparsity, group.n_epochs, method_order(group)
 
 
 def _title(group: Group) -> str:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from utilities.report.groups import Group
+from utilities.metrics.snapshots import flattened
+from utilities.report.groups import Spread
 from utilities.report.sections import Section
 
 
@@ -28,6 +29,16 @@ MEASURES = (
     Measure("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
     Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
 )
+STORED_BYTES = Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
+LAYER_COLUMNS = (
+    "weight_bits",
+    "activation_bits",
+    "n_weights",
+    "n_masked",
+    "n_zero",
+    "error",
+    "snr",
+)
 LEGEND = (
     "Mean ± standard deviation over n seeds. Epochs and training FLOPs (multiply-adds, skipping "
     "zeros) are those of the run itself, without its source. The speed-up is theoretical."
@@ -40,27 +51,63 @@ class Table(NamedTuple):
     n_text_columns: int
 
 
-def table_of(section: Section) -> Table:
-    texts = ["Method", *(["Settings"] if any(section.differences) else [])]
+def tables_of(section: Section) -> list[tuple[str, Table]]:
+    """Each with its title."""
+    found = [(section.title, _results(section))]
+    if any(group.is_quantized for group in section.groups):
+        found.append((f"{section.title}: the stages of quantization", _stages(section)))
+    return found
+
+
+def _measures(*sections: Section) -> tuple[Measure, ...]:
+    has_bytes = any(group.is_quantized for section in sections for group in section.groups)
+    return (*MEASURES, STORED_BYTES) if has_bytes else MEASURES
+
+
+def _results(section: Section) -> Table:
+    texts, measures = (
+        ["Method", *(["Settings"] if any(section.differences) else [])],
+        _measures(section),
+    )
     rows = [
         [
             *[group.method, differences][: len(texts)],
-            str(group.n_epochs),
+            "" if group.is_quantized else str(group.n_epochs),
             str(len(group.records)),
-            *(_cell(group, measure) for measure in MEASURES),
+            *(_cell(group.spread(measure.key), measure) for measure in measures),
         ]
         for group, differences in zip(section.groups, section.differences, strict=True)
     ]
-    return Table([*texts, "Epochs", "n", *(m.title for m in MEASURES)], rows, len(texts))
+    return Table([*texts, "Epochs", "n", *(m.title for m in measures)], rows, len(texts))
 
 
-def _cell(group: Group, measure: Measure) -> str:
-    spread = group.spread(measure.key)
+def _stages(section: Section) -> Table:
+    """A stage that was undone shows what it would have given."""
+    measures = (
+        Measure("Val. (%)", "", "val.accuracy"),
+        Measure("Test (%)", "", "test.accuracy"),
+        Measure("Calibration loss", "", "calibration_loss", 1.0, digits=None),
+    )
+    rows = []
+    for group, differences in zip(section.groups, section.differences, strict=True):
+        label = ", ".join(filter(None, (group.method, differences)))
+        for seeds in zip(*(r.result.get("stages", ()) for r in group.records), strict=True):
+            values = list(map(flattened, seeds))
+            cells = (_cell(Spread.of([v[m.key] for v in values]), m) for m in measures)
+            n_undone = sum(stage["undone"] for stage in seeds)
+            rows.append(
+                [label, seeds[0]["name"], *cells, f"{n_undone} of {len(seeds)}" if n_undone else ""]
+            )
+            label = ""
+    return Table(["Method", "Stage", *(m.title for m in measures), "Undone"], rows, 2)
+
+
+def _cell(spread: Spread | None, measure: Measure) -> str:
     if spread is None:
         return ""
     value, digits = measure.scale * spread.mean, measure.digits
     if digits is None:
-        digits = max(0, 2 - math.floor(math.log10(value))) if value else 0
+        digits = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
     mean = f"{value:.{digits}f}"
     # An accuracy always shows its spread; an exact count that has none does not.
     if spread.std is None or (spread.std == 0 and "accuracy" not in measure.key):
@@ -74,37 +121,53 @@ def to_markdown(sections: Sequence[Section], note: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
 
     lines = []
-    for section in sections:
-        header, rows, n_text = table_of(section)
+    for title, (header, rows, n_text) in _all_tables(sections):
         rule = ["---"] * n_text + ["--:"] * (len(header) - n_text)
         cells = [list(map(text, header)), rule, *(list(map(text, row)) for row in rows)]
-        lines += [f"## {text(section.title)}", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+        lines += [f"## {text(title)}", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
     return "\n".join([*lines, LEGEND, text(note), ""])
 
 
 def to_csv(sections: Sequence[Section]) -> str:
-    def text(value: str) -> str:
-        """A spreadsheet would take these beginnings for a formula."""
-        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-    content = io.StringIO()
+    content, measures = io.StringIO(), _measures(*sections)
     writer = csv.writer(content, lineterminator="\n")
-    measured = [f"{measure.column}_{part}" for measure in MEASURES for part in ("mean", "std")]
+    measured = [f"{measure.column}_{part}" for measure in measures for part in ("mean", "std")]
     writer.writerow(
         ["section", "method", "settings", "goal_sparsity", "epochs", "n", *measured, "runs"]
     )
     for section in sections:
         for group, differences in zip(section.groups, section.differences, strict=True):
-            spreads = (group.spread(measure.key) or (None, None) for measure in MEASURES)
+            spreads = (group.spread(measure.key) or (None, None) for measure in measures)
             writer.writerow(
                 [
-                    *map(text, (section.title, group.method, differences)),
+                    *map(_csv_text, (section.title, group.method, differences)),
                     *(group.goal, group.n_epochs, len(group.records)),
                     *(number for spread in spreads for number in spread),
-                    text(" ".join(record.run.name for record in group.records)),
+                    _csv_text(" ".join(record.run.name for record in group.records)),
                 ]
             )
     return content.getvalue()
+
+
+def layers_to_csv(sections: Sequence[Section]) -> str:
+    """A row for each layer of each quantized run; empty if there is none."""
+    rows = [
+        [*map(_csv_text, (group.method, record.run.name, name)), *map(layer.get, LAYER_COLUMNS)]
+        for section in sections
+        for group in section.groups
+        for record in group.records
+        for name, layer in record.result.get("quantization", {}).get("layers", {}).items()
+    ]
+    content = io.StringIO()
+    csv.writer(content, lineterminator="\n").writerows(
+        [["method", "run", "layer", *LAYER_COLUMNS], *rows]
+    )
+    return content.getvalue() if rows else ""
+
+
+def _csv_text(value: str) -> str:
+    """A spreadsheet would take these beginnings for a formula."""
+    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
 
 LATEX_SPECIALS = str.maketrans(
@@ -130,12 +193,11 @@ def to_latex(sections: Sequence[Section]) -> str:
         return " & ".join(map(text, cells)) + r" \\"
 
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
-    for section in sections:
-        header, rows, n_text = table_of(section)
+    for title, (header, rows, n_text) in _all_tables(sections):
         lines += [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{text(f'{section.title}. {LEGEND}')}}}",
+            rf"\caption{{{text(f'{title}. {LEGEND}')}}}",
             r"\resizebox{\linewidth}{!}{%",
             rf"\begin{{tabular}}{{{'l' * n_text}{'r' * (len(header) - n_text)}}}",
             *(r"\toprule", row(header), r"\midrule", *map(row, rows), r"\bottomrule"),
@@ -145,8 +207,8 @@ def to_latex(sections: Sequence[Section]) -> str:
     return "\n".join([*lines, ""])
 
 
-def to_html(section: Section) -> str:
-    header, rows, n_text = table_of(section)
+def to_html(table: Table) -> str:
+    header, rows, n_text = table
 
     def row(cells: Sequence[str], tag: str) -> str:
         kinds = ["text"] * n_text + ["number"] * (len(cells) - n_text)
@@ -155,6 +217,10 @@ def to_html(section: Section) -> str:
 
     body = "\n".join(row(cells, "td") for cells in rows)
     return f"<table>\n<thead>{row(header, 'th')}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+
+
+def _all_tables(sections: Sequence[Section]) -> list[tuple[str, Table]]:
+    return [titled for section in sections for titled in tables_of(section)]
 
 
 def _one_line(value: str) -> str:

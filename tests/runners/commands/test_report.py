@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from utilities.files import write_json
 from utilities.report import document
-from utilities.report.figures import FIGURES
+from utilities.report.pruning_figures import FIGURES
 from utilities.store.run import Run
 
 BASE = "--dataset digits --limit_train 200 --n_epochs 2"
