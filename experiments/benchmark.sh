@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 # Times prunelab against the plain way, and at ten times the size. --help lists the flags.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-PYTHONPATH=$experiments/..${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m experiments.benchmarks "$@"
+run_module benchmarks "$@"

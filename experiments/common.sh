@@ -16,3 +16,10 @@ run_grid() {
   exec "$PYTHON" "$experiments/../main.py" sweep "$experiments/grids/$name.yaml" \
     --report "reports/$name" "$@"
 }
+
+# run_module NAME [FLAG ...]: run the Python module experiments.NAME.
+run_module() {
+  local name=$1
+  shift
+  PYTHONPATH=$experiments/..${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m "experiments.$name" "$@"
+}

@@ -15,7 +15,7 @@ logger = logging.getLogger("prunelab")
 
 def run_job(job: Job, force: bool = False, wait: bool = False) -> dict[str, Any]:
     """The job's result, trained, resumed or found. `wait` waits for another process on the run."""
-    setup = _prepare(job)
+    setup = prepare_job(job)
     if not setup.data.train:
         raise InputError(f"{setup.data.directory} has no training set, only images to evaluate on.")
     if job.settings.use_amp and setup.device.type != "cuda":
@@ -31,7 +31,7 @@ def finished_result(job: Job) -> dict[str, Any] | None:
     if not Store(job.settings.out_dir).runs():
         return None
     job = job.updated({"device": "cpu"})
-    setup, source = _prepare(job), job.source
+    setup, source = prepare_job(job), job.source
     if isinstance(source, Job):
         source = scratch.execution(source, setup).finished_equivalent()
         if source is None:
@@ -42,6 +42,6 @@ def finished_result(job: Job) -> dict[str, Any] | None:
     return run.result() | {"reused": True} if run.finished else None
 
 
-def _prepare(job: Job) -> Setup:
+def prepare_job(job: Job) -> Setup:
     source = None if isinstance(job.source, Job) else job.source
     return prepare(job.settings, stored_description(source) if source else None)

@@ -19,7 +19,7 @@ def test_every_grid_is_valid_and_has_its_script(cli, grid):
     Path("data/checkpoints").mkdir(parents=True)
     for name in ("resnet20-12fca82f.th", "resnet56-4bfd9763.th"):
         Path("data/checkpoints", name).touch()
-    assert cli.json(f"sweep {grid} --dry_run")["n_epochs"] > 0
+    assert cli.json(f"sweep {grid} --dry_run")["runs"]
     script = EXPERIMENTS / f"{grid.stem}.sh"
     assert re.search(rf"(run_grid |grids/){grid.stem}\b", script.read_text())
     assert os.access(script, os.X_OK)

@@ -14,7 +14,7 @@ from utilities.store.run import Run
 logger = logging.getLogger("prunelab")
 
 TIMEOUT_SECONDS = 30.0
-SUMMARISED = ("trained", "pruned", "final", "ema", "best", "weights_sha256")
+SUMMARISED = ("trained", "pruned", "final", "ema", "best", "quantization", "weights_sha256")
 
 
 class Mirror(Protocol):
@@ -71,7 +71,7 @@ class WandbMirror:
 
 
 class TensorBoardMirror:
-    """Training meters go against the samples seen, and the rest against the run's epochs."""
+    """Training meters go against the samples seen, and the rest against epochs or parts."""
 
     def __init__(self, run: Run) -> None:
         self._directory = run.path / "tensorboard"
@@ -89,6 +89,7 @@ class TensorBoardMirror:
 
     def log(self, snapshot: Snapshot) -> None:
         is_epoch = snapshot["epoch"] > 0
+        self._n_epochs += "part" in snapshot
         if is_epoch:
             self._n_epochs += 1
             self._n_samples += lookup(snapshot, "train.n_samples")

@@ -1,14 +1,13 @@
 """Time prunelab against the plain way, and at ten times the size. Use an idle machine."""
 
 import logging
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from experiments.benchmarks import scaling, speed
+from experiments.printing import print_markdown, run_program
 from utilities.devices import device_name, select_device
-from utilities.errors import InputError
 from utilities.names import canonical
 from utilities.settings.flags import Parser
 
@@ -40,16 +39,5 @@ def main(arguments: Sequence[str]) -> None:
         print_markdown(scaling.HEADER, scaling.rows(common, options.repeats))
 
 
-def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Each row as soon as it is measured."""
-    print(f"\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
 if __name__ == "__main__":
-    try:
-        main(sys.argv[1:])
-    except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_program(main)

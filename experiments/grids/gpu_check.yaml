@@ -10,6 +10,13 @@ cases:
   - {strategy: IMP, use_amp: True, pattern: channel, soup: 2}
   - {strategy: IMP, use_amp: True, pattern: "2:4"}
   - {strategy: IMP, use_amp: True, allocation: lamp, layer_floor: 0.02}
+  - strategy: PTQ
+    use_amp: True
+    size_budget: 0.16
+    adaquant_steps: 50
+    tuning_steps: 50
+    bias_correction: ordered
+    powell_evaluations: 10
   - strategy: IMP
     seed: 3
     optimizer: adamw

@@ -76,7 +76,7 @@ class QuantizedLayer(nn.Module):
         self.weight.copy_(self.weight_quantizer.decoded(self.weight_quantizer.codes(self.weight)))
 
 
-class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(QuantizedLayer, nn.Linear):
     def compute(self, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.linear(inputs, weight, bias)
 
@@ -86,15 +86,15 @@ class _QuantizedConvolution(QuantizedLayer):
         return self._conv_forward(inputs, weight, bias)  # type: ignore[operator]
 
 
-class QuantizedConv1d(_QuantizedConvolution, nn.Conv1d):  # type: ignore[misc]
+class QuantizedConv1d(_QuantizedConvolution, nn.Conv1d):
     pass
 
 
-class QuantizedConv2d(_QuantizedConvolution, nn.Conv2d):  # type: ignore[misc]
+class QuantizedConv2d(_QuantizedConvolution, nn.Conv2d):
     pass
 
 
-class QuantizedConv3d(_QuantizedConvolution, nn.Conv3d):  # type: ignore[misc]
+class QuantizedConv3d(_QuantizedConvolution, nn.Conv3d):
     pass
 
 

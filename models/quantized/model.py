@@ -117,8 +117,10 @@ class QuantizedModel(nn.Module):
 
     def project_grids(self) -> None:
         """To be called after any update."""
-        for part in (*self.tensor_quantizers().values(), *self.quantized_layers().values()):
-            part.project()
+        for quantizer in self.tensor_quantizers().values():
+            quantizer.project()
+        for layer in self.quantized_layers().values():
+            layer.project()
 
     def in_float(self) -> Self:
         """A copy with every quantizer off."""

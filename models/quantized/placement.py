@@ -62,7 +62,7 @@ def _deployed_tensors(network: fx.GraphModule) -> set[fx.Node]:
     end in float, and then so do the logits.
     """
     feeds_a_layer: set[fx.Node] = set()
-    points = set()
+    points: set[fx.Node] = set()
     for node in reversed(network.graph.nodes):
         is_layer, is_early = kind(node) is Kind.LAYER, node in feeds_a_layer
         if is_layer or is_early:

@@ -46,7 +46,9 @@ class Quantizer(nn.Module):
     def zero_point(self) -> Tensor:
         if self.offset is None:
             return torch.zeros_like(self.range)
-        return round_through(-self.offset / self.step()).clamp(*self.code_limits)
+        exact = -self.offset / self.step()
+        # PyTorch's clamp has no gradient at its limits, where an offset of 0 would be stuck.
+        return exact.detach().round().clamp(*self.code_limits) + (exact - exact.detach())
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.is_on:

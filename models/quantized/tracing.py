@@ -61,7 +61,7 @@ def mark_layers(network: fx.GraphModule) -> dict[str, str]:
             uses.update(map(id, module.parameters()))
         elif node.op == "get_attr":
             uses[id(attrgetter(node.target)(network))] += 1
-    reasons = {}
+    reasons: dict[str, str] = {}
     for node in nodes:
         if (module := called_module(network, node)) is None:
             continue

@@ -1,7 +1,7 @@
 """AdaQuant: fitting one layer, and its grids, to what it computes in the float model."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -133,20 +133,20 @@ def _descend(
 
 def _search_ranges(fit: _Fit, most_evaluations: int) -> None:
     """Over a factor on each quantizer's ranges, and a shift of its offsets in units of them."""
-    setters: list[Callable[[float], object]] = []
+    # Each variable moves one tensor from a base, in units of its quantizer's first ranges.
+    variables: list[tuple[Tensor, Tensor | float, Tensor]] = []
     start = []
     for grid in fit.grids():
-        span, ranges = grid.range.detach().clone(), grid.range.detach()
-        setters.append(lambda factor, r=ranges, span=span: r.copy_(factor * span))
+        unit = grid.range.detach().clone()
+        variables.append((grid.range.detach(), 0.0, unit))
         start.append(1.0)
         if grid.offset is not None:
-            first, offsets = grid.offset.detach().clone(), grid.offset.detach()
-            setters.append(lambda shift, m=offsets, m0=first, span=span: m.copy_(m0 + shift * span))
+            variables.append((grid.offset.detach(), grid.offset.detach().clone(), unit))
             start.append(0.0)
 
     def error(point: np.ndarray) -> float:
-        for setter, value in zip(setters, point.tolist(), strict=True):
-            setter(value)
+        for (tensor, base, unit), value in zip(variables, point.tolist(), strict=True):
+            tensor.copy_(base + value * unit)
         fit.layer.project()
         return fit.error()
 

@@ -18,6 +18,8 @@ from strategies.quantization.observers import calibrate
 from strategies.quantization.powell import GridVector, powell_search
 from strategies.quantization.settings import PTQSettings, Step
 from strategies.quantization.tuning import Tuning
+from utilities.data.loading import Data
+from utilities.data.splits import Split
 from utilities.metrics.layers import layer_name, prunable_weights
 from utilities.metrics.snapshots import Snapshot, nested
 from utilities.names import listing
@@ -30,6 +32,10 @@ JOINT_CORRECTION_SHARE = 0.1
 Part = Callable[[], Snapshot]
 
 
+def calibration_split(data: Data, settings: PTQSettings) -> Split:
+    return data.train.balanced_subset(settings.calibration_size, settings.seed)
+
+
 class PTQ(Strategy[PTQSettings]):
     settings_class = PTQSettings
     saved = ("bits", "loss", "before", "fits", "candidates", "tuning")
@@ -38,13 +44,13 @@ class PTQ(Strategy[PTQSettings]):
     def __init__(self, settings: PTQSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.steps, shape = settings.steps(), context.data.info.input_shape
-        images = context.data.train.balanced_subset(settings.calibration_size, settings.seed)
+        images = calibration_split(context.data, settings)
         source = context.model
         if settings.recalibrate_batches:
             source, size = copy.deepcopy(source), settings.forward_size
             batches = calibration_images(images, size, settings.recalibrate_batches, settings.seed)
             recalibrate(source, batches, settings.recalibrate_momentum)
-        plan = Quantization(placement=settings.placement, per_channel=settings.per_channel)
+        plan = Quantization(**settings.model_dump(include={"placement", "per_channel"}))
         self.model = model = QuantizedModel(source, shape, plan)
         self.calibration = CalibrationSet(images, settings.forward_size, model.in_float())
         weights = prunable_weights(source)

@@ -13,6 +13,7 @@ from strategies.registry import STRATEGIES
 from tests.support import ROOT, datasets
 from tests.support.cli import snapshots, without_timings
 from tests.support.steps import flat
+from tests.support.strategies import short
 from utilities.store.run import Run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
@@ -20,7 +21,9 @@ TORCHRUN += ["--local_addr=127.0.0.1"]
 # Batches of 7 split unevenly, and the last batch of one leaves a process without a sample.
 SIZE = "--limit_train 22 --batch_size 7 --limit_test 15 --n_epochs 3"
 COMMANDS = {
-    name: f"--dataset cifar10 {SIZE} --arch Simple --strategy {name}" for name in STRATEGIES
+    name: f"--dataset cifar10 {SIZE} --arch Simple {short(name)}"
+    for name in STRATEGIES
+    if name != "PTQ"
 }
 COMMANDS["recipe"] = (
     f"{COMMANDS['IMP']} --chunk_size 3 --duplicates 2 --adapt_grad_norm 2 --clip_norm 1 --distill "

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runners.trainer import Trainer
 from strategies.pruning import selection
 from strategies.registry import STRATEGIES
+from tests.support.strategies import short
 from utilities.metrics.tally import Tally
 
 SMALL = "--dataset digits --limit_train 64 --limit_test 10 --n_epochs 3"
@@ -46,7 +47,7 @@ def read_backs_in_steps(cli, monkeypatch, flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        *(f"--strategy {name}" for name in STRATEGIES),
+        *map(short, STRATEGIES),
         f"--strategy IMP {RECIPE}",
         "--optimizer lars",
         "--optimizer adamw",

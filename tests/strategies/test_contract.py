@@ -13,6 +13,7 @@ from runners.jobs import resolve_job
 from runners.setup import prepare
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
+from tests.support.strategies import PRUNING, short
 
 # Six steps an epoch.
 TINY = "--dataset digits --limit_train 90 --batch_size 16 --limit_test 40 --n_epochs 4"
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
 def test_the_seed_alone_sets_the_weights(cli, strategy):
-    command = f"{TINY} --strategy {strategy}"
+    command = f"{TINY} {short(strategy)}"
     first, again = cli.json(command), cli.json(f"{command} --out_dir other")
     assert not again["reused"]
     assert first["weights_sha256"] == again["weights_sha256"]
@@ -30,7 +31,7 @@ def test_the_seed_alone_sets_the_weights(cli, strategy):
 
 @pytest.mark.parametrize("arch", ["Simple", "ResNet20"])
 def test_a_resumed_run_equals_the_unbroken_one_and_its_file_tells_the_truth(cli, strategy, arch):
-    command = f"{TINY} --strategy {strategy} --arch {arch}"
+    command = f"{TINY} {short(strategy)} --arch {arch}"
     unbroken = cli.json(f"{command} --out_dir unbroken")
     n_breaks = 0
     while interrupted(cli, command, step=9):
@@ -58,7 +59,8 @@ def assert_the_files_give_the_result(result):
     zeros = torch.cat([layer.weight.flatten() == 0 for layer in layers])
     assert int(zeros.sum()) / len(zeros) == result["final"]["modular_sparsity"]
     masks = load_file(directory / "masks.safetensors")
-    assert sum(int((~mask).sum()) for mask in masks.values()) == int(zeros.sum())
+    if "quantization" not in result:  # rounding makes zeros too
+        assert sum(int((~mask).sum()) for mask in masks.values()) == int(zeros.sum())
     assert not any(model.get_parameter(key)[~mask].any() for key, mask in masks.items())
 
 
@@ -68,5 +70,5 @@ def test_the_defaults_work(cli, strategy):
     assert final["test"]["accuracy"] > 0.93
     if goal is not None:
         assert final["n_zero_weights"] == round(goal * final["n_prunable_weights"])
-    elif strategy != "Dense":
+    elif strategy in PRUNING:
         assert final["modular_sparsity"] > 0.25

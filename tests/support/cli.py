@@ -63,15 +63,22 @@ def without_timings(value):
 
 
 def interrupted(cli, command, step):
-    """Run in this process, with a real SIGTERM during that step; False if it finished first."""
-    original, counter = Trainer._step, itertools.count(1)
+    """Run in this process, with a real SIGTERM during that step or part of a procedure; False if
+    it finished first.
+    """
+    counter = itertools.count(1)
 
-    def signalling(*arguments):
-        if next(counter) == step:
-            signal.raise_signal(signal.SIGTERM)
-        return original(*arguments)
+    def signalling(original):
+        def method(*arguments):
+            if next(counter) == step:
+                signal.raise_signal(signal.SIGTERM)
+            return original(*arguments)
 
-    with mock.patch.object(Trainer, "_step", signalling):
+        return method
+
+    with mock.patch.multiple(
+        Trainer, _step=signalling(Trainer._step), _part=signalling(Trainer._part)
+    ):
         outcome = cli(command)
     assert outcome.code in (0, 128 + signal.SIGTERM), outcome.err
     return outcome.code != 0

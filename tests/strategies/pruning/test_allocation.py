@@ -11,7 +11,7 @@ from torch import nn
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import AllocationSettings
 from strategies.pruning.selection import ALLOCATIONS, lamp
-from strategies.registry import STRATEGIES
+from tests.support.strategies import PRUNING
 from utilities.seeding import seeded
 
 TINY = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 4 --arch SimpleCNN"
@@ -87,7 +87,7 @@ def test_every_method_with_a_goal_takes_an_allocation(cli, strategy):
     assert list(final["layer_sparsity"].values()) == pytest.approx([0.9] * 4, abs=0.004)
 
 
-@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name != "Dense"])
+@pytest.mark.parametrize("strategy", PRUNING)
 def test_excluded_layers_stay_dense_and_the_goal_counts_the_others(cli, strategy):
     result = cli.json(f"{TINY} --strategy {strategy} --exclude 'conv*.0,head'")
     final, n_included = result["final"], 64 * 32 * 9 + 256 * 128

@@ -1,0 +1,1 @@
+"""The measurements of quantization that no grid of runs can make."""

@@ -1,0 +1,152 @@
+"""A PTQ run's ONNX file beside ONNX Runtime's own `quantize_static`, from the same calibration set.
+
+It takes the flags of a PTQ run, and scores every image that calibration has not seen. Use an idle
+machine.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from onnxruntime import quantization
+from scipy import stats
+from torch import Tensor, nn
+
+from experiments.printing import print_markdown, run_program
+from models.description import ModelDescription
+from models.export.onnx_file import OnnxModel, to_onnx
+from runners.dispatch import prepare_job, run_job
+from runners.exporting import export_run
+from runners.jobs import Job, resolve_job, settings_by_group
+from runners.sources import load_run_model, load_source_model
+from strategies.quantization.ptq import calibration_split
+from strategies.quantization.settings import PTQSettings
+from utilities.data.splits import Split
+from utilities.devices import device_name
+from utilities.errors import InputError
+from utilities.metrics.latency import compare_latency
+from utilities.seeding import CPU
+from utilities.settings.flags import Parser
+from utilities.store.run import Run
+from utilities.terminal.output import show_notices
+
+BATCH_SIZE = 20
+TIMED_BATCH_SIZES = (1, 16)
+WEIGHT_TYPES = {"uint8": quantization.QuantType.QUInt8, "int8": quantization.QuantType.QInt8}
+
+
+class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, split: Split) -> None:
+        self.batches = split.evaluation_batches(BATCH_SIZE)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        batch = next(self.batches, None)
+        return {"images": batch.images.contiguous().numpy()} if batch else None
+
+
+def quantized_by_runtime(float_file: Path, calibration: Split, weight_type: str) -> OnnxModel:
+    """As its manual recommends: pre-processed, QDQ, per channel, with uint8 activations."""
+    prepared, output = float_file.with_stem("prepared"), float_file.with_stem(weight_type)
+    quantization.quant_pre_process(float_file, prepared, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        prepared,
+        output,
+        Reader(calibration),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=WEIGHT_TYPES[weight_type],
+    )
+    return OnnxModel(output.read_bytes())
+
+
+def all_models(job: Job, run: Run, calibration: Split, directory: Path) -> dict[str, nn.Module]:
+    assert job.source is not None and not isinstance(job.source, Job)
+    description, float_file = (
+        ModelDescription.model_validate(run.description()),
+        directory / "f.onnx",
+    )
+    source = load_source_model(job.source, prepare_job(job))
+    float_file.write_bytes(to_onnx(source, description.input_shape, {}))
+    models = {
+        "float": OnnxModel(float_file.read_bytes()),
+        "simulation": load_run_model(run, description, CPU),
+    }
+    for name in WEIGHT_TYPES:
+        export_run(run, "onnx", directory / "own.onnx", timed=False, int8_weights=name == "int8")
+        models[f"prunelab, {name}"] = OnnxModel((directory / "own.onnx").read_bytes())
+        models[f"quantize_static, {name}"] = quantized_by_runtime(float_file, calibration, name)
+    return models
+
+
+@torch.no_grad()
+def predictions(models: dict[str, nn.Module], splits: Sequence[Split]) -> dict[str, Tensor]:
+    """With the labels, under `label`."""
+    found: dict[str, list[Tensor]] = {name: [] for name in ("label", *models)}
+    for batch in (b for split in splits for b in split.evaluation_batches(BATCH_SIZE)):
+        found["label"].append(batch.targets)
+        for name, model in models.items():
+            found[name].append(model(batch.images).argmax(1))
+    return {name: torch.cat(parts) for name, parts in found.items()}
+
+
+def comparisons(
+    models: dict[str, nn.Module], right: dict[str, Tensor], shape: Sequence[int]
+) -> Iterator[list[str]]:
+    for name in WEIGHT_TYPES:
+        own, rival = f"prunelab, {name}", f"quantize_static, {name}"
+        wins, losses = (int((right[a] & ~right[b]).sum()) for a, b in ((own, rival), (rival, own)))
+        p_value = stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+        row = [name, f"{wins} : {losses}", f"{p_value:.2f}"]
+        for other in (rival, "float"):
+            for size in TIMED_BATCH_SIZES:
+                timing = compare_latency(models[other], models[own], torch.randn(size, *shape))
+                row.append("{:.2f} ({:.2f}-{:.2f})".format(timing.speedup, *timing.quartiles))
+        yield row
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("experiments/quantization_onnx.sh", __doc__)
+    for title, fields in settings_by_group().items():
+        parser.add_settings(title, fields)
+    show_notices()
+    logging.getLogger().addHandler(logging.NullHandler())  # quantize_static logs to the root
+    job = resolve_job(parser.read(arguments)[1] | {"strategy": "PTQ", "device": "cpu"})
+    if isinstance(job.source, Job):
+        raise InputError("Name the float model with --checkpoint or --pretrained.")
+    assert isinstance(job.settings, PTQSettings)
+    run, data = Run(Path(run_job(job)["run_dir"])), prepare_job(job).data
+    calibration = calibration_split(data, job.settings)
+    unseen = data.train.select(~torch.isin(data.train.members, calibration.members))
+    with tempfile.TemporaryDirectory() as directory:
+        models = all_models(job, run, calibration, Path(directory))
+    found = predictions(models, [unseen, data.val, data.test])
+    right = {name: found[name] == found["label"] for name in models}
+
+    print(f"{len(found['label']):,} images; {device_name(CPU)}, {torch.get_num_threads()} threads.")
+    print_markdown(
+        ("Model", "Right", "Agrees with the simulation (%)", "With float (%)"),
+        (
+            [
+                *(name, str(int(right[name].sum()))),
+                *(
+                    f"{100 * (found[name] == found[k]).double().mean():.1f}"
+                    for k in ("simulation", "float")
+                ),
+            ]
+            for name in models
+        ),
+    )
+    speeds = [
+        f"Speed-up over {o}, batch {n}"
+        for o in ("quantize_static", "float")
+        for n in TIMED_BATCH_SIZES
+    ]
+    header = ("Weights", "Only prunelab right : only quantize_static", "McNemar's p", *speeds)
+    print_markdown(header, comparisons(models, right, data.info.input_shape))
+
+
+if __name__ == "__main__":
+    run_program(main)

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Each stage of PTQ alone, on a CIFAR-10 ResNet-20 that is trained first.
+# Flags go to `main.py sweep`: --dry_run, --jobs N, --data_dir DIR, or any setting.
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+run_grid quantization_stages "$@"

@@ -1,0 +1,15 @@
+"""What the tests that cover the whole table of strategies need to know about some of them."""
+
+from strategies.registry import STRATEGIES
+
+# Flags that make a strategy's own stages as short as the tests' few epochs.
+_SHORT = {"PTQ": "--adaquant_steps 3 --bn_tuning_passes 1 --tuning_steps 12 --weight_bits 4"}
+PRUNING = [
+    name
+    for name, strategy in STRATEGIES.items()
+    if "exclude" in strategy.settings_class.model_fields
+]
+
+
+def short(name):
+    return f"--strategy {name} {_SHORT.get(name, '')}"
