@@ -1,9 +1,19 @@
-"""What the experiments that are programs share: their tables, and their exit on bad input."""
+"""What the experiments that are programs share: flags, tables, and the exit on bad input."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
+from runners.jobs import settings_by_group
 from utilities.errors import InputError
+from utilities.settings.flags import Parser
+
+
+def run_parser(script: str, description: str) -> Parser:
+    """It takes all the settings of a run."""
+    parser = Parser(script, description)
+    for title, fields in settings_by_group().items():
+        parser.add_settings(title, fields)
+    return parser
 
 
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -4,14 +4,18 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import nn
 
-from models import hubs, user_file
+from models import hubs, user_file, vit_widths
 from models.fitting import fitted
 from models.quantized.model import Quantization, QuantizedModel
 from models.registry import ARCHITECTURES, canonical_arch
+from models.vit_widths import Subnet
 from models.widths import layer_widths, resize
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.seeding import CPU, derive_seed, seeded
+
+# What runs have made of the stock architecture.
+CHANGES = ("widths", "stock_flops", "transformer", "stock_attention", "quantization")
 
 
 class ModelDescription(BaseModel):
@@ -28,10 +32,13 @@ class ModelDescription(BaseModel):
     # If channels were removed: the inputs and outputs of those layers, and the cost before.
     widths: dict[str, tuple[PositiveInt, PositiveInt]] = {}
     stock_flops: int | None = None
+    # If a transformer was searched: its widths, and what its attention cost before.
+    transformer: Subnet | None = None
+    stock_attention: int = 0
     quantization: Quantization | None = None
 
     def stock(self) -> "ModelDescription":
-        return self.model_copy(update={"widths": {}, "stock_flops": None, "quantization": None})
+        return ModelDescription(**self.model_dump(exclude=set(CHANGES)))
 
 
 def build_model(
@@ -60,6 +67,14 @@ def build_model(
 
 
 def _narrow(model: nn.Module, description: ModelDescription) -> None:
+    if subnet := description.transformer:
+        vit_widths.check_covered(model, description.arch)
+        if not vit_widths.fits(model, subnet):
+            raise InputError(
+                f"These weights come from a transformer that is no part of {description.arch}. "
+                "Check --arch."
+            )
+        vit_widths.narrow(model, subnet)
     stock = layer_widths(model)
     if misfits := [
         name

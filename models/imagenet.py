@@ -1,6 +1,10 @@
 """The architectures for ImageNet."""
 
+from functools import partial
+
 from torch import nn
+
+from models.vit import vit
 
 
 def resnet50(input_shape: tuple[int, int, int], n_classes: int) -> nn.Module:
@@ -13,4 +17,7 @@ def resnet50(input_shape: tuple[int, int, int], n_classes: int) -> nn.Module:
     return model
 
 
-ARCHITECTURES = {"ResNet50": resnet50}
+ARCHITECTURES = {
+    "ResNet50": resnet50,
+    "DeiTSmall": partial(vit, patches_per_side=14, width=384, n_heads=6, depth=12),
+}

@@ -1,8 +1,11 @@
-"""The two small networks for MNIST, Fashion-MNIST and digits."""
+"""The small networks for MNIST, Fashion-MNIST and digits."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
+
+from models.vit import vit
 
 InputShape = tuple[int, int, int]
 
@@ -41,4 +44,9 @@ class SimpleCNN(nn.Module):
         return self.fc_layer(self.conv_layer(images).flatten(1))
 
 
-ARCHITECTURES = {"Simple": Simple, "SimpleCNN": SimpleCNN}
+ARCHITECTURES = {
+    "Simple": Simple,
+    "SimpleCNN": SimpleCNN,
+    "ViTDigits": partial(vit, patches_per_side=2, width=32, n_heads=4, depth=2),
+    "ViTFashion": partial(vit, patches_per_side=4, width=64, n_heads=4, depth=4),
+}

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.quantized.model import QuantizedModel
 from models.registry import ARCHITECTURES
 from models.widths import layer_widths
 from runners.checks import check_fit
@@ -151,8 +150,7 @@ class Execution:
         update: dict[str, Any] = {}
         if changed := {n: w for n, w in layer_widths(model).items() if w != self.first_widths[n]}:
             update = {"widths": description.widths | changed, "stock_flops": self.stock_flops}
-        if isinstance(model, QuantizedModel):
-            update["quantization"] = model.quantization
+        update |= self.strategy.description_changes()
         self.run.write_description(description.model_copy(update=update).model_dump(mode="json"))
 
     def _create(self) -> None:

@@ -32,7 +32,7 @@ from utilities.names import canonical, suggestion
 from utilities.settings.fields import Role, traits
 from utilities.settings.flags import normalise
 from utilities.settings.groups import ScheduleSettings
-from utilities.settings.presets import PRESETS, preset_values
+from utilities.settings.presets import choose_preset, preset_values
 from utilities.settings.recipe import OptimizerSettings
 from utilities.settings.yaml_file import read_yaml
 from utilities.store.run import Run
@@ -152,8 +152,12 @@ def resolve_settings(
     if "dataset" not in stated:
         raise InputError(f"--dataset is required. Choose from: {', '.join(DATASETS)}.")
     dataset = cls.typed(stated, "dataset", None)
-    preset = PRESETS[dataset][cls.typed(stated, "preset", "full")]
-    preset = preset.for_optimizer(OptimizerSettings.typed(stated, "optimizer", "sgd"))
+    preset = choose_preset(
+        dataset,
+        cls.typed(stated, "preset", "full"),
+        cls.typed(stated, "arch", cls.default_arch(dataset)),
+        OptimizerSettings.typed(stated, "optimizer", None),
+    )
     if cls.typed(stated, "pretrained", False):
         preset = preset.for_fine_tuning()
     n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
@@ -162,8 +166,10 @@ def resolve_settings(
     if isinstance(source, Run):
         refuse_contradictions(cls, stated, source)
     folder = scan_if_folder(stated, whole=not issubclass(cls, RunSettings))
-    preprocessing = preprocessing_defaults(stated, cls.typed(stated, "arch", preset.arch), folder)
-    fallback = preset_values(preset) | preprocessing | schedule
+    preprocessing = preprocessing_defaults(stated, preset.arch, folder)
+    is_scratch = issubclass(cls, ScratchSettings)
+    options = {key: v for key, v in preset.options.items() if is_scratch or key in cls.inherited}
+    fallback = preset_values(preset) | options | preprocessing | schedule
     counts = {N_FOLDER_IMAGES: len(folder.splits.get("train", ()))} if folder else {}
     defaults = cls.defaults(preset, n_epochs, _merged(cls, fallback, inherited, given) | counts)
     return cls.create(_merged(cls, fallback, defaults, inherited, given))
@@ -190,6 +196,8 @@ def _source_job(name: str, user: type[PretrainedSettings], given: Mapping[str, A
     }
     withheld -= {"exclude"}  # a source that pruned those layers could not give them back
     values = {key: value for key, value in given.items() if key not in withheld}
+    if values.get("arch") is None and (dataset := user.typed(given, "dataset", None)):
+        values["arch"] = user.default_arch(dataset)
     return Job(resolve_settings(cls, {**values, **user.source_needs(given), "strategy": name}))
 
 

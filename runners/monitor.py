@@ -23,7 +23,7 @@ class Monitor:
 
     def begin_stage(self, stage: Stage) -> None:
         """The average starts again, since the stage may begin with another model."""
-        if self.settings.ema_decay is not None:
+        if self.settings.ema_decay is not None and not stage.changes_shape:
             self.average = WeightAverage(stage.module, self.settings.ema_decay)
 
     def after_step(self) -> None:
@@ -38,7 +38,7 @@ class Monitor:
         snapshot = self.evaluator.snapshot(model, *splits)
         if n_done in stage.kept_epochs:
             self.run.write_epoch_weights(n_done, model.state_dict())
-        if splits and self.settings.keep_best:
+        if splits and self.settings.keep_best and not stage.changes_shape:
             self._keep_if_best(model, snapshot, {"stage": stage.name, "epoch": n_done})
         if splits and (averaged := self._averaged_model()):
             snapshot |= prefixed(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from models.description import ModelDescription
+from models.description import CHANGES, ModelDescription
 from strategies.settings import ModelSettings
 from utilities import distributed
 from utilities.data.loading import Data, load_data
@@ -29,6 +29,7 @@ class Setup:
             settings.goal_sparsity,
             settings.test_duplicates,
             stock_flops or self.description.stock_flops,
+            self.description.stock_attention,
         )
 
 
@@ -56,8 +57,6 @@ def prepare(
         std=settings.std,
         crop_share=data.info.crop_share,
         interpolation=data.info.interpolation,
-        widths=source.widths if source else {},
-        stock_flops=source.stock_flops if source else None,
-        quantization=source.quantization if source else None,
+        **{key: getattr(source, key) for key in (CHANGES if source else ())},
     )
     return Setup(device, data, description, math.ceil(len(data.train) / settings.batch_size))

@@ -124,7 +124,7 @@ class Trainer:
         self._check_skipped_steps(stage, snapshot.get("train.n_skipped_steps", 0))
         n_done = self.at.epoch + 1
         self.strategy.after_epoch(n_done)
-        snapshot |= self.monitor.after_epoch(stage, n_done)
+        snapshot |= self.strategy.epoch_metrics() | self.monitor.after_epoch(stage, n_done)
         snapshot["learning_rate"] = stage.schedule(n_done * stage.batches.steps_per_epoch)
         snapshot["epoch_run_time"] = time.monotonic() - began
         self.journal.add_cost(stage)

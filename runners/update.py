@@ -34,7 +34,12 @@ class Updater:
             settings.arch in ARCHITECTURES,
             settings.compile,
             device.type == "cuda" and is_one_pass,
+            stage.changes_shape,
         )
+        # Groups that stand for optimizers of their own are clipped apart.
+        self.parts: dict[str | None, list[nn.Parameter]] = {}
+        for group in stage.optimizer.param_groups:
+            self.parts.setdefault(group.get("part"), []).extend(group["params"])
         self.norm_factor = 1.0  # of the adaptive gradient norm
 
     def update(self, batch: Batch, step: int) -> tuple[Outcome, Tensor | None]:
@@ -50,7 +55,9 @@ class Updater:
         # The norm also tells, without a read-back, whether loss scaling will skip this step.
         norm = self._gradient_norm() if settings.clip_norm or self.scaler.is_enabled() else None
         if settings.clip_norm and norm is not None:
-            nn.utils.clip_grads_with_norm_(self.parameters, settings.clip_norm, norm)
+            for part in self.parts.values():
+                own_norm = norm if len(self.parts) == 1 else _norm_of(part)
+                nn.utils.clip_grads_with_norm_(part, settings.clip_norm, own_norm)
         strategy.before_update(step)
         self.scaler.step(optimizer)  # skipped if scaled gradients overflowed
         self.scaler.update(settings.loss_scale)
@@ -58,7 +65,7 @@ class Updater:
         return outcome.counted(batch), norm
 
     def _gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        return _norm_of(self.parameters)
 
     def _backward(
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
@@ -116,3 +123,7 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scaler.load_state_dict(state["scaler"])
         self.norm_factor = state["norm_factor"]
+
+
+def _norm_of(parameters: list[nn.Parameter]) -> Tensor:
+    return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])

@@ -53,6 +53,8 @@ class Stage:
     # weights too. It sets the theoretical training cost.
     n_dense_passes: int = 0
     kept_epochs: tuple[int, ...] = ()  # after which the weights are saved
+    # Then some parameters drop out on the way, and no epoch can be the best or be averaged.
+    changes_shape: bool = False
 
     @property
     def n_steps(self) -> int:
@@ -82,7 +84,7 @@ class Strategy(ABC, Generic[S]):
                 for each step:
                     before_step, penalty, (forward and backward), after_backward,
                     (clipping), before_update, (update), after_step
-                after_epoch
+                after_epoch, epoch_metrics
             (or, for a procedure, each part)
             end_stage
         finish
@@ -137,6 +139,10 @@ class Strategy(ABC, Generic[S]):
     def after_epoch(self, n_done: int) -> None:
         """Runs before the epoch's snapshot is taken."""
 
+    def epoch_metrics(self) -> Snapshot:
+        """What that snapshot should hold besides the usual."""
+        return {}
+
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
         """`snapshot` is that of the stage's last epoch; empty if it had none."""
 
@@ -150,6 +156,10 @@ class Strategy(ABC, Generic[S]):
     def final_masks(self) -> dict[str, Tensor]:
         """True where a weight is kept."""
         return self.context.source.masks
+
+    def description_changes(self) -> dict[str, Any]:
+        """What rebuilding the finished model takes, apart from its layers' widths."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in ("summary", *self.saved)}

@@ -15,6 +15,7 @@ from strategies.pruning.imp import IMP
 from strategies.pruning.lc import LC
 from strategies.pruning.str import STR
 from strategies.quantization.ptq import PTQ
+from strategies.vit_search.ofb import OFB
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "Dense": Dense,
@@ -29,4 +30,5 @@ STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "CS": CS,
     "DST": DST,
     "PTQ": PTQ,
+    "OFB": OFB,
 }

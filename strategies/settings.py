@@ -10,6 +10,7 @@ from models.hubs import is_from_hub
 from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
 from models.user_file import identifying_name
 from utilities.data.catalog import DATASETS
+from utilities.errors import InputError
 from utilities.settings.fields import Epochs, Role, Settings, setting
 from utilities.settings.groups import (
     DataSettings,
@@ -101,6 +102,11 @@ class ModelSettings(DataSettings, MachineSettings):
     def identifying(self, *roles: Role) -> dict[str, Any]:
         values = super().identifying(*roles)
         return values | {"arch": identifying_name(self.arch)} if "arch" in values else values
+
+    @classmethod
+    def default_arch(cls, dataset: str) -> str | None:
+        """If the strategy cannot work on the preset's architecture."""
+        return None
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -258,6 +264,26 @@ class PretrainedSettings(CheckpointSettings, RunSettings):
         Raises InputError if the strategy cannot work with that history.
         """
         return self
+
+
+class OwnOptimizerSettings(PretrainedSettings):
+    """For a strategy whose stages have their own optimizers, so `--optimizer` is the source's."""
+
+    inherited: ClassVar[tuple[str, ...]] = (*PretrainedSettings.inherited, *SOURCE_OPTIMIZER)
+
+    @classmethod
+    def check_source(cls, values: Mapping[str, Any], source_config: Mapping[str, Any]) -> None:
+        for key in (key for key in SOURCE_OPTIMIZER if key in source_config):
+            if cls.typed(values, key, None) != cls.typed(source_config, key, None):
+                raise InputError(
+                    f"--{key} describes the source's training, which had {source_config[key]}. "
+                    f"Leave it out: {values['strategy']}'s stages have their own settings."
+                )
+
+
+def target_flops_setting(default: float | None) -> Any:
+    meaning = "The share of the dense multiply-adds to keep, for OFB or --pattern channel."
+    return setting(f"{meaning} Unset: 0.5.", default, gt=0, le=1)
 
 
 def goal_sparsity_setting() -> Any:

@@ -10,6 +10,7 @@ cases:
   - {strategy: IMP, use_amp: True, pattern: channel, soup: 2}
   - {strategy: IMP, use_amp: True, pattern: "2:4"}
   - {strategy: IMP, use_amp: True, allocation: lamp, layer_floor: 0.02}
+  - {strategy: OFB, arch: ViTDigits, use_amp: True, drop_path: 0.1}
   - strategy: PTQ
     use_amp: True
     size_budget: 0.16

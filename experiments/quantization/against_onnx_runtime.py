@@ -15,12 +15,12 @@ from onnxruntime import quantization
 from scipy import stats
 from torch import Tensor, nn
 
-from experiments.printing import print_markdown, run_program
+from experiments.printing import print_markdown, run_parser, run_program
 from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
 from runners.dispatch import prepare_job, run_job
 from runners.exporting import export_run
-from runners.jobs import Job, resolve_job, settings_by_group
+from runners.jobs import Job, resolve_job
 from runners.sources import load_run_model, load_source_model
 from strategies.quantization.ptq import calibration_split
 from strategies.quantization.settings import PTQSettings
@@ -29,7 +29,6 @@ from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.metrics.latency import compare_latency
 from utilities.seeding import CPU
-from utilities.settings.flags import Parser
 from utilities.store.run import Run
 from utilities.terminal.output import show_notices
 
@@ -108,9 +107,7 @@ def comparisons(
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("experiments/quantization_onnx.sh", __doc__)
-    for title, fields in settings_by_group().items():
-        parser.add_settings(title, fields)
+    parser = run_parser("experiments/quantization_onnx.sh", __doc__)
     show_notices()
     logging.getLogger().addHandler(logging.NullHandler())  # quantize_static logs to the root
     job = resolve_job(parser.read(arguments)[1] | {"strategy": "PTQ", "device": "cpu"})

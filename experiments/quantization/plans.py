@@ -8,15 +8,14 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from experiments.printing import print_markdown, run_program
+from experiments.printing import print_markdown, run_parser, run_program
 from runners import pretrained
 from runners.dispatch import prepare_job
-from runners.jobs import Job, read_config, resolve_job, settings_by_group
+from runners.jobs import Job, read_config, resolve_job
 from strategies.base import Procedure
 from strategies.quantization.allocation import Choice, Table, total
 from strategies.quantization.ptq import PTQ
 from utilities.errors import InputError
-from utilities.settings.flags import Parser
 
 HEADER = (
     *("Budget", "Program, predicted", "Program", "Largest first", "Smallest first"),
@@ -81,12 +80,10 @@ def rows(strategy: PTQ, shares: Sequence[float], n_random: int) -> Iterator[list
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("experiments/quantization_plans.sh", __doc__)
+    parser = run_parser("experiments/quantization_plans.sh", __doc__)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
     parser.add_argument("--budgets", type=float, nargs="+", default=[0.14, 0.16, 0.19, 0.22])
     parser.add_argument("--n_random", type=int, default=10, help="Random plans for each budget.")
-    for title, fields in settings_by_group().items():
-        parser.add_settings(title, fields)
     options, flags = parser.read(arguments)
     fixed = {"strategy": "PTQ", "pipeline": "calibrate", "size_budget": min(options.budgets)}
     strategy = measured_candidates(resolve_job(read_config(options.config) | flags | fixed))

@@ -7,7 +7,12 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, model_validator
 
 from strategies.pruning.options import AllocationSettings
-from strategies.settings import PlannedStage, RunSettings, goal_sparsity_setting
+from strategies.settings import (
+    PlannedStage,
+    RunSettings,
+    goal_sparsity_setting,
+    target_flops_setting,
+)
 from utilities.errors import InputError
 from utilities.names import canonical
 from utilities.settings.fields import one_of, setting
@@ -53,12 +58,7 @@ class PhaseSettings(AllocationSettings, RunSettings):
         "unstructured",
         neutral=True,
     )
-    target_flops: float | None = setting(
-        "With --pattern channel: the share of the dense multiply-adds to keep. Unset: 0.5.",
-        None,
-        gt=0,
-        le=1,
-    )
+    target_flops: float | None = target_flops_setting(None)
     channel_multiple: int = setting(
         "With --pattern channel: a narrowed layer keeps a multiple of this many channels.",
         8,

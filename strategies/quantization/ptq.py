@@ -139,6 +139,9 @@ class PTQ(Strategy[PTQSettings]):
     def final_masks(self) -> dict[str, Tensor]:
         return {key: mask for key, mask in self.context.source.masks.items() if key in self.masks}
 
+    def description_changes(self) -> dict[str, Any]:
+        return {"quantization": self.model.quantization}
+
     def _parts(self, step: Step) -> list[Part]:
         names, settings = self.model.layer_names, self.settings
         free = [name for name in names if name not in pinned_layers(self.model, settings)]

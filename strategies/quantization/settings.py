@@ -5,11 +5,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, model_validator
 
-from strategies.settings import DISTILLATION, SOURCE_OPTIMIZER, PlannedStage, PretrainedSettings
+from strategies.settings import DISTILLATION, OwnOptimizerSettings, PlannedStage
 from utilities import distributed
-from utilities.errors import InputError
-from utilities.names import canonical
-from utilities.settings.fields import Epochs, Names, Settings, one_of, setting
+from utilities.settings.fields import Epochs, Names, Settings, one_of, setting, some_of
 from utilities.settings.presets import Preset
 from utilities.settings.recipe import AugmentationSettings
 
@@ -29,10 +27,6 @@ def _as_widths(widths: tuple[int, ...]) -> tuple[int, ...]:
     if len(set(widths)) < 2 or not all(2 <= width <= 8 for width in widths):
         raise ValueError("Give at least two different widths, each from 2 to 8.")
     return tuple(sorted(set(widths), reverse=True))
-
-
-def _as_roles(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(sorted({canonical(name, TUNABLE, "role") for name in names}))
 
 
 class GridSettings(Settings):
@@ -154,7 +148,7 @@ class TuningSettings(Settings):
         "skip",
     )
     tuning_steps: int = setting("Steps of distillation from the float model.", 0, ge=0)
-    tune: Annotated[Names, AfterValidator(_as_roles)] = setting(
+    tune: Annotated[Names, some_of(TUNABLE, "role")] = setting(
         f"What those steps train: any of {', '.join(TUNABLE)}. --frozen leaves layers out.",
         ("biases",),
         needs="tuning_steps",
@@ -196,9 +190,8 @@ class Step(NamedTuple):
 
 
 class PTQSettings(
-    TuningSettings, AdaQuantSettings, BudgetSettings, GridSettings, PretrainedSettings
+    TuningSettings, AdaQuantSettings, BudgetSettings, GridSettings, OwnOptimizerSettings
 ):
-    inherited: ClassVar[tuple[str, ...]] = (*PretrainedSettings.inherited, *SOURCE_OPTIMIZER)
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys((*DISTILLATION, "label_smoothing"), "it learns from the float model alone"),
         **dict.fromkeys(("ema_decay", "keep_best"), "its stages keep their best state themselves"),
@@ -219,15 +212,6 @@ class PTQSettings(
         has_budget = any(values.get(key) is not None for key in ("size_budget", "loss_budget"))
         widths = {} if has_budget else {"weight_bits": 8, "activation_bits": 8}
         return PIPELINES[cls.typed(values, "pipeline", "fixed")] | widths
-
-    @classmethod
-    def check_source(cls, values: Mapping[str, Any], source_config: Mapping[str, Any]) -> None:
-        for key in (key for key in SOURCE_OPTIMIZER if key in source_config):
-            if cls.typed(values, key, None) != cls.typed(source_config, key, None):
-                raise InputError(
-                    f"--{key} describes the source's training, which had {source_config[key]}. "
-                    "Leave it out; --tuning_rate and --adaquant_weight_rate are PTQ's own."
-                )
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

@@ -31,7 +31,9 @@ def test_the_seed_alone_sets_the_weights(cli, strategy):
 
 @pytest.mark.parametrize("arch", ["Simple", "ResNet20"])
 def test_a_resumed_run_equals_the_unbroken_one_and_its_file_tells_the_truth(cli, strategy, arch):
-    command = f"{TINY} {short(strategy)} --arch {arch}"
+    if strategy == "OFB" and arch == "ResNet20":
+        pytest.skip("it takes only transformers")
+    command = f"{TINY} --arch {arch} {short(strategy)}"
     unbroken = cli.json(f"{command} --out_dir unbroken")
     n_breaks = 0
     while interrupted(cli, command, step=9):

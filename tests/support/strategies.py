@@ -3,7 +3,10 @@
 from strategies.registry import STRATEGIES
 
 # Flags that make a strategy's own stages as short as the tests' few epochs.
-_SHORT = {"PTQ": "--adaquant_steps 3 --bn_tuning_passes 1 --tuning_steps 12 --weight_bits 4"}
+_SHORT = {
+    "PTQ": "--adaquant_steps 3 --bn_tuning_passes 1 --tuning_steps 12 --weight_bits 4",
+    "OFB": "--arch ViTDigits",
+}
 PRUNING = [
     name
     for name, strategy in STRATEGIES.items()

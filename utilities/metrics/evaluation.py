@@ -40,18 +40,21 @@ class Evaluator:
         goal_sparsity: float | None = None,
         n_copies: int = 1,
         stock_flops: int | None = None,
+        stock_attention: int = 0,
     ) -> None:
         self.data = data
         self.batch_size = batch_size
         self.device = device
         self.goal_sparsity = goal_sparsity
         self.n_copies = n_copies
-        self.stock_flops = stock_flops
+        self.stock_flops, self.stock_attention = stock_flops, stock_attention
 
     def snapshot(self, model: nn.Module, *splits: str) -> Snapshot:
         """The weights' metrics, and a pass over each of the named splits."""
         shape = self.data.info.input_shape
-        metrics = weight_metrics(model, shape, self.goal_sparsity, self.stock_flops)
+        metrics = weight_metrics(
+            model, shape, self.goal_sparsity, self.stock_flops, self.stock_attention
+        )
         return self.scores(model, *splits) | metrics
 
     def scores(self, model: nn.Module, *splits: str) -> Snapshot:

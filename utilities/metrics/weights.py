@@ -33,8 +33,11 @@ def weight_metrics(
     input_shape: Sequence[int],
     goal_sparsity: float | None = None,
     stock_flops: int | None = None,
+    stock_attention: int = 0,
 ) -> Snapshot:
-    """`stock_flops` is what the architecture cost before any channel was removed."""
+    """`stock_flops` is what the architecture cost before any channel was removed. With
+    `stock_attention`, the share that is left counts the products of attention too.
+    """
     weights = prunable_weights(model)
     nonzero = {key: int(tensor.count_nonzero()) for key, tensor in model.named_parameters()}
     n_total = sum(tensor.numel() for tensor in model.parameters())
@@ -61,7 +64,9 @@ def weight_metrics(
     if cost.attention:
         snapshot["attention_flops"] = cost.attention
     if stock_flops and stock_flops != cost.flops:
-        snapshot["flops_share"] = cost.flops / stock_flops
+        snapshot["flops_share"] = (cost.flops + cost.attention * bool(stock_attention)) / (
+            stock_flops + stock_attention
+        )
     if nonzero_flops:
         snapshot["theoretical_speedup"] = (stock_flops or cost.flops) / nonzero_flops
     if goal_sparsity is not None:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Annotated, Any, Self, cast
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -63,6 +64,11 @@ def one_of(choices: Iterable[str], kind: str) -> BeforeValidator:
     """Accept a name in any letter case, and keep the table's spelling."""
 
     return BeforeValidator(lambda name: canonical(name, choices, kind))
+
+
+def some_of(choices: Iterable[str], kind: str) -> AfterValidator:
+    """For `Names`: each is one of the choices."""
+    return AfterValidator(lambda names: tuple(sorted({canonical(n, choices, kind) for n in names})))
 
 
 def _as_list(value: object) -> object:

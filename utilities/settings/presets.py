@@ -1,6 +1,7 @@
 """What a data set trains with when nothing else is said. Presets never depend on the hardware."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from utilities.training.schedules import canonical_schedule
@@ -25,6 +26,7 @@ class Preset:
     n_epochs_warmup: int = 0
     limit_train: int | None = None
     limit_test: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # further settings of its training
 
     def for_optimizer(self, name: str) -> "Preset":
         """The presets are SGD's. The other optimizers start from their customary rates."""
@@ -70,6 +72,45 @@ PRESETS: dict[str, dict[str, Preset]] = {
     },
     "folder": {"full": Preset("torchvision:resnet18", 30, 32, 0.05, 5e-4), "quick": _CIFAR_QUICK},
 }
+
+_ADAMW = {
+    "optimizer": "adamw",
+    "no_decay": ("biases", "cls_token", "norms", "pos_embed"),
+    "label_smoothing": 0.1,
+    "clip_norm": 1.0,
+}
+_DEIT = _ADAMW | {"rand_augment": 9, "erasing": 0.25, "mixup": 0.8, "cutmix": 1.0}
+_VIT_DIGITS = Preset("ViTDigits", 20, 32, 3e-3, 0.05, n_epochs_warmup=1, options=_ADAMW)
+_VIT_MNIST = Preset("ViTFashion", 10, 128, 1e-3, 0.05, n_epochs_warmup=1, options=_ADAMW)
+_VIT_CIFAR = replace(_VIT_MNIST, arch="ViTCIFAR", n_epochs=20)
+_DEIT_SMALL = Preset("DeiTSmall", 300, 1024, 1e-3, 0.05, n_epochs_warmup=5, options=_DEIT)
+
+
+def _with_quick(full: Preset, dataset: str) -> dict[str, Preset]:
+    usual = PRESETS[dataset]["quick"]
+    sizes = {key: getattr(usual, key) for key in ("batch_size", "limit_train", "limit_test")}
+    return {"full": full, "quick": replace(full, n_epochs=2, n_epochs_warmup=0, **sizes)}
+
+
+# For the built-in transformers, unless an optimizer other than AdamW is given.
+TRANSFORMER_PRESETS = {
+    dataset: _with_quick(full, dataset)
+    for dataset, full in {
+        "digits": _VIT_DIGITS,
+        **dict.fromkeys(("mnist", "fashion_mnist"), _VIT_MNIST),
+        **dict.fromkeys(("cifar10", "cifar100", "folder"), _VIT_CIFAR),
+        "imagenet": _DEIT_SMALL,
+    }.items()
+}
+TRANSFORMERS = {presets["full"].arch for presets in TRANSFORMER_PRESETS.values()}
+
+
+def choose_preset(dataset: str, name: str, arch: str | None, optimizer: str | None) -> Preset:
+    if arch in TRANSFORMERS and optimizer in (None, "adamw"):
+        preset = TRANSFORMER_PRESETS[dataset][name]
+    else:
+        preset = PRESETS[dataset][name].for_optimizer(optimizer or "sgd")
+    return replace(preset, arch=arch or preset.arch)
 
 
 def preset_values(preset: Preset) -> dict[str, Any]:

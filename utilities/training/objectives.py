@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,7 +22,8 @@ class Outcome(NamedTuple):
         return self if batch.share else Outcome(self.loss, self.logits[:0], self.targets[:0])
 
 
-Objective = Callable[[nn.Module, Batch], Outcome]
+Forward = Callable[[Tensor], Any]  # a stage's module, as the loop wraps it
+Objective = Callable[[Forward, Batch], Outcome]
 
 
 def classification(module: nn.Module, batch: Batch) -> Outcome:
@@ -45,7 +46,7 @@ class Classification:
         self.model, self.settings, self.teacher = model, settings, teacher
         self.average_outputs = average_outputs
 
-    def __call__(self, module: nn.Module, batch: Batch) -> Outcome:
+    def __call__(self, module: Forward, batch: Batch) -> Outcome:
         with self._mixing_inside(batch):
             logits = module(batch.images)
         logits = batch.averaged(logits) if self.average_outputs else logits

@@ -75,7 +75,7 @@ def training_schedule(
     text: str,
     n_epochs: int,
     steps_per_epoch: int,
-    n_epochs_warmup: int = 0,
+    n_epochs_warmup: float = 0,
     warmup_start: float = 0.0,
 ) -> Schedule:
     policy = parse_policy(text)

@@ -23,13 +23,14 @@ class Wrapped(nn.Module):
         is_built_in: bool,
         is_compiled: bool,
         uses_cuda_graphs: bool,
+        skips_parameters: bool = False,
     ) -> None:
         super().__init__()
         self.parallel: DistributedDataParallel | None = None
         if distributed.size() > 1:
             with training(module, optimizer):  # so that it expects no gradient of what is frozen
                 module = self.parallel = DistributedDataParallel(
-                    module, find_unused_parameters=not is_built_in
+                    module, find_unused_parameters=skips_parameters or not is_built_in
                 )
         if is_compiled:  # or a sweep's later runs would pass the recompile limit and run eagerly
             torch.compiler.reset()

@@ -1,0 +1,1 @@
+"""The measurements of the transformer search that no grid of runs can make."""

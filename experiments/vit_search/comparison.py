@@ -1,0 +1,65 @@
+"""A sweep's searched and uniform transformers, with their cost and their time in ONNX Runtime.
+
+It reads the output of `sweep --json`. Use an idle machine.
+"""
+
+import functools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from experiments.printing import print_markdown, run_program
+from models.description import ModelDescription
+from models.export.onnx_file import OnnxModel, to_onnx
+from runners.sources import load_run_model
+from utilities.devices import device_name
+from utilities.metrics.latency import compare_latency
+from utilities.report.groups import Group, Spread, read_groups
+from utilities.seeding import CPU
+from utilities.store.run import Run
+
+BATCH_SIZES = (1, 64)
+HEADER = ("Method", "Test (%)", "Multiply-adds (%)", "Parameters")
+
+
+@functools.cache
+def in_onnx(path: Path) -> OnnxModel:
+    description = ModelDescription(**Run(path).description())
+    model = load_run_model(Run(path), description, CPU)
+    return OnnxModel(to_onnx(model, description.input_shape, {}))
+
+
+def row(group: Group, source: Run) -> list[str]:
+    def cell(values: Sequence[float], digits: int) -> str:
+        mean, std = Spread.of(values)
+        return f"{mean:,.{digits}f}" + (f" ± {std:,.{digits}f}" if std else "")
+
+    finals = [record.result["final"] for record in group.records]
+    cells = [
+        cell([100 * final["test"]["accuracy"] for final in finals], 2),
+        cell([100 * final.get("flops_share", 1) for final in finals], 1),
+        cell([final["n_total_params"] for final in finals], 0),
+    ]
+    for size in BATCH_SIZES:
+        images = torch.randn(size, *source.description()["input_shape"])
+        models = (in_onnx(record.run.path) for record in group.records)
+        timings = [compare_latency(in_onnx(source.path), model, images) for model in models]
+        cells += [cell([t.export_ms for t in timings], 3), cell([t.speedup for t in timings], 2)]
+    return [group.method, *cells]
+
+
+def main(_arguments: Sequence[str]) -> None:
+    runs = [Run(Path(entry["run_dir"])) for entry in json.load(sys.stdin)["runs"]]
+    sources = {source.path: source for run in runs if (source := run.source_run())}
+    dense = next(iter(sources.values()))  # all sources have one shape
+    timings = [f"{what}, batch {size}" for size in BATCH_SIZES for what in ("ms", "Speed-up")]
+    print(f"{device_name(CPU)}, {torch.get_num_threads()} threads.")
+    groups = read_groups([*sources.values(), *runs])
+    print_markdown([*HEADER, *timings], (row(group, dense) for group in groups))
+
+
+if __name__ == "__main__":
+    run_program(main)

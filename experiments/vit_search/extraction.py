@@ -1,0 +1,58 @@
+"""A short search on a pretrained ViT: does the extracted subnet equal the masked supernet?
+
+It takes the flags of an OFB run, and leaves nothing behind.
+"""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+
+import torch
+
+from experiments.printing import print_markdown, run_parser, run_program
+from experiments.vit_search.masked import masked_model
+from models.description import ModelDescription
+from runners import pretrained
+from runners.dispatch import prepare_job
+from runners.jobs import Job, resolve_job
+from runners.sources import load_run_model
+from strategies.vit_search.ofb import OFB
+from utilities.errors import InputError
+from utilities.terminal.output import show_notices
+from utilities.terminal.progress import Progress
+
+N_IMAGES = 16
+TOLERANCE = 1e-4  # as a share of the largest logit
+
+
+def main(arguments: Sequence[str]) -> None:
+    _, flags = run_parser("experiments/search_pretrained.sh", __doc__).read(arguments)
+    show_notices()
+    with tempfile.TemporaryDirectory() as store:
+        job = resolve_job(flags | {"strategy": "OFB", "finetune_epochs": 0, "out_dir": store})
+        if job.source is None or isinstance(job.source, Job):
+            raise InputError("Name a trained transformer, with --pretrained or --checkpoint.")
+        setup = prepare_job(job)
+        execution = pretrained.execution(job, setup, job.source)
+        result, strategy, run = execution.complete(Progress(0)), execution.strategy, execution.run
+        subnet = load_run_model(run, ModelDescription(**run.description()), setup.device).eval()
+    assert isinstance(strategy, OFB) and strategy.search is not None
+    images = next(setup.data.test.evaluation_batches(N_IMAGES)).images
+    with torch.no_grad():
+        expected, logits = masked_model(strategy.search.supernet)(images), subnet(images)
+    difference, largest = float((logits - expected).abs().max()), float(expected.abs().max())
+    search = result["search"]
+    row = {
+        "Steps": str(result["training"]["n_steps"]),
+        "Dense multiply-adds": f"{search['dense_flops']:,}",
+        "Share kept": f"{search['flops'] / search['dense_flops']:.4f}",
+        "Embedding": str(search["widths"]["embedding"]),
+        "Largest logit": f"{largest:.2f}",
+        "Largest difference from the masked supernet": f"{difference:.1e}",
+    }
+    print_markdown(list(row), [list(row.values())])
+    sys.exit(not difference <= TOLERANCE * largest)
+
+
+if __name__ == "__main__":
+    run_program(main)

@@ -1,0 +1,192 @@
+"""OFB: search the widths, extract the narrower transformer, and fine-tune it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.vit_widths import Subnet, check_covered, narrow, subnet_of
+from strategies import supervised
+from strategies.base import Context, Stage, Strategy
+from strategies.vit_search.optimizers import fine_tuning_optimizer
+from strategies.vit_search.search import WARMUP_START, Search
+from strategies.vit_search.settings import OFBSettings
+from strategies.vit_search.space import Costs, candidates, size
+from strategies.vit_search.uniform import sliced_by_norm, uniform_subnet
+from utilities.errors import InputError
+from utilities.metrics.cost import measure_cost
+from utilities.metrics.layers import prunable_weights
+from utilities.metrics.snapshots import Snapshot, nested, prefixed
+from utilities.seeding import derive_seed, seeded
+from utilities.training.schedules import training_schedule
+from utilities.training.teachers import make_teacher
+
+
+class OFB(Strategy[OFBSettings]):
+    settings_class = OFBSettings
+    saved = ("search", "widths", "masks")
+
+    def __init__(self, settings: OFBSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        check_covered(self.model, settings.arch)
+        evaluator, cost = context.evaluator, measure_cost(self.model, context.data.info.input_shape)
+        evaluator.stock_attention = evaluator.stock_attention or cost.attention
+        self.dense_flops = (evaluator.stock_flops or cost.flops) + evaluator.stock_attention
+        self.source_widths = subnet_of(self.model)
+        self._check_budget()
+        self.teacher = context.teacher
+        if settings.distill and self.teacher is None:
+            outputs, batch_size = settings.teacher_outputs, settings.forward_size
+            self.teacher = make_teacher(self.model, outputs, context.data, batch_size)
+        _set_drop_path(self.model, settings.drop_path)
+        self.masks = self._masks_of_zeros() if context.source.masks else {}  # of a pruned source
+        # Mixing starts after the search.
+        unmixed = settings.without(["mixup", "cutmix"])
+        self.search_batches = supervised.training_batches(unmixed, context, "search")
+        self.search: Search | None = None
+        if settings.narrowing == "search":
+            steps_per_epoch = self.search_batches.steps_per_epoch
+            self.search = Search(self.model, settings, steps_per_epoch, self.dense_flops)
+        self._widths: Subnet | None = None
+
+    @property
+    def widths(self) -> dict[str, Any] | None:
+        """Of the extracted model; None before there is one."""
+        return self._widths and self._widths.model_dump(mode="json")
+
+    @widths.setter
+    def widths(self, widths: dict[str, Any] | None) -> None:
+        if widths:  # a resumed run: the checkpoint has the weights
+            self._widths = Subnet.model_validate(widths)
+            narrow(self.model, self._widths)
+
+    @property
+    def running_search(self) -> Search | None:
+        return None if self._widths else self.search
+
+    def begin_stage(self, index: int) -> Snapshot:
+        evaluator = self.context.evaluator
+        if index == 0:
+            trained = self.context.source.summary or evaluator.snapshot(self.model, "val", "test")
+            self.summary["trained"] = nested(trained)
+        if index == 0 and self.search:
+            return evaluator.snapshot(self.current_model(), "val")
+        self._extract()
+        snapshot = evaluator.snapshot(self.model, "val", "test")
+        self.summary["pruned"] = nested(snapshot)
+        return prefixed("pruned", snapshot)
+
+    def stage(self, index: int) -> Stage:
+        settings, (name, n_epochs, *_) = self.settings, self.settings.plan()[index]
+        objective = supervised.objective(settings, self.context, self.teacher)
+        if search := self.running_search:
+            return Stage(
+                name,
+                search.supernet,
+                self.search_batches,
+                search.optimizer,
+                search.schedules["weights"],
+                n_epochs,
+                search.objective(objective),
+                ends_with_test=False,
+                changes_shape=True,
+            )
+        batches = supervised.training_batches(settings, self.context, "retrain")
+        text, warmup = settings.finetune_learning_rate, settings.finetune_warmup * n_epochs
+        schedule = training_schedule(text, n_epochs, batches.steps_per_epoch, warmup, WARMUP_START)
+        optimizer = fine_tuning_optimizer(self.model, settings)
+        return Stage(
+            name, self.model, batches, optimizer, schedule, n_epochs, objective, "finetune"
+        )
+
+    def before_step(self, step: int) -> None:
+        if search := self.running_search:
+            search.set_step(step)
+
+    def penalty(self) -> Tensor | None:
+        return self.running_search.penalty() if self.running_search else None
+
+    def after_backward(self, step: int) -> None:
+        for key, mask in self.masks.items():
+            if (gradient := self.model.get_parameter(key).grad) is not None:
+                gradient.mul_(mask)
+
+    def after_step(self, step: int) -> None:
+        if search := self.running_search:
+            search.after_step(step)
+
+    def epoch_metrics(self) -> Snapshot:
+        return (
+            prefixed("search", self.running_search.epoch_snapshot()) if self.running_search else {}
+        )
+
+    def current_model(self) -> nn.Module:
+        return self.running_search.supernet.extracted() if self.running_search else self.model
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return self.masks
+
+    def description_changes(self) -> dict[str, Any]:
+        evaluator = self.context.evaluator
+        stock = {"stock_flops": evaluator.stock_flops, "stock_attention": evaluator.stock_attention}
+        return {"transformer": self._widths, **stock}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        device = self.context.evaluator.device
+        self.masks = {key: mask.to(device) for key, mask in self.masks.items()}
+
+    def _extract(self) -> None:
+        settings, found = self.settings, {}
+        if self.search:
+            self.model = self.search.supernet.extracted()
+            found = {**self.search.outcome, "trace": self.search.trace}
+        else:
+            subnet = uniform_subnet(self.model, settings.target_flops * self.dense_flops)
+            assert subnet is not None
+            self.model = sliced_by_norm(self.model, subnet)
+        if settings.narrowing == "uniform_scratch":
+            with seeded(derive_seed(settings.seed, "initialisation")):
+                self.model.cpu().init_weights()  # type: ignore[operator]
+            self.model.to(self.context.evaluator.device)
+        self._widths, self.masks = subnet_of(self.model), self.masks and self._masks_of_zeros()
+        flops = Costs.of(self.model).of_shapes(self._widths.shapes())
+        self.summary["search"] = {
+            "flops": flops,
+            "dense_flops": self.dense_flops,
+            "widths": self.widths,
+            "source_widths": self.source_widths.model_dump(mode="json"),
+            **found,
+        }
+
+    def _masks_of_zeros(self) -> dict[str, Tensor]:
+        weights = prunable_weights(self.model).items()
+        return {key: weight != 0 for key, weight in weights if not weight.all()}
+
+    def _check_budget(self) -> None:
+        settings, budget = self.settings, self.settings.target_flops * self.dense_flops
+        if settings.narrowing != "search":
+            if uniform_subnet(self.model, budget) is None:
+                raise InputError(f"No uniform width fits --target_flops {settings.target_flops}.")
+            return
+        grids = candidates(
+            self.source_widths, settings.search_dimensions, settings.search_head_step
+        )
+        least = Costs.of(self.model).of_shapes(
+            {n: min(grid, key=size) for n, grid in grids.items()}
+        )
+        if least > budget:
+            raise InputError(
+                f"--target_flops {settings.target_flops} is out of reach: the smallest subnet of "
+                f"{settings.arch} has {math.ceil(1000 * least / self.dense_flops) / 1000}. Raise "
+                "it, lower --search_head_step, or search more --search_dimensions."
+            )
+
+
+def _set_drop_path(model: Any, last: float) -> None:
+    from timm.layers import DropPath
+
+    chances = torch.linspace(0, last, len(model.blocks)).tolist()
+    for block, chance in zip(model.blocks, chances, strict=True) if last else ():
+        block.drop_path1, block.drop_path2 = DropPath(chance), DropPath(chance)
