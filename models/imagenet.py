@@ -1,5 +1,6 @@
 """The architectures for ImageNet."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import nn
@@ -17,7 +18,7 @@ def resnet50(input_shape: tuple[int, int, int], n_classes: int) -> nn.Module:
     return model
 
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "ResNet50": resnet50,
     "DeiTSmall": partial(vit, patches_per_side=14, width=384, n_heads=6, depth=12),
 }

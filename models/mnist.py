@@ -1,6 +1,7 @@
 """The small networks for MNIST, Fashion-MNIST and digits."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class SimpleCNN(nn.Module):
         return self.fc_layer(self.conv_layer(images).flatten(1))
 
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "Simple": Simple,
     "SimpleCNN": SimpleCNN,
     "ViTDigits": partial(vit, patches_per_side=2, width=32, n_heads=4, depth=2),

@@ -53,7 +53,7 @@ class OFB(Strategy[OFBSettings]):
     @property
     def widths(self) -> dict[str, Any] | None:
         """Of the extracted model; None before there is one."""
-        return self._widths and self._widths.model_dump(mode="json")
+        return self._widths.model_dump(mode="json") if self._widths else None
 
     @widths.setter
     def widths(self, widths: dict[str, Any] | None) -> None:

@@ -1,5 +1,7 @@
 """The figures of a section's searched transformers. Each seed has its own line."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -8,6 +10,7 @@ from utilities.report.groups import Group
 from utilities.report.sections import Section
 from utilities.report.style import Styles, finished, panels
 
+SOURCE_LOOK: dict[str, Any] = {"color": "#444444", "linestyle": (0, (1, 1.5))}
 WIDTH_PANELS = {
     "Heads": "heads",
     "Channels of a head": "head_channels",
@@ -23,9 +26,8 @@ def block_widths(section: Section) -> Figure | None:
     for axes, key in zip(grid, WIDTH_PANELS.values(), strict=True):
         for group in groups:
             for search in (record.result["search"] for record in group.records):
-                dense = {"color": "#444444", "linestyle": (0, (1, 1.5))}
                 looks = {
-                    "source_widths": dense,
+                    "source_widths": SOURCE_LOOK,
                     "widths": styles.of(group.method) | {"alpha": 0.75},
                 }
                 for name, look in looks.items():
