@@ -167,9 +167,7 @@ def resolve_settings(
         refuse_contradictions(cls, stated, source)
     folder = scan_if_folder(stated, whole=not issubclass(cls, RunSettings))
     preprocessing = preprocessing_defaults(stated, preset.arch, folder)
-    is_scratch = issubclass(cls, ScratchSettings)
-    options = {key: v for key, v in preset.options.items() if is_scratch or key in cls.inherited}
-    fallback = preset_values(preset) | options | preprocessing | schedule
+    fallback = preset_values(preset) | preprocessing | schedule
     counts = {N_FOLDER_IMAGES: len(folder.splits.get("train", ()))} if folder else {}
     defaults = cls.defaults(preset, n_epochs, _merged(cls, fallback, inherited, given) | counts)
     return cls.create(_merged(cls, fallback, defaults, inherited, given))

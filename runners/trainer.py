@@ -20,7 +20,7 @@ from utilities.names import counted
 from utilities.seeding import reseed
 from utilities.tensors import is_sound
 from utilities.terminal.progress import Progress
-from utilities.terminal.summary import epoch_summary, part_summary
+from utilities.terminal.summary import epoch_summary, part_summary, step_summary
 from utilities.training.optimizers import training
 
 logger = logging.getLogger("prunelab")
@@ -107,6 +107,10 @@ class Trainer:
                 self._step(stage, batch, at.epoch * batches.steps_per_epoch + at.batch)
                 at.batch += 1
                 self.progress.advance()
+                if (n := self.settings.log_every) and at.batch % n == 0:
+                    logger.info(
+                        "%s, batch %d: %s", label, at.batch, step_summary(self.tally.recent(n))
+                    )
                 at.seconds = time.monotonic() - began
                 self._save_and_stop_as_needed(stage)
         self._end_epoch(stage, began)

@@ -16,7 +16,7 @@ from models.quantized.placement import QUANTIZERS, place_quantizers
 from models.quantized.quantizer import Quantizer
 from models.quantized.tracing import evaluate, mark_layers, traced
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating, prunable_weights
+from utilities.metrics.layers import prunable_weights
 from utilities.names import listing
 from utilities.seeding import generator_for
 from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
@@ -47,7 +47,9 @@ class QuantizedModel(nn.Module):
         """`model` is left as it is. The grids are still to be calibrated or loaded."""
         super().__init__()
         device, is_deployed = next(model.parameters()).device, plan.placement == "deploy"
-        images = torch.randn(2, *input_shape, generator=generator_for("trace")).to(device)
+        # On the CPU, since a GPU's reduced precision would fail the closing check.
+        model = copy.deepcopy(model).cpu().eval()
+        images = torch.randn(2, *input_shape, generator=generator_for("trace"))
         with torch.no_grad():
             network = traced(model, images)
         self.left_in_float = mark_layers(network)  # the reasons, by name
@@ -64,10 +66,11 @@ class QuantizedModel(nn.Module):
         network.delete_all_unused_submodules()
         self.traced_graph, self.quantization = copy.deepcopy(network.graph), plan
         self._adopt(network)
-        self.to(device).eval()
+        self.eval()
         setattr(self, LAST_LAYER_ATTRIBUTE, self.layer_names[-1])
         self.set_bits(plan.bits or dict.fromkeys(self.layer_names, (FULL_BITS, FULL_BITS)))
         _check_unchanged(model, self.in_float(), images)
+        self.to(device)
 
     def forward(self, images: Tensor) -> Tensor:
         for node, value in self.node_values(images):
@@ -146,9 +149,9 @@ class QuantizedModel(nn.Module):
             self.register_buffer(name, buffer)
 
 
+@torch.no_grad()
 def _check_unchanged(model: nn.Module, twin: nn.Module, images: Tensor) -> None:
-    with evaluating(model):
-        expected, logits = model(images), twin(images)
+    expected, logits = model(images), twin(images)
     if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
         raise InputError(
             f"{type(model).__name__} computes other logits once it is traced, so it cannot be "

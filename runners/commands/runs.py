@@ -10,6 +10,7 @@ from runners.commands import program
 from utilities.errors import InputError
 from utilities.files import to_json
 from utilities.names import counted
+from utilities.report.groups import quantization_notes
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
 from utilities.store.store import Store
@@ -88,7 +89,9 @@ def _main_settings(config: dict[str, Any]) -> str:
         total = config.get("n_epochs_to_split") if per_phase is None else per_phase * n_phases
         parts.append(schedule if total is None else f"{schedule} for {total}")
         parts += [counted(n_phases, "phase")] if n_phases > 1 else []
-    elif config.get("learning_rate"):
+    elif "pipeline" in config:
+        parts += quantization_notes(config)
+    elif config.get("learning_rate") and "narrowing" not in config:
         parts.append(config["learning_rate"])
     parts += [config[key] for key, usual in USUAL.items() if config.get(key, usual) != usual]
     parts += [f"{config['target_flops']:.0%} FLOPs"] if config.get("target_flops") else []

@@ -39,7 +39,7 @@ class ReconstructedNorm(_BatchNorm):
     running_var: Tensor
 
     def __init__(self, layer: QuantizedLayer, folded: FoldedNorm) -> None:
-        super().__init__(len(folded.beta), folded.eps, MOMENTUM, device=folded.beta.device)
+        super().__init__(len(folded.beta), folded.eps, MOMENTUM, device=layer.bias.device)
         with torch.no_grad():
             self.running_mean.copy_(folded.beta)
             self.running_var.copy_(folded.gamma.square())
@@ -48,7 +48,7 @@ class ReconstructedNorm(_BatchNorm):
         # One step for the whole tensor cannot take a factor for each channel.
         self.rescales = layer.weight_quantizer.range.dim() > 0
         # A constant channel, such as a pruned filter, would get an ever larger factor.
-        self.varies = torch.zeros_like(folded.beta, dtype=torch.bool)
+        self.varies = torch.zeros_like(layer.bias, dtype=torch.bool)
 
     def _check_input_dim(self, input: Tensor) -> None:
         pass

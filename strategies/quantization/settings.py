@@ -193,7 +193,7 @@ class PTQSettings(
     TuningSettings, AdaQuantSettings, BudgetSettings, GridSettings, OwnOptimizerSettings
 ):
     unsupported: ClassVar[dict[str, str]] = {
-        **dict.fromkeys((*DISTILLATION, "label_smoothing"), "it learns from the float model alone"),
+        **dict.fromkeys(DISTILLATION, "it learns from the float model alone"),
         **dict.fromkeys(("ema_decay", "keep_best"), "its stages keep their best state themselves"),
         "trainable": "--tune says what it trains",
         "mixup_sites": "tracing dissolves the model's blocks",
@@ -211,7 +211,9 @@ class PTQSettings(
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
         has_budget = any(values.get(key) is not None for key in ("size_budget", "loss_budget"))
         widths = {} if has_budget else {"weight_bits": 8, "activation_bits": 8}
-        return PIPELINES[cls.typed(values, "pipeline", "fixed")] | widths
+        # A preset's augmentation is for training the source, and that has been done.
+        plain = AugmentationSettings().model_dump() if values.get("checkpoint") else {}
+        return PIPELINES[cls.typed(values, "pipeline", "fixed")] | widths | plain
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

@@ -9,7 +9,7 @@ from pydantic import model_validator
 from strategies.settings import OwnOptimizerSettings, PlannedStage, target_flops_setting
 from utilities.settings.fields import Names, Numbers, one_of, setting, some_of
 from utilities.settings.groups import ScheduleText
-from utilities.settings.presets import TRANSFORMER_PRESETS, Preset
+from utilities.settings.presets import TRANSFORMER_OPTIONS, TRANSFORMER_PRESETS, Preset
 
 FAMILIES = ("embedding", "head_channels", "heads", "mlp")
 TERMS = ("entropy", "scores", "variance")
@@ -104,9 +104,13 @@ class OFBSettings(OwnOptimizerSettings):
         return TRANSFORMER_PRESETS[dataset]["full"].arch
 
     @classmethod
+    def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """As with any option, these defaults concern a source that is trained first, too."""
+        return {key: v for key, v in TRANSFORMER_OPTIONS.items() if values.get(key) is None}
+
+    @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        recipe = TRANSFORMER_PRESETS[cls.typed(values, "dataset", None)]["full"].options
-        defaults = {key: recipe[key] for key in ("label_smoothing", "clip_norm")}
+        defaults: dict[str, Any] = dict(TRANSFORMER_OPTIONS)
         if cls.typed(values, "narrowing", "search") == "search":
             defaults["search_epochs"] = min(math.ceil(n_epochs / 2), MOST_DEFAULT_SEARCH_EPOCHS)
         return defaults | {"finetune_epochs": n_epochs}

@@ -11,7 +11,7 @@ import pytest
 
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
-from tests.support.strategies import short
+from tests.support.each_strategy import short
 
 N_COMBINATIONS = int(os.environ.get("PRUNELAB_COMBINATIONS", 55))
 BASE = "--dataset digits --limit_train 38 --batch_size 14 --limit_test 10"
@@ -57,7 +57,7 @@ def draw(seed):
     options = " ".join(rng.choice(row) for row in OPTIONS if rng.random() < 0.35)
     if "penalty" in STRATEGIES[strategy].settings_class.model_fields:
         options += " --penalty 1e-4"
-    flags = f"{short(strategy)} --arch {arch} --optimizer {optimizer}"
+    flags = f"--arch {arch} {short(strategy)} --optimizer {optimizer}"
     flags += f" --learning_rate '({schedule})'"
     return f"{BASE} --n_epochs 3 {flags} {options.replace('SITE', SITES[arch])}", rng.randint(2, 5)
 

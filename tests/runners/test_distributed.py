@@ -12,8 +12,8 @@ import torch
 from strategies.registry import STRATEGIES
 from tests.support import ROOT, datasets
 from tests.support.cli import snapshots, without_timings
+from tests.support.each_strategy import short
 from tests.support.steps import flat
-from tests.support.strategies import short
 from utilities.store.run import Run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
@@ -25,6 +25,7 @@ COMMANDS = {
     for name in STRATEGIES
     if name != "PTQ"
 }
+COMMANDS["OFB"] += " --search_masking 0"  # each process draws its own patches
 COMMANDS["recipe"] = (
     f"{COMMANDS['IMP']} --chunk_size 3 --duplicates 2 --adapt_grad_norm 2 --clip_norm 1 --distill "
     "--frozen fc2.bias --ema_decay 0.9 --keep_best --test_duplicates 2"
@@ -73,7 +74,11 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     for (name, command), record in zip(COMMANDS.items(), main, strict=False):
         one, two = cli.json(command), record["result"]
         alone, together = (
-            flat(Run(Path(r["run_dir"])).weights()[k] for k in ("fc1.weight", "fc2.weight"))
+            flat(
+                w
+                for k, w in sorted(Run(Path(r["run_dir"])).weights().items())
+                if k.endswith(("fc1.weight", "fc2.weight"))
+            )
             for r in (one, two)
         )
         assert (together - alone).norm() < 1e-3 * alone.norm(), name

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from runners.trainer import Trainer
 from strategies.pruning import selection
 from strategies.registry import STRATEGIES
-from tests.support.strategies import short
+from strategies.vit_search.search import Search
+from tests.support.each_strategy import short
 from utilities.metrics.tally import Tally
 
 SMALL = "--dataset digits --limit_train 64 --limit_test 10 --n_epochs 3"
@@ -31,6 +32,7 @@ class ReadBacks(TorchDispatchMode):
 
 def read_backs_in_steps(cli, monkeypatch, flags):
     counter, original = ReadBacks(), Trainer._step
+    compress, tolist = Search._compress, torch.Tensor.tolist
 
     def watched(*arguments):
         with counter, monkeypatch.context() as patch:
@@ -38,7 +40,14 @@ def read_backs_in_steps(cli, monkeypatch, flags):
                 patch.setattr(torch.Tensor, name, lambda *_, name=name: counter.seen.append(name))
             original(*arguments)
 
+    def unwatched(*arguments):
+        """OFB decides on the host, fifty times in a search."""
+        with _disable_current_modes(), monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "tolist", tolist)
+            compress(*arguments)
+
     monkeypatch.setattr(Trainer, "_step", watched)
+    monkeypatch.setattr(Search, "_compress", unwatched)
     monkeypatch.setattr(selection, "by_partition", selection.by_sorting)
     cli.json(f"{SMALL} {flags}")
     return counter.seen

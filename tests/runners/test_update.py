@@ -1,6 +1,7 @@
 """The invariants of chunks, loss scale, clipping, precision and the adaptive gradient norm."""
 
 import copy
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -118,3 +119,13 @@ def test_a_fixed_scale_that_skips_every_step_fails_the_run(cli):
     )
     assert outcome.code == 1
     assert "overflowed in 2 of the epoch's steps" in outcome.err
+
+
+def test_logging_every_few_steps_changes_nothing(cli):
+    command = "--dataset digits --limit_train 96 --batch_size 16 --n_epochs 1 --clip_norm 1"
+    logged = cli.json(f"{command} --log_every 3")
+    lines = re.findall(r"batch (\d): loss ([\d.]+), gradient norm", cli.last.err)
+    assert [number for number, _ in lines] == ["3", "6"]
+    mean = sum(float(loss) for _, loss in lines) / 2
+    assert mean == pytest.approx(logged["trained"]["train"]["loss"], abs=1e-4)
+    assert cli.json(f"{command} --out_dir other")["weights_sha256"] == logged["weights_sha256"]

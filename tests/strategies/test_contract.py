@@ -13,7 +13,7 @@ from runners.jobs import resolve_job
 from runners.setup import prepare
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
-from tests.support.strategies import PRUNING, short
+from tests.support.each_strategy import PRUNING, short
 
 # Six steps an epoch.
 TINY = "--dataset digits --limit_train 90 --batch_size 16 --limit_test 40 --n_epochs 4"

@@ -131,6 +131,14 @@ class Tally:
             meters["n_skipped_steps"] = n_overflows
         return meters
 
+    def recent(self, n_batches: int) -> Snapshot:
+        """Means over the last batches; the data time is the whole pass's."""
+        meters, last = self.training_meters(), slice(-n_batches, None)
+        meters |= {"loss": fmean(self.losses[last]), "step_time": fmean(self.seconds[last])}
+        return meters | (
+            {"grad_norm": fmean(self.gradient_norms[last])} if self.gradient_norms else {}
+        )
+
     def class_accuracy(self) -> Snapshot:
         """In label order; None for a class without samples."""
         self.score_pending()

@@ -84,7 +84,7 @@ class Group:
         notes += [settings["narrowing"]] if settings.get("narrowing", "search") != "search" else []
         notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
         notes += ["distilled"] if "distill" in settings else []
-        notes += _quantization_notes(settings) if self.is_quantized else []
+        notes += quantization_notes(settings) if self.is_quantized else []
         notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 
@@ -113,14 +113,16 @@ class Group:
         return statistics.fmean(record.values[key] for record in self.records)
 
 
-def _quantization_notes(settings: dict[str, Any]) -> list[str]:
+def quantization_notes(settings: dict[str, Any]) -> list[str]:
     widths = (
-        f"{k[0].upper()}{settings[k]}" for k in ("weight_bits", "activation_bits") if k in settings
+        f"{k[0].upper()}{settings[k]}"
+        for k in ("weight_bits", "activation_bits")
+        if settings.get(k) is not None
     )
     budgets = (
         f"{k.replace('_', ' ')} {settings[k]}"
         for k in ("size_budget", "loss_budget")
-        if k in settings
+        if settings.get(k) is not None
     )
     placement = settings["placement"] * (settings["placement"] != "deploy")
     return list(filter(None, [settings["pipeline"], *budgets, "".join(widths), placement]))

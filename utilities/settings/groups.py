@@ -166,6 +166,12 @@ class TrackingSettings(Settings):
         1,
         role=Role.OPERATION,
     )
+    log_every: int = setting(
+        "Also print the loss and the times every this many steps; 0 for never.",
+        0,
+        role=Role.OPERATION,
+        ge=0,
+    )
     tensorboard: bool = setting(
         "Mirror the run to TensorBoard, in its own directory.", False, role=Role.OPERATION
     )

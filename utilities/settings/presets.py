@@ -73,11 +73,11 @@ PRESETS: dict[str, dict[str, Preset]] = {
     "folder": {"full": Preset("torchvision:resnet18", 30, 32, 0.05, 5e-4), "quick": _CIFAR_QUICK},
 }
 
+TRANSFORMER_OPTIONS = {"label_smoothing": 0.1, "clip_norm": 1.0}
 _ADAMW = {
     "optimizer": "adamw",
     "no_decay": ("biases", "cls_token", "norms", "pos_embed"),
-    "label_smoothing": 0.1,
-    "clip_norm": 1.0,
+    **TRANSFORMER_OPTIONS,
 }
 _DEIT = _ADAMW | {"rand_augment": 9, "erasing": 0.25, "mixup": 0.8, "cutmix": 1.0}
 _VIT_DIGITS = Preset("ViTDigits", 20, 32, 3e-3, 0.05, n_epochs_warmup=1, options=_ADAMW)
@@ -122,4 +122,5 @@ def preset_values(preset: Preset) -> dict[str, Any]:
         "weight_decay": preset.weight_decay,
         "limit_train": preset.limit_train,
         "limit_test": preset.limit_test,
+        **preset.options,
     }

@@ -75,6 +75,12 @@ def epoch_summary(snapshot: Snapshot) -> str:
     return ", ".join(parts)
 
 
+def step_summary(meters: Snapshot) -> str:
+    norm = f", gradient norm {meters['grad_norm']:.3g}" if "grad_norm" in meters else ""
+    step, data = (1000 * meters[key] for key in ("step_time", "data_time"))
+    return f"loss {meters['loss']:.4f}{norm}, step {step:.1f} ms, data {data:.1f} ms"
+
+
 def part_summary(snapshot: Snapshot, seconds_left: float) -> str:
     """Of a part of a procedure; empty if it measured nothing."""
     if "val.accuracy" in snapshot:

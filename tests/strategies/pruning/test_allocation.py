@@ -11,7 +11,7 @@ from torch import nn
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import AllocationSettings
 from strategies.pruning.selection import ALLOCATIONS, lamp
-from tests.support.strategies import PRUNING
+from tests.support.each_strategy import PRUNING
 from utilities.seeding import seeded
 
 TINY = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 4 --arch SimpleCNN"

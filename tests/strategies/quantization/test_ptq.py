@@ -19,6 +19,7 @@ from tests.support.cli import interrupted, run_until_signal, snapshots, without_
 from tests.support.quantized import calibrated, changed
 from utilities import distributed
 from utilities.data.training_batches import TrainingBatches
+from utilities.errors import RunError
 from utilities.settings.recipe import AugmentationSettings, LossSettings
 from utilities.training.objectives import Classification
 from utilities.training.teachers import RecordedTeacher
@@ -149,6 +150,24 @@ def test_pruned_weights_are_zero_after_every_part_and_step(cli, monkeypatch, pla
     assert summary["mask_sparsity"] == source["final"]["modular_sparsity"]
     assert result["final"]["modular_sparsity"] >= summary["mask_sparsity"]
     assert not changed(masks, load_file(Path(result["run_dir"], "masks.safetensors")))
+
+
+def test_a_failure_leaves_the_source_and_the_flags_as_they_were(cli, monkeypatch):
+    seen, original = [], ptq.PTQ.after_step
+
+    def failing(strategy, step):
+        original(strategy, step)
+        seen.append(strategy)
+        raise RunError("on purpose")
+
+    monkeypatch.setattr(ptq.PTQ, "after_step", failing)
+    assert cli(f"{NARROW} {EVERYTHING} --recalibrate_batches 2").code == 1
+    (source,), (strategy,) = Path("runs").glob("dense-*/model.safetensors"), seen
+    assert not changed(load_file(source), strategy.context.model.state_dict())
+    for model in (strategy.context.model, strategy.model, strategy.calibration.reference):
+        assert all(parameter.requires_grad for parameter in model.parameters())
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any(module.training for module in strategy.model.modules())
 
 
 def test_budgets_hold_and_plans_are_measured(cli):
@@ -311,6 +330,7 @@ def test_the_report(cli):
         cli.json(f"{NARROW} --pipeline light --seed {seed} --tensorboard") for seed in (0, 1)
     ]
     assert "failed" not in cli.last.err
+    assert "light, W3A3" in cli("runs").out
     assert cli("report --output out").code == 0
     assert all(Path(f"out/{name}.png").exists() for name in ("accuracy_by_bytes", "layer_bits"))
     with Path("out/results.csv").open() as file:

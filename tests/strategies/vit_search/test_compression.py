@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from strategies.vit_search.compression import Compressor
 from strategies.vit_search.dimension import Dimension
 from strategies.vit_search.space import Costs
-from tests.support.transformers import supernet, transformer
+from tests.support.supernets import supernet, transformer
 
 MODEL = transformer()
 

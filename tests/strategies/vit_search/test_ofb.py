@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from runners.commands.run import build_parser
+from runners.jobs import resolve_job
 from runners.update import Updater
 from strategies.vit_search.search import Search
 from tests.support import ROOT
@@ -61,6 +63,14 @@ def test_the_result_is_an_ordinary_run(cli):
         cli.json(f"evaluate --checkpoint {again['run_dir']}")["weights_sha256"]
         == again["weights_sha256"]
     )
+
+
+@pytest.mark.parametrize(
+    "flags", ["OFB", "OFB --arch timm:test_vit3", "IMP --arch ViTDigits", "PTQ --arch ViTDigits"]
+)
+def test_a_runs_config_names_the_same_source(flags):
+    job = resolve_job(build_parser().read(f"{DATA} --strategy {flags}".split())[1])
+    assert resolve_job(job.config()) == job
 
 
 @pytest.mark.parametrize("target", [0.15, 0.97])

@@ -14,7 +14,7 @@ from strategies.vit_search.reconstruction import hidden_patches, reconstruction_
 from strategies.vit_search.settings import FAMILIES, TERMS
 from strategies.vit_search.space import Costs, candidates, size
 from strategies.vit_search.uniform import sliced_by_norm, uniform_subnet
-from tests.support.transformers import IMAGES, VARIANTS, restricted, supernet, transformer
+from tests.support.supernets import IMAGES, VARIANTS, restricted, supernet, transformer
 
 
 def close(first, second):
