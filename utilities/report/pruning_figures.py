@@ -33,12 +33,12 @@ class _Drawing:
         self.groups = [group for group in section.groups if not group.is_quantized]
         self.styles = Styles(self.groups)
         self.best = best_by_validation(self.groups)
-        self.sparse = [group for group in self.best if group.method != "Dense"]
+        self.sparse = list(filter(_is_pruned, self.best))
         dense = [group for group in self.best if group.method == "Dense"]
         self.dense = max(dense, key=lambda group: group.n_epochs, default=None)
 
     def accuracy_by_sparsity(self) -> Figure | None:
-        pruned = [group for group in self.groups if group.method != "Dense"]
+        pruned = list(filter(_is_pruned, self.groups))
         if not pruned:
             return None
         if len({(round(g.sparsity, 4), g.n_epochs) for g in pruned}) == 1:
@@ -170,6 +170,10 @@ class _Drawing:
 
     def _finished(self, grid: list[Axes], groups: Sequence[Group]) -> Figure:
         return finished(grid, self.section.title, self.styles, {group.method for group in groups})
+
+
+def _is_pruned(group: Group) -> bool:
+    return group.method != "Dense" and "search" not in group.records[0].result
 
 
 def _by_goal(groups: Sequence[Group]) -> dict[str, list[Group]]:

@@ -61,7 +61,7 @@ class Styles:
 
 
 def panels(titles: Sequence[str], x_label: str, y_label: str, share_y: bool = True) -> list[Axes]:
-    n_columns = min(len(titles), PANELS_PER_ROW)
+    n_columns = 2 if len(titles) == 4 else min(len(titles), PANELS_PER_ROW)
     n_rows = math.ceil(len(titles) / n_columns)
     size = (max(5.6, 1.6 + 2.7 * n_columns), 0.4 + 2.7 * n_rows)
     figure = Figure(figsize=size, layout="constrained")

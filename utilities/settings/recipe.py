@@ -179,7 +179,7 @@ class RecalibrationSettings(Settings):
 
     recalibrate_batches: int = setting(
         "Estimate BatchNorm's statistics again on this many training batches: after each pruning "
-        "step under IMP and BIMP, and at the end otherwise.",
+        "step under IMP and BIMP, before folding under PTQ, and at the end otherwise.",
         0,
         neutral=True,
         ge=0,
