@@ -1,5 +1,5 @@
-# Each stage of PTQ alone, after calibration. The source is trained here, since BatchNorm tuning
-# assumes that the float model's statistics fit the data.
+# Each stage of PTQ alone, after calibration. The source is trained here, since the paper's
+# BatchNorm tuning assumes that the float model's statistics come from this data.
 settings:
   strategy: PTQ
   dataset: cifar10
@@ -13,6 +13,7 @@ settings:
   threads: 1
 cases:
   - {bn_tuning_passes: 10}
+  - {bn_tuning_passes: 10, bn_tuning_target: stored}
   - {bias_correction: ordered}
   - {tuning_steps: 400}
   - {tuning_steps: 400, tune: [biases, thresholds]}

@@ -1,7 +1,8 @@
 """Two corrections of the channels' statistics that need no gradient."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -73,12 +74,42 @@ class ReconstructedNorm(_BatchNorm):
         layer.project()
 
 
+@torch.no_grad()
+def measured_norms(calibration: CalibrationSet) -> dict[str, FoldedNorm]:
+    """The mean and deviation that the folded layers' outputs really have in the float model.
+
+    β and γ are those only on the images that it was trained on, with their augmentation.
+    """
+    reference = calibration.reference
+    layers = reference.quantized_layers()
+    names = {layers[name].site.output: name for name in reference.folded_norms}
+    sums: dict[str, Tensor] = {}
+    for images in calibration.batches():
+        for node, outputs in reference.node_values(images):
+            if name := names.get(node.name):
+                variance, mean = torch.var_mean(
+                    outputs, [0, *range(2, outputs.dim())], correction=0
+                )
+                moments = torch.stack([mean.double(), variance + mean.double().square()])
+                sums[name] = sums.get(name, 0) + moments * len(images) / len(calibration)
+    return {
+        name: replace(
+            reference.folded_norms[name],
+            gamma=(square - mean.square()).clamp(min=0).sqrt().float(),
+            beta=mean.float(),
+        )
+        for name, (mean, square) in sums.items()
+    }
+
+
 @contextmanager
-def reconstructed_norms(model: QuantizedModel) -> Iterator[dict[str, ReconstructedNorm]]:
+def reconstructed_norms(
+    model: QuantizedModel, targets: Mapping[str, FoldedNorm]
+) -> Iterator[dict[str, ReconstructedNorm]]:
     """Within the block, each folded layer has its BatchNorm again, in evaluation mode."""
     layers, norms = model.quantized_layers(), {}
     with ExitStack() as hooks:
-        for name, folded in model.folded_norms.items():
+        for name, folded in targets.items():
             norm = norms[name] = ReconstructedNorm(layers[name], folded).eval()
             hooks.enter_context(
                 layers[name].register_forward_hook(lambda _m, _i, out, norm=norm: norm(out))
@@ -86,9 +117,11 @@ def reconstructed_norms(model: QuantizedModel) -> Iterator[dict[str, Reconstruct
         yield norms
 
 
-def tune_norms(model: QuantizedModel, batches: Iterable[Tensor]) -> dict[str, ReconstructedNorm]:
+def tune_norms(
+    model: QuantizedModel, batches: Iterable[Tensor], targets: Mapping[str, FoldedNorm]
+) -> dict[str, ReconstructedNorm]:
     """Estimate the folded BatchNorms' statistics again in the quantized model, and fold them in."""
-    with reconstructed_norms(model) as norms, evaluating(model):
+    with reconstructed_norms(model, targets) as norms, evaluating(model):
         for norm in norms.values():
             norm.train()
         for images in batches:

@@ -187,9 +187,12 @@ class PTQ(Strategy[PTQSettings]):
         size = min(corrections.NORM_BATCH_SIZE, settings.chunk_size or len(split), len(split))
         size = max(size, 2)  # one sample has no variance
         n_batches = settings.bn_tuning_passes * (len(split) // size)
-        corrections.tune_norms(
-            self.model, calibration_images(split, size, n_batches, settings.seed)
+        is_stored = settings.bn_tuning_target == "stored"
+        targets = (
+            self.model.folded_norms if is_stored else corrections.measured_norms(self.calibration)
         )
+        batches = calibration_images(split, size, n_batches, settings.seed)
+        corrections.tune_norms(self.model, batches, targets)
         return {}
 
     def _correct(self, names: list[str], share: float) -> Snapshot:

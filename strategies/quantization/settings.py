@@ -142,6 +142,12 @@ class TuningSettings(Settings):
     bn_tuning_passes: int = setting(
         "Passes over the calibration set that estimate the folded BatchNorms again.", 0, ge=0
     )
+    bn_tuning_target: Annotated[str, one_of(("measured", "stored"), "target")] = setting(
+        "The statistics that it restores: those of the float model on the calibration set "
+        "(measured), or as in the paper each BatchNorm's shift and scale (stored).",
+        "measured",
+        needs="bn_tuning_passes",
+    )
     bias_correction: Annotated[str, one_of(("skip", "ordered", "joint"), "variant")] = setting(
         "Take each channel's mean error out of its bias: wholly, layer by layer (ordered), or a "
         "tenth of it in all layers at once (joint); or skip that.",

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from strategies.quantization.corrections import correct_biases, reconstructed_norms, tune_norms
+from strategies.quantization.corrections import (
+    correct_biases,
+    measured_norms,
+    reconstructed_norms,
+    tune_norms,
+)
 from strategies.quantization.errors import mean_errors
 from strategies.quantization.powell import GridVector, powell_search
 from tests.support.quantized import calibrated, changed, codes, float_model, images
@@ -19,7 +24,7 @@ def test_reconstruction_is_the_identity_and_leaves_no_hook():
     _, calibration = calibrated()
     model = calibration.reference
     expected = model(images())
-    with pytest.raises(KeyError), reconstructed_norms(model) as norms:  # noqa: PT012
+    with pytest.raises(KeyError), reconstructed_norms(model, model.folded_norms) as norms:  # noqa: PT012
         assert has_hooks(model) and len(norms) == 4
         torch.testing.assert_close(model(images()), expected)
         raise KeyError
@@ -30,7 +35,7 @@ def test_statistics_move_with_momentum():
     model, _ = calibrated(3)
     layer, folded = model.quantized_layers()["stem.0"], model.folded_norms["stem.0"]
     outputs = model.values_at(images(), [layer.site.output])[layer.site.output].detach()
-    norm, share = tune_norms(model, [images()] * 5)["stem.0"], 1 - 0.9**5
+    norm, share = tune_norms(model, [images()] * 5, model.folded_norms)["stem.0"], 1 - 0.9**5
     torch.testing.assert_close(norm.running_mean, folded.beta.lerp(outputs.mean((0, 2, 3)), share))
     variance = folded.gamma.square().lerp(outputs.var((0, 2, 3)), share)
     torch.testing.assert_close(norm.running_var, variance)
@@ -42,7 +47,7 @@ def test_folding_again_keeps_the_codes_and_gives_the_tuned_layers(per_channel):
     source.inner[0].weight.detach()[2] = 0
     model, _ = calibrated(3, "inputs", per_channel, source)
     before = copy.deepcopy(model)
-    norms = tune_norms(model, [images()] * 30)
+    norms = tune_norms(model, [images()] * 30, model.folded_norms)
     assert not changed(codes(before), codes(model))
     for name, norm in norms.items():
         old, new = before.quantized_layers()[name], model.quantized_layers()[name]
@@ -52,6 +57,18 @@ def test_folding_again_keeps_the_codes_and_gives_the_tuned_layers(per_channel):
         assert torch.equal(new.weight, old.weight) != per_channel
     for key in ("inner.0.bias", *["inner.0.weight_quantizer.range"] * per_channel):
         assert model.get_parameter(key)[2] == before.get_parameter(key)[2]
+
+
+def test_measured_targets_leave_a_float_model_alone_even_if_its_statistics_are_stale():
+    source = float_model()
+    source.stem[1].running_mean += 0.3
+    _, calibration = calibrated(model=source, batch_size=7)
+    losses = []
+    for targets in (measured_norms(calibration), calibration.reference.folded_norms):
+        model = copy.deepcopy(calibration.reference)
+        tune_norms(model, [images()] * 30, targets)
+        losses.append(calibration.loss(model, "kl"))
+    assert losses[0] < 1e-4 < 1e-2 < losses[1]
 
 
 def test_mean_errors_are_over_samples_and_positions_at_any_batch_size():
