@@ -23,3 +23,6 @@ run_module() {
   shift
   PYTHONPATH=$experiments/..${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m "experiments.$name" "$@"
 }
+
+# Reads the output of `main.py --json`.
+run_dir() { "$PYTHON" -c 'import json, sys; print(json.load(sys.stdin)["run_dir"])'; }

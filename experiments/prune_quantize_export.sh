@@ -4,7 +4,6 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 main=("$PYTHON" "$experiments/../main.py")
 output=reports/prune_quantize_export
-run_dir() { "$PYTHON" -c 'import json, sys; print(json.load(sys.stdin)["run_dir"])'; }
 
 pruned=$("${main[@]}" --config "${CONFIG:-$experiments/public_resnet20.yaml}" --strategy IMP \
   --goal_sparsity 0.9 --n_epochs_per_phase 1 "$@" --json | run_dir)

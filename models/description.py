@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import nn
 
 from models import hubs, user_file, vit_widths
+from models.backbone import remove_head
 from models.fitting import fitted
 from models.quantized.model import Quantization, QuantizedModel
 from models.registry import ARCHITECTURES, canonical_arch
@@ -13,9 +14,10 @@ from models.widths import layer_widths, resize
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.seeding import CPU, derive_seed, seeded
+from utilities.training.parameters import last_layer_name
 
 # What runs have made of the stock architecture.
-CHANGES = ("widths", "stock_flops", "transformer", "stock_attention", "quantization")
+CHANGES = ("widths", "stock_flops", "transformer", "stock_attention", "quantization", "is_backbone")
 
 
 class ModelDescription(BaseModel):
@@ -36,6 +38,7 @@ class ModelDescription(BaseModel):
     transformer: Subnet | None = None
     stock_attention: int = 0
     quantization: Quantization | None = None
+    is_backbone: bool = False  # it has no head, and gives features
 
     def stock(self) -> "ModelDescription":
         return ModelDescription(**self.model_dump(exclude=set(CHANGES)))
@@ -63,6 +66,8 @@ def build_model(
     _narrow(model, description)
     if description.quantization:
         model = QuantizedModel(model, shape, description.quantization)
+    if description.is_backbone:
+        remove_head(model)
     return model.to(device)
 
 
@@ -75,14 +80,16 @@ def _narrow(model: nn.Module, description: ModelDescription) -> None:
                 "Check --arch."
             )
         vit_widths.narrow(model, subnet)
-    stock = layer_widths(model)
+    stock, wanted = layer_widths(model), dict(description.widths)
+    if wanted and (head := last_layer_name(model)) in wanted:  # a probe may have other classes
+        wanted[head] = wanted[head][0], stock[head][1]
     if misfits := [
         name
-        for name, widths in description.widths.items()
+        for name, widths in wanted.items()
         if name not in stock or any(new > old for new, old in zip(widths, stock[name], strict=True))
     ]:
         raise InputError(
             f"These weights come from a model with narrowed layers that {description.arch} lacks: "
             f"{listing(misfits)}. Check --arch."
         )
-    resize(model, description.widths)
+    resize(model, wanted)

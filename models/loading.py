@@ -11,6 +11,7 @@ from models.quantized.model import QuantizedModel
 from models.registry import ARCHITECTURES
 from utilities.errors import InputError
 from utilities.names import listing
+from utilities.training.parameters import last_layer_name
 
 
 def load_model(
@@ -20,7 +21,33 @@ def load_model(
     device: torch.device,
     setting: str = "arch",
 ) -> nn.Module:
+    return _filled(build_model(description, device=device), description, weights, origin, setting)
+
+
+def load_backbone(
+    description: ModelDescription,
+    weights: Mapping[str, Tensor],
+    origin: str,
+    device: torch.device,
+    keeps_head: bool,
+) -> tuple[nn.Module, bool]:
+    """All but the head must fit. Also returns whether the head is the one in `weights`."""
     model = build_model(description, device=device)
+    weights, prefix = _without_prefix(model, weights), f"{last_layer_name(model)}."
+    head = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(prefix)}
+    keeps_head &= all(key in weights and weights[key].shape == t.shape for key, t in head.items())
+    if not keeps_head:
+        weights = {key: t for key, t in weights.items() if not key.startswith(prefix)} | head
+    return _filled(model, description, weights, origin, "arch"), keeps_head
+
+
+def _filled(
+    model: nn.Module,
+    description: ModelDescription,
+    weights: Mapping[str, Tensor],
+    origin: str,
+    setting: str,
+) -> nn.Module:
     if problems := _misfits(model, weights):
         raise InputError(
             f"The weights in {origin} do not fit {description.arch} with "

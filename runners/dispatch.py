@@ -44,4 +44,7 @@ def finished_result(job: Job) -> dict[str, Any] | None:
 
 def prepare_job(job: Job) -> Setup:
     source = None if isinstance(job.source, Job) else job.source
-    return prepare(job.settings, stored_description(source) if source else None)
+    description = stored_description(source) if source else None
+    if description and job.settings.takes_any_backbone:  # the probe gives it a head
+        description = description.model_copy(update={"is_backbone": False})
+    return prepare(job.settings, description)

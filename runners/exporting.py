@@ -13,7 +13,7 @@ from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.record import Record
 from models.quantized.model import QuantizedModel
 from models.user_file import portable_name
-from runners.sources import load_run_model
+from runners.sources import load_run_model, refuse_backbone
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError
 from utilities.files import write_bytes
@@ -52,6 +52,7 @@ def export_run(
     """Nothing is written unless the file gives the run's logits. `arch` finds a moved file."""
     subject = _load(run, arch)
     description = subject.description
+    refuse_backbone(run.name, description, "export")
     format = _format(format_name, subject, int8_weights)
     content = subject.written(format, run.config())
     reloaded = format.read(content, description)
@@ -108,7 +109,7 @@ def _load(run: Run, arch: str | None) -> Subject:
 
 def _source(run: Run, description: ModelDescription) -> Subject:
     """Without a source run, the dense architecture: size and time do not depend on the values."""
-    if source := run.source_run():
+    if (source := run.source_run()) and "probe" not in run.result():  # which has another head
         return _load(source, description.arch)
     model = build_model(description.stock()).eval()
     generator = generator_for("source")

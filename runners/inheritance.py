@@ -32,7 +32,7 @@ def inherited_values(
         # The model's input stays as it is; how the old data set was found and augmented does not.
         values |= {"data_dir": None, "flips": None}
         values["crop_share"] = description.crop_share if DATASETS[dataset].streamed else None
-        if FOLDER in (dataset, values.get("dataset")):
+        if cls.takes_any_backbone or FOLDER in (dataset, values.get("dataset")):
             values["channels"], values["image_size"], _ = description.input_shape
     return values
 
@@ -65,7 +65,8 @@ def refuse_contradictions(cls: type[ModelSettings], stated: dict[str, Any], run:
     cls.check_source(stated, config)
     old, new = DATASETS[config["dataset"]], DATASETS[cls.typed(stated, "dataset", None)]
     differ = (old.input_shape, old.n_classes) != (new.input_shape, new.n_classes)
-    if differ and FOLDER not in (old.name, new.name):  # a folder is checked once it has been read
+    # A folder is checked once it has been read.
+    if differ and not cls.takes_any_backbone and FOLDER not in (old.name, new.name):
         raise InputError(
             f"{run.name} was trained on {old.name}, whose images or classes differ from "
             f"{new.name}'s. Leave --dataset out."

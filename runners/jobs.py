@@ -15,7 +15,7 @@ from runners.sources import (
     locate,
     locate_source,
     reference_to,
-    stored_description,
+    refuse_other_than_float_classifier,
 )
 from strategies.registry import STRATEGIES
 from strategies.settings import (
@@ -117,19 +117,23 @@ def resolve_job(given: Mapping[str, Any]) -> Job:
         _refuse_unused(given, name)
         given |= {"checkpoint": reference_to(source, given.get("out_dir")), "use_pretrained": None}
         _refuse_other_origin(source, wanted)
-        if (description := stored_description(source)) and description.quantization:
-            raise InputError(
-                f"{source.name} is quantized, and {name} starts from a float model. Name the run "
-                "that it was made from."
-            )
+        if not cls.takes_any_backbone:
+            refuse_other_than_float_classifier(source, name)
         return Job(resolve_settings(cls, given, source), source)
-    if wanted is None and fits_hub_head(given):
+    if cls.starts_untrained(given):
+        _refuse_unused(given, name)
+        return Job(resolve_settings(cls, given))
+    is_hub_given = given.get("arch") is not None and cls.typed(given, "pretrained", False)
+    if wanted is None and ((cls.takes_any_backbone and is_hub_given) or fits_hub_head(given)):
         _refuse_unused(given, name)
         hub = Hub(cls.typed(given, "arch", None))
         return Job(resolve_settings(cls, given, hub), hub)
 
     from_scratch = [
-        n for n, s in STRATEGIES.items() if issubclass(s.settings_class, ScratchSettings)
+        other
+        for other, strategy in STRATEGIES.items()
+        if issubclass(strategy.settings_class, ScratchSettings)
+        and (cls.takes_any_backbone or not strategy.settings_class.makes_backbone)
     ]
     source_name = canonical(wanted or "Dense", from_scratch, "--use_pretrained strategy")
     _refuse_unused(given, name, source_name)
@@ -152,12 +156,10 @@ def resolve_settings(
     if "dataset" not in stated:
         raise InputError(f"--dataset is required. Choose from: {', '.join(DATASETS)}.")
     dataset = cls.typed(stated, "dataset", None)
-    preset = choose_preset(
-        dataset,
-        cls.typed(stated, "preset", "full"),
-        cls.typed(stated, "arch", cls.default_arch(dataset)),
-        OptimizerSettings.typed(stated, "optimizer", None),
-    )
+    size = cls.typed(stated, "preset", "full")
+    arch = cls.typed(stated, "arch", cls.default_arch(dataset, size))
+    optimizer = OptimizerSettings.typed(stated, "optimizer", None)
+    preset = cls.adapted(choose_preset(dataset, size, arch, optimizer), stated)
     if cls.typed(stated, "pretrained", False):
         preset = preset.for_fine_tuning()
     n_epochs = ScheduleSettings.typed(stated, "n_epochs", preset.n_epochs)
@@ -195,7 +197,7 @@ def _source_job(name: str, user: type[PretrainedSettings], given: Mapping[str, A
     withheld -= {"exclude"}  # a source that pruned those layers could not give them back
     values = {key: value for key, value in given.items() if key not in withheld}
     if values.get("arch") is None and (dataset := user.typed(given, "dataset", None)):
-        values["arch"] = user.default_arch(dataset)
+        values["arch"] = user.default_arch(dataset, user.typed(given, "preset", "full"))
     return Job(resolve_settings(cls, {**values, **user.source_needs(given), "strategy": name}))
 
 

@@ -34,10 +34,10 @@ class Journal:
         """Count an epoch at the sparsity that it began with, which the last snapshot has."""
         dense = lookup(self.snapshots[-1], "baseline_inference_flops")
         sparse = lookup(self.snapshots[-1], "nonzero_inference_flops")
-        per_sample = stage.n_dense_passes * dense + (3 - stage.n_dense_passes) * sparse
+        per_sample = stage.n_dense_passes * dense + (stage.n_passes - stage.n_dense_passes) * sparse
         self.cost["n_epochs"] += 1
         self.cost["n_steps"] += stage.batches.steps_per_epoch
-        self.cost["baseline_flops"] += stage.batches.images_per_epoch * 3 * dense
+        self.cost["baseline_flops"] += stage.batches.images_per_epoch * stage.n_passes * dense
         self.cost["nonzero_flops"] += stage.batches.images_per_epoch * per_sample
 
     def save(self, training_state: dict[str, Any]) -> None:

@@ -1,15 +1,18 @@
 """Measuring a run after its epochs and at its end, with its averaged and its best weights."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from strategies.base import Stage, Strategy
 from utilities.metrics.layers import prunable_weights
-from utilities.metrics.snapshots import Snapshot, nested, prefixed
+from utilities.metrics.snapshots import Snapshot, lookup, nested, prefixed
 from utilities.store.run import Run
 from utilities.training.averaging import WeightAverage
+
+PEAKS = [f"{split}.{key}" for split in ("train", "val") for key in ("accuracy", "top5_accuracy")]
 
 
 class Monitor:
@@ -17,7 +20,7 @@ class Monitor:
 
     def __init__(self, strategy: Strategy[Any], run: Run) -> None:
         self.strategy, self.run = strategy, run
-        self.settings, self.evaluator = strategy.settings, strategy.context.evaluator
+        self.settings, self.evaluator = strategy.settings, strategy.evaluator
         self.average: WeightAverage | None = None
         self.best: dict[str, Any] | None = None
 
@@ -46,7 +49,7 @@ class Monitor:
             )
         return snapshot
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, lines: Sequence[Snapshot]) -> dict[str, Any]:
         """Finish the strategy. Returns the result's `final`, and any `ema` and `best`."""
         averaged = self._averaged_model()
         self.strategy.finish()
@@ -58,6 +61,8 @@ class Monitor:
             best = copy.deepcopy(model)
             best.load_state_dict(self.best["weights"])
             summary["best"] = self.best["place"] | self._save("best", best)
+            peaks = {key: [lookup(line, key) or 0.0 for line in lines] for key in PEAKS}
+            summary["best"]["peaks"] = nested({key: max(values) for key, values in peaks.items()})
         return summary
 
     def state_dict(self) -> dict[str, Any]:

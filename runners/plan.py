@@ -1,6 +1,7 @@
 """The plan that is printed before a run starts."""
 
 import logging
+import math
 from pathlib import Path
 
 from models.hubs import card
@@ -55,14 +56,18 @@ def total_epochs(settings: RunSettings) -> int:
 
 
 def total_steps(settings: RunSettings, setup: Setup) -> int:
-    other_steps = sum(stage.n_steps or 0 for stage in settings.plan())
-    return total_epochs(settings) * setup.steps_per_epoch + other_steps
+    n_images = len(setup.data.train)
+    return sum(
+        stage.n_steps
+        or stage.n_epochs * math.ceil(n_images / (stage.batch_size or settings.batch_size))
+        for stage in settings.plan()
+    )
 
 
 def _stage_lines(settings: RunSettings) -> list[tuple[str, str]]:
     lines = [
         (name, f"{counted(n_epochs, 'epoch')} {note}" if n_steps is None else note)
-        for name, n_epochs, note, n_steps in settings.plan()
+        for name, n_epochs, note, n_steps, _ in settings.plan()
     ]
     if len(lines) > MOST_STAGES_SHOWN:
         return [*lines[: MOST_STAGES_SHOWN - 2], ("...", ""), lines[-1]]

@@ -1,16 +1,16 @@
 """Runs that start from a trained model: one that was named, is found, or is trained first."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from models.description import build_model
 from runners import scratch
 from runners.base import Execution, Origin
 from runners.jobs import Job
 from runners.plan import announce
 from runners.setup import Setup
-from runners.sources import Hub, StoredSource, describe_source, load_source_model
+from runners.sources import Hub, StoredSource, describe_source, load_probed_model, load_source_model
 from strategies.base import Source
 from strategies.settings import PretrainedSettings
 from utilities import distributed
@@ -30,7 +30,8 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
         found = distributed.on_main(partial(_find, training, job.settings))
         if found is None:
             # Whatever is wrong with this run shows now, not after its source has trained.
-            history, model = training.strategy.history, copy.deepcopy(training.strategy.model)
+            history = training.strategy.history
+            model = build_model(setup.description, device=setup.device)
             trial = replace(job, settings=job.settings.for_history(history))
             Execution(trial, setup, model, Source(history=history), origin=None)
             with announce(job, setup, source) as progress:
@@ -53,8 +54,11 @@ def _find(source: Execution, settings: PretrainedSettings) -> Run | None:
 
 def execution(job: Job, setup: Setup, stored: StoredSource) -> Execution:
     assert isinstance(job.settings, PretrainedSettings)
-    model = load_source_model(stored, setup)
-    source = describe_source(stored, model, job.settings, setup)
+    if job.settings.takes_any_backbone:
+        model, has_own_head = load_probed_model(stored, setup)
+    else:
+        model, has_own_head = load_source_model(stored, setup), True
+    source = replace(describe_source(stored, model, job.settings, setup), has_own_head=has_own_head)
     job = replace(job, settings=job.settings.for_history(source.history))
     record = {"weights_sha256": weights_sha256(model.state_dict())}
     if isinstance(stored, Run):

@@ -4,7 +4,7 @@ from pydantic.fields import FieldInfo
 
 from runners.jobs import settings_by_group
 from utilities.settings.fields import Role
-from utilities.settings.presets import PRESETS, TRANSFORMER_PRESETS
+from utilities.settings.presets import PRESETS, PRETRAINING_PRESETS, TRANSFORMER_PRESETS
 
 INTRODUCTION = """\
 # Settings
@@ -43,12 +43,18 @@ def render() -> str:
         "",
         "The transformers' rows apply to any built-in ViT, unless an optimizer other than AdamW is",
         "given. They leave biases, norms, tokens and positions without decay, smooth labels by 0.1",
-        "and clip at 1. ImageNet's adds RandAugment, erasing, mixup and CutMix.",
+        "and clip at 1. ImageNet's adds RandAugment, erasing, mixup and CutMix. The rows with a",
+        "cosine are SimSiam's and SimCLR's, whose rate follows the batch size. On digits their",
+        "projector is 128 wide.",
         "",
         "| Data set | Preset | Architecture | Epochs | Warm-up | Batch | Rate | Decay | Images |",
         "|---|---|---|---|---|---|---|---|---|",
     ]
-    for dataset, presets in (*PRESETS.items(), *TRANSFORMER_PRESETS.items()):
+    for dataset, presets in (
+        *PRESETS.items(),
+        *TRANSFORMER_PRESETS.items(),
+        *PRETRAINING_PRESETS.items(),
+    ):
         for name, p in presets.items():
             rate = p.schedule(p.n_epochs)["learning_rate"]
             images = f"{p.limit_train:,} and {p.limit_test:,}" if p.limit_train else "all"

@@ -12,6 +12,7 @@ from utilities import distributed
 from utilities.data.loading import Data, load_data
 from utilities.devices import DEFAULT_THREADS, keep_freed_memory, select_device, set_determinism
 from utilities.metrics.evaluation import Evaluator
+from utilities.metrics.representation import BackboneEvaluator
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Setup:
     steps_per_epoch: int
 
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> Evaluator:
-        return Evaluator(
+        return (BackboneEvaluator if self.description.is_backbone else Evaluator)(
             self.data,
             settings.forward_size,
             self.device,

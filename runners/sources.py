@@ -13,7 +13,8 @@ from torch import nn
 
 from models.description import ModelDescription, build_model
 from models.export.record import read_record
-from models.loading import load_model
+from models.hubs import card
+from models.loading import load_backbone, load_model
 from models.user_file import identifying_name
 from runners.setup import Setup
 from strategies.base import Source
@@ -91,6 +92,37 @@ def stored_description(source: StoredSource) -> ModelDescription | None:
     return record.description if record else None
 
 
+def refuse_other_than_float_classifier(source: StoredSource, user: str) -> None:
+    description = stored_description(source)
+    if description and description.quantization:
+        raise InputError(
+            f"{source.name} is quantized, and {user} starts from a float model. Name the run that "
+            "it was made from."
+        )
+    if description:
+        refuse_backbone(source.name, description, user)
+
+
+def refuse_backbone(name: str, description: ModelDescription, user: str) -> None:
+    if description.is_backbone:
+        raise InputError(
+            f"{name} is a backbone without a head, and {user} takes a classifier. Make one of it "
+            "with --strategy LinearProbe."
+        )
+
+
+def load_probed_model(source: StoredSource, setup: Setup) -> tuple[nn.Module, bool]:
+    """The source's backbone with a head for this data, and whether that head is the source's."""
+    description, stored = setup.description, stored_description(source)
+    if isinstance(source, Hub):
+        is_own = card(source.name).n_classes == len(description.class_names)
+        return build_model(description, device=setup.device, pretrained=True), is_own
+    _check_shape(source, setup)
+    weights = read_weights(source) if isinstance(source, Path) else source.weights()
+    keeps_head = stored is None or stored.class_names == description.class_names
+    return load_backbone(description, weights, source.name, setup.device, keeps_head)
+
+
 def load_source_model(source: StoredSource, setup: Setup) -> nn.Module:
     description = setup.description
     if isinstance(source, Hub):
@@ -112,15 +144,20 @@ def load_run_model(run: Run, description: ModelDescription, device: torch.device
     return model
 
 
-def check_data(source: Run | Path, setup: Setup) -> None:
-    stored, wanted = stored_description(source), setup.description
-    if stored is None:
-        return
-    if stored.input_shape != wanted.input_shape:
+def _check_shape(source: Run | Path, setup: Setup) -> None:
+    stored = stored_description(source)
+    if stored and stored.input_shape != setup.description.input_shape:
         raise InputError(
             f"{source.name} takes images of {' x '.join(map(str, stored.input_shape))}. Leave "
             "--dataset, --image_size and --channels out."
         )
+
+
+def check_data(source: Run | Path, setup: Setup) -> None:
+    stored, wanted = stored_description(source), setup.description
+    _check_shape(source, setup)
+    if stored is None or stored.is_backbone:
+        return
     unknown = [name for name in wanted.class_names if name not in stored.class_names]
     # Wholly other names may be a translation; with some in common, the labels would be shifted.
     is_shifted = setup.data.info.name == FOLDER and 0 < len(unknown) < len(wanted.class_names)
@@ -174,7 +211,8 @@ def _summary(run: Run, settings: PretrainedSettings, setup: Setup) -> Snapshot |
         run.provenance()["data"]["identity"] == setup.data.identity
         and result["config"].get("test_duplicates", 1) == settings.test_duplicates
         and not any(key in run.recipe()["settings"] for key in LOSS_CHANGING)
-        and "phases" not in result
+        and run.provenance()["source"] is None
+        and result.keys() & {"trained", "phases"} == {"trained"}
     )
     return flattened(result["trained"]) | flattened(result["final"]) if is_comparable else None
 

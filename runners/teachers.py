@@ -8,7 +8,7 @@ from models.loading import load_model
 from models.registry import canonical_arch
 from models.user_file import is_from_file
 from runners.setup import Setup
-from runners.sources import load_run_model, locate, stored_description
+from runners.sources import load_run_model, locate, refuse_backbone, stored_description
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -38,6 +38,7 @@ def load_teacher(settings: RunSettings, setup: Setup) -> NamedTeacher | None:
     elif settings.teacher_arch:
         raise InputError(f"{stored.name} knows its architecture. Leave --teacher_arch out.")
     description = stored_description(stored) or student.stock()
+    refuse_backbone(stored.name, description, "--teacher")
     if (description.input_shape, description.class_names) != (
         student.input_shape,
         student.class_names,

@@ -56,7 +56,7 @@ class Trainer:
             self.strategy.end_stage(self.at.stage, self.at.last_snapshot)
             self.at = Position(stage=self.at.stage + 1)
             stage = self._begin_stage()
-        return self.monitor.finish()
+        return self.monitor.finish(self.journal.snapshots)
 
     def _begin_stage(self) -> Stage | Procedure | None:
         if not self.strategy.has_stage(self.at.stage):

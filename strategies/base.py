@@ -27,6 +27,7 @@ class Source:
     history: RateHistory | None = None
     summary: Snapshot | None = None  # None unless it was measured on this run's data
     early_weights: dict[str, Tensor] | None = None  # at the settings' `source_epoch`
+    has_own_head: bool = False  # for a probe: whether the model's head is the source's
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Stage:
     # Of a step's three passes (forward, input gradient, weight gradient), how many need the zero
     # weights too. It sets the theoretical training cost.
     n_dense_passes: int = 0
+    n_passes: int = 3  # fewer where only a head trains
     kept_epochs: tuple[int, ...] = ()  # after which the weights are saved
     # Then some parameters drop out on the way, and no epoch can be the best or be averaged.
     changes_shape: bool = False
@@ -102,6 +104,7 @@ class Strategy(ABC, Generic[S]):
         self.settings = settings
         self.context = context
         self.model = context.model
+        self.evaluator = context.evaluator  # what measures the epochs and the finished model
         self.history = context.source.history
         self.summary: dict[str, Any] = {}  # goes into the result, beside `final`
 

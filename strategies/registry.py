@@ -15,6 +15,9 @@ from strategies.pruning.imp import IMP
 from strategies.pruning.lc import LC
 from strategies.pruning.str import STR
 from strategies.quantization.ptq import PTQ
+from strategies.representation.probe import LinearProbe
+from strategies.representation.simclr import SimCLR
+from strategies.representation.simsiam import SimSiam
 from strategies.vit_search.ofb import OFB
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
@@ -31,4 +34,7 @@ STRATEGIES: dict[str, type[Strategy[Any]]] = {
     "DST": DST,
     "PTQ": PTQ,
     "OFB": OFB,
+    "SimSiam": SimSiam,
+    "SimCLR": SimCLR,
+    "LinearProbe": LinearProbe,
 }

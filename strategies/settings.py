@@ -57,6 +57,7 @@ class PlannedStage(NamedTuple):
     n_epochs: int
     note: str
     n_steps: int | None = None  # of a stage that does not pass over the training set
+    batch_size: int | None = None  # of a stage that has its own
 
 
 class ModelSettings(DataSettings, MachineSettings):
@@ -70,6 +71,8 @@ class ModelSettings(DataSettings, MachineSettings):
     )
     # Here None means "as in the source", although it means 0 in a training from scratch.
     inherited_if_none: ClassVar[tuple[str, ...]] = ()
+    # Whether the source may be quantized, lack a head, or come from another data set.
+    takes_any_backbone: ClassVar[bool] = False
 
     arch: Annotated[str, BeforeValidator(canonical_arch)] = setting(
         f"The architecture, fitted to the data's channels and classes: {', '.join(ARCHITECTURES)}, "
@@ -104,9 +107,14 @@ class ModelSettings(DataSettings, MachineSettings):
         return values | {"arch": identifying_name(self.arch)} if "arch" in values else values
 
     @classmethod
-    def default_arch(cls, dataset: str) -> str | None:
-        """If the strategy cannot work on the preset's architecture."""
+    def default_arch(cls, dataset: str, preset: str) -> str | None:
+        """If the preset's architecture does not suit the strategy."""
         return None
+
+    @classmethod
+    def adapted(cls, preset: Preset, values: Mapping[str, Any]) -> Preset:
+        """The preset for a strategy that does not train as a classifier does."""
+        return preset
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,6 +201,7 @@ class ScratchSettings(RunSettings):
 
     # Where a strategy cannot aim at a sparsity: the setting that raises it. `aim` searches it.
     knob: ClassVar[str | None] = None
+    makes_backbone: ClassVar[bool] = False  # and so no classifier
 
     keep_epochs: Epochs | None = setting(
         "Also save the weights after these epochs, as in [2, 5], for rewinding to them.",
@@ -253,6 +262,11 @@ class PretrainedSettings(CheckpointSettings, RunSettings):
     def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that a source must have, if it is still to be found or trained."""
         return {}
+
+    @classmethod
+    def starts_untrained(cls, values: Mapping[str, Any]) -> bool:
+        """Whether these values ask for no source at all."""
+        return False
 
     def source_epoch(self) -> int | None:
         """An epoch of the source's training whose weights the strategy needs."""

@@ -83,10 +83,29 @@ def main_first(action: Callable[[], T]) -> T:
 
 
 def summed(values: Tensor) -> Tensor:
-    """A CPU tensor, added up over the processes in place."""
+    """Added up over the processes, in place."""
     if size() > 1:
         dist.all_reduce(values)
     return values
+
+
+def gathered(rows: Tensor, n_rows: int) -> Tensor:
+    """All processes' `own_part` of a batch, with gradients that find their way back."""
+    if size() == 1:
+        return rows
+    own = own_part(0, n_rows)
+    before, after = (rows.new_zeros(n, *rows.shape[1:]) for n in (own.start, n_rows - own.stop))
+    return _Summed.apply(torch.cat([before, rows, after]))
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, values: Tensor) -> Tensor:
+        return summed(values.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(_context: Any, gradient: Tensor) -> Tensor:
+        return summed(gradient.clone(memory_format=torch.contiguous_format))
 
 
 def largest(value: int) -> int:

@@ -14,7 +14,16 @@ from utilities.store.run import Run
 logger = logging.getLogger("prunelab")
 
 TIMEOUT_SECONDS = 30.0
-SUMMARISED = ("trained", "pruned", "final", "ema", "best", "quantization", "weights_sha256")
+SUMMARISED = (
+    "trained",
+    "pruned",
+    "final",
+    "ema",
+    "best",
+    "quantization",
+    "probe",
+    "weights_sha256",
+)
 
 
 class Mirror(Protocol):

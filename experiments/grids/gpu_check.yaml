@@ -11,6 +11,8 @@ cases:
   - {strategy: IMP, use_amp: True, pattern: "2:4"}
   - {strategy: IMP, use_amp: True, allocation: lamp, layer_floor: 0.02}
   - {strategy: OFB, arch: ViTDigits, use_amp: True, drop_path: 0.1}
+  - {strategy: LinearProbe, use_pretrained: SimCLR, use_amp: True}
+  - {strategy: LinearProbe, use_pretrained: SimSiam, probe_finetune: True, probe_epochs: 30}
   - strategy: PTQ
     use_amp: True
     size_budget: 0.16

@@ -10,15 +10,16 @@ settings:
   pipeline: calibrate
   weight_bits: 3
   activation_bits: 3
+  calibration_size: 500
   threads: 1
 cases:
   - {bn_tuning_passes: 10}
   - {bn_tuning_passes: 10, bn_tuning_target: stored}
   - {bias_correction: ordered}
-  - {tuning_steps: 400}
-  - {tuning_steps: 400, tune: [biases, thresholds]}
+  - {tuning_steps: 200}
+  - {tuning_steps: 200, tune: [biases, thresholds]}
   - {powell_evaluations: 60}
   - {adaquant: parallel, ranges_only: True, adaquant_steps: 30}
-  - {adaquant: parallel, adaquant_steps: 400}
-  - {adaquant: sequential, adaquant_steps: 400}
+  - {adaquant: parallel, adaquant_steps: 200}
+  - {adaquant: sequential, adaquant_steps: 200}
 seeds: [0]

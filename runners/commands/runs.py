@@ -91,6 +91,8 @@ def _main_settings(config: dict[str, Any]) -> str:
         parts += [counted(n_phases, "phase")] if n_phases > 1 else []
     elif "pipeline" in config:
         parts += quantization_notes(config)
+    elif "probe_epochs" in config:
+        parts.append("untrained" if config["untrained"] else config["probe_augmentation"])
     elif config.get("learning_rate") and "narrowing" not in config:
         parts.append(config["learning_rate"])
     parts += [config[key] for key, usual in USUAL.items() if config.get(key, usual) != usual]

@@ -100,8 +100,8 @@ class OFBSettings(OwnOptimizerSettings):
     )
 
     @classmethod
-    def default_arch(cls, dataset: str) -> str | None:
-        return TRANSFORMER_PRESETS[dataset]["full"].arch
+    def default_arch(cls, dataset: str, preset: str) -> str | None:
+        return TRANSFORMER_PRESETS[dataset][preset].arch
 
     @classmethod
     def source_needs(cls, values: Mapping[str, Any]) -> dict[str, Any]:

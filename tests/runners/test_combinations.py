@@ -13,7 +13,7 @@ from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
 from tests.support.each_strategy import short
 
-N_COMBINATIONS = int(os.environ.get("PRUNELAB_COMBINATIONS", 55))
+N_COMBINATIONS = int(os.environ.get("PRUNELAB_COMBINATIONS", 48))
 BASE = "--dataset digits --limit_train 38 --batch_size 14 --limit_test 10"
 SCHEDULES = (
     *("Constant, RATE", "StepLR, RATE, 1, 0.5", "MultiStepLR, RATE, [1|2], 0.5"),

@@ -12,7 +12,8 @@ import torch
 from strategies.registry import STRATEGIES
 from tests.support import ROOT, datasets
 from tests.support.cli import snapshots, without_timings
-from tests.support.each_strategy import short
+from tests.support.contrast_on_each_rank import loss_and_gradient
+from tests.support.each_strategy import PRETRAINING, short
 from tests.support.steps import flat
 from utilities.store.run import Run
 
@@ -23,7 +24,7 @@ SIZE = "--limit_train 22 --batch_size 7 --limit_test 15 --n_epochs 3"
 COMMANDS = {
     name: f"--dataset cifar10 {SIZE} --arch Simple {short(name)}"
     for name in STRATEGIES
-    if name != "PTQ"
+    if name not in ("PTQ", *PRETRAINING)
 }
 COMMANDS["OFB"] += " --search_masking 0"  # each process draws its own patches
 COMMANDS["recipe"] = (
@@ -55,6 +56,7 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     plan = [(f"{command} --out_dir two", None) for command in COMMANDS.values()]
     Path("own.py").write_text(WITH_AN_UNUSED_LAYER)
     plan.append((f"{RESNET} --arch own.py:build --strategy IMP --pattern channel --soup 2", None))
+    plan += [(f"{RESNET} {short(name)} --batch_size 7", None) for name in PRETRAINING]
     plan += [
         (f"{RESUMED} --out_dir {store}", stop)
         for store, stop in (("a", None), ("b", 5), ("b", 3), ("b", None))
@@ -93,6 +95,13 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     ]
     for key in ("weights_sha256", "ema", "phases"):
         assert without_timings(resumed["result"][key]) == without_timings(unbroken["result"][key])
+
+
+def test_the_contrastive_loss_of_two_processes_is_that_of_their_joint_batch():
+    launch = [*TORCHRUN, ROOT / "tests/support/contrast_on_each_rank.py"]
+    process = subprocess.run(launch, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stderr
+    torch.testing.assert_close(torch.load("contrast.pt"), loss_and_gradient())
 
 
 def test_main_py_under_torchrun_prints_one_result_that_one_process_can_use(cli):

@@ -13,7 +13,7 @@ from runners.jobs import resolve_job
 from runners.setup import prepare
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
-from tests.support.each_strategy import PRUNING, short
+from tests.support.each_strategy import PRETRAINING, PRUNING, short
 
 # Six steps an epoch.
 TINY = "--dataset digits --limit_train 90 --batch_size 16 --limit_test 40 --n_epochs 4"
@@ -43,7 +43,11 @@ def test_a_resumed_run_equals_the_unbroken_one_and_its_file_tells_the_truth(cli,
     for key in unbroken.keys() - {"run_dir", "config", "reused"}:
         assert without_timings(resumed[key]) == without_timings(unbroken[key]), key
     assert without_timings(snapshots(resumed)) == without_timings(snapshots(unbroken))
-    assert_the_files_give_the_result(resumed)
+    if strategy in PRETRAINING:
+        measured = cli.json(f"evaluate --checkpoint {resumed['run_dir']}")
+        assert without_timings(measured["final"]) == without_timings(resumed["final"])
+    else:
+        assert_the_files_give_the_result(resumed)
 
 
 def assert_the_files_give_the_result(result):
@@ -69,7 +73,7 @@ def assert_the_files_give_the_result(result):
 def test_the_defaults_work(cli, strategy):
     result = cli.json(f"--dataset digits --strategy {strategy}")
     final, goal = result["final"], result["config"]["goal_sparsity"]
-    assert final["test"]["accuracy"] > 0.93
+    assert final["test"]["accuracy"] > (0.5 if strategy in PRETRAINING else 0.93)  # theirs is kNN's
     if goal is not None:
         assert final["n_zero_weights"] == round(goal * final["n_prunable_weights"])
     elif strategy in PRUNING:

@@ -6,12 +6,16 @@ from strategies.registry import STRATEGIES
 _SHORT = {
     "PTQ": "--adaquant_steps 3 --bn_tuning_passes 1 --tuning_steps 12 --weight_bits 4",
     "OFB": "--arch ViTDigits",
+    "SimSiam": "--projector_width 32 --predictor_width 8",
+    "SimCLR": "--projector_width 32",
+    "LinearProbe": "--probe_epochs 3 --probe_batch_size 20",
 }
 PRUNING = [
     name
     for name, strategy in STRATEGIES.items()
     if "exclude" in strategy.settings_class.model_fields
 ]
+PRETRAINING = ["SimSiam", "SimCLR"]
 
 
 def short(name):

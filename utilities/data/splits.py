@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ class Split(ABC):
         self.info = info
         self.normalise = normalise
         self.members = torch.arange(len(labels))
-        self.is_divided = False
+        self.is_divided = self.is_plain = False
 
     def __len__(self) -> int:
         return len(self.members)
@@ -77,6 +77,17 @@ class Split(ABC):
         """A view whose batches hold only this process's part of the samples."""
         view = copy.copy(self)
         view.is_divided = True
+        return view
+
+    def plain(self) -> Self:
+        """A view whose training batches are shuffled, but not augmented."""
+        view = copy.copy(self)
+        view.is_plain = True
+        return view
+
+    def with_info(self, **changes: Any) -> Self:
+        view = copy.copy(self)
+        view.info = replace(self.info, **changes)
         return view
 
     def balanced_subset(self, size: int | None, *seed: int) -> Self:
@@ -94,8 +105,7 @@ class Split(ABC):
         positions = range(len(self))
         parts = [positions[first : first + batch_size] for first in positions[::batch_size]]
         pixels = torch.cat(list(self._pixels(self.members, parts, None, 1)))
-        plain = replace(self.info, padding=0, flips=False, rotation_degrees=0, streamed=False)
-        return ResidentSplit(pixels, self.labels[self.members], plain, self.normalise)
+        return ResidentSplit(pixels, self.labels[self.members], self.info, self.normalise).plain()
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[Batch]:
         """In order. Several copies of each image are augmented, the same way in every pass."""
@@ -129,6 +139,7 @@ class Split(ABC):
         wholes = [range(first, min(first + batch_size, len(indices))) for first in firsts]
         owns = [distributed.own_part(w.start, w.stop) if self.is_divided else w for w in wholes]
         parts = [own or whole for own, whole in zip(owns, wholes, strict=True)]
+        seed = None if self.is_plain else seed
         for offset, pixels in enumerate(self._pixels(indices, parts, seed, n_copies)):
             part = slice(parts[offset].start, parts[offset].stop)
             share = len(owns[offset]) / len(wholes[offset])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
-from utilities.report import pruning_figures, quantization_figures, search_figures
+from utilities.report import probe_figures, pruning_figures, quantization_figures, search_figures
 from utilities.report.sections import Section
 from utilities.report.style import RC
 
@@ -16,6 +16,7 @@ FIGURES: dict[str, tuple[Callable[[Section], Figure | None], str]] = {
     **pruning_figures.FIGURES,
     **quantization_figures.FIGURES,
     **search_figures.FIGURES,
+    **probe_figures.FIGURES,
 }
 
 

@@ -33,9 +33,7 @@ class Record:
     run: Run
     provenance: dict[str, Any]
     result: dict[str, Any]
-    values: (
-        Snapshot  # `final.*`, `training.*`, and of a quantized run `quantization.*` and `trained.*`
-    )
+    values: Snapshot  # `final.*`, `training.*`, and any `trained.*`, `quantization.*` and `probe.*`
 
     @property
     def seed(self) -> int:
@@ -85,12 +83,27 @@ class Group:
         notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
         notes += ["distilled"] if "distill" in settings else []
         notes += quantization_notes(settings) if self.is_quantized else []
+        notes += self._probe_notes() if self.is_probe else ["kNN"] * self.is_backbone
         notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 
     @property
     def is_retraining(self) -> bool:
         return "source" in self.recipe
+
+    def _probe_notes(self) -> list[str]:
+        probe = self.records[0].result["probe"]
+        kinds = {"untrained": self.settings["untrained"], "quantized": probe["is_quantized"]}
+        return [probe["protocol"], *(kind for kind, applies in kinds.items() if applies)]
+
+    @property
+    def is_probe(self) -> bool:
+        return "probe" in self.records[0].result
+
+    @property
+    def is_backbone(self) -> bool:
+        """Then its accuracy is that of kNN."""
+        return "effective_rank" in self.records[0].result["final"]
 
     @property
     def is_quantized(self) -> bool:
@@ -152,11 +165,9 @@ def _read_record(run: Run) -> Record | None:
         # Averaging over augmentations changes the accuracy, so it makes another row.
         if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
             provenance["recipe"]["settings"]["test_duplicates"] = n_copies
-        keys = [
-            "final",
-            "training",
-            *(("quantization", "trained") if "quantization" in result else ()),
-        ]
+        keys = ["final", "training"]
+        if others := result.keys() & {"quantization", "probe"}:
+            keys += [*others, *(result.keys() & {"trained"})]
         return Record(run, provenance, result, flattened({key: result[key] for key in keys}))
     except (InputError, KeyError) as error:
         logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
@@ -197,7 +208,8 @@ def with_notes(groups: Sequence[Group]) -> list[Group]:
     )
 
     def noted(group: Group) -> Group:
-        peers = [g for g in groups if g.settings["strategy"] == group.settings["strategy"]]
+        strategy = group.settings["strategy"]
+        peers = [g for g in groups if g.is_retraining and g.settings["strategy"] == strategy]
         telling = (describe for describe in describers if len(set(map(describe, peers))) > 1)
         return replace(group, notes=tuple(describe(group) for describe in telling))
 

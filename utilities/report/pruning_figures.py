@@ -30,7 +30,9 @@ MOST_NAMED_LAYERS = 8
 class _Drawing:
     def __init__(self, section: Section) -> None:
         self.section = section
-        self.groups = [group for group in section.groups if not group.is_quantized]
+        self.groups = [
+            group for group in section.groups if not group.is_quantized and not group.is_probe
+        ]
         self.styles = Styles(self.groups)
         self.best = best_by_validation(self.groups)
         self.sparse = list(filter(_is_pruned, self.best))
@@ -173,7 +175,8 @@ class _Drawing:
 
 
 def _is_pruned(group: Group) -> bool:
-    return group.method != "Dense" and "search" not in group.records[0].result
+    is_narrowed = "search" in group.records[0].result
+    return group.method != "Dense" and not is_narrowed and not group.is_backbone
 
 
 def _by_goal(groups: Sequence[Group]) -> dict[str, list[Group]]:

@@ -29,7 +29,11 @@ MEASURES = (
     Measure("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
     Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
 )
-STORED_BYTES = Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
+QUANTIZED_MEASURES = (Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, 0),)
+PROBE_MEASURES = (
+    Measure("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
+    Measure("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
+)
 LAYER_COLUMNS = (
     "weight_bits",
     "activation_bits",
@@ -60,8 +64,12 @@ def tables_of(section: Section) -> list[tuple[str, Table]]:
 
 
 def _measures(*sections: Section) -> tuple[Measure, ...]:
-    has_bytes = any(group.is_quantized for section in sections for group in section.groups)
-    return (*MEASURES, STORED_BYTES) if has_bytes else MEASURES
+    groups = [group for section in sections for group in section.groups]
+    return (
+        *MEASURES,
+        *QUANTIZED_MEASURES * any(group.is_quantized for group in groups),
+        *PROBE_MEASURES * any(group.is_probe for group in groups),
+    )
 
 
 def _results(section: Section) -> Table:

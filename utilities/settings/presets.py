@@ -21,11 +21,12 @@ class Preset:
     batch_size: int
     rate: float
     weight_decay: float
-    milestones: tuple[float, ...] = ()  # none: the rate falls linearly
+    milestones: tuple[float, ...] = ()  # none: the rate falls to 0
     decay_factor: float = 0.1
     n_epochs_warmup: int = 0
     limit_train: int | None = None
     limit_test: int | None = None
+    shape: str = "Linear"  # of a rate without milestones
     options: Mapping[str, Any] = field(default_factory=dict)  # further settings of its training
 
     def for_optimizer(self, name: str) -> "Preset":
@@ -44,7 +45,9 @@ class Preset:
         stepped = f"MultiStepLR, {self.rate}, [{epochs}], {self.decay_factor}"
         return {
             "n_epochs": n_epochs,
-            "learning_rate": canonical_schedule(stepped if epochs else f"Linear, {self.rate}"),
+            "learning_rate": canonical_schedule(
+                stepped if epochs else f"{self.shape}, {self.rate}"
+            ),
             "n_epochs_warmup": self.n_epochs_warmup * n_epochs // self.n_epochs,
         }
 
@@ -103,6 +106,32 @@ TRANSFORMER_PRESETS = {
     }.items()
 }
 TRANSFORMERS = {presets["full"].arch for presets in TRANSFORMER_PRESETS.values()}
+
+# For SimSiam and SimCLR. The rate is that at the preset's batch size, and follows another.
+_VIEWS_CIFAR = Preset("ResNet18", 800, 512, 0.06, 5e-4, shape="Cosine")
+_VIEWS_QUICK = Preset(
+    "ResNet20", 5, 64, 0.06, 5e-4, limit_train=10_000, limit_test=2_000, shape="Cosine"
+)
+_VIEWS_DIGITS = Preset(
+    "SimpleCNN", 20, 64, 0.06, 5e-4, shape="Cosine", options={"projector_width": 128}
+)
+_VIEWS_LARGE = Preset("ResNet50", 100, 512, 0.1, 1e-4, shape="Cosine")
+PRETRAINING_PRESETS = {
+    "digits": {"full": _VIEWS_DIGITS, "quick": replace(_VIEWS_DIGITS, n_epochs=4)},
+    **{
+        dataset: {"full": full, "quick": _VIEWS_QUICK}
+        for dataset, full in {
+            **dict.fromkeys(
+                ("mnist", "fashion_mnist"), replace(_VIEWS_CIFAR, arch="ResNet20", n_epochs=100)
+            ),
+            **dict.fromkeys(("cifar10", "cifar100"), _VIEWS_CIFAR),
+            "folder": replace(
+                _VIEWS_LARGE, arch="torchvision:resnet18", batch_size=128, rate=0.025
+            ),
+        }.items()
+    },
+    "imagenet": {"full": _VIEWS_LARGE, "quick": replace(_VIEWS_QUICK, arch="ResNet50", n_epochs=2)},
+}
 
 
 def choose_preset(dataset: str, name: str, arch: str | None, optimizer: str | None) -> Preset:

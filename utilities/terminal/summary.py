@@ -8,6 +8,7 @@ from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.terminal.output import duration, percent, print_table
 
 HEADER = ("Model", "Val. acc.", "Test acc.", "Sparsity", "Non-zeros", "Speed-up (theory)")
+PROBE_ROWS = {"knn": "kNN", "float_head": "probe, in float"}
 STAGE_HEADER = ("Stage", "Val. acc.", "Test acc.", "Zeros", "Calibration loss", "Stored bytes")
 
 
@@ -44,7 +45,9 @@ def _stage_rows(result: dict[str, Any]) -> list[list[str]]:
 def _rows(result: dict[str, Any]) -> list[list[str]]:
     rows = []
     if "trained" in result:
-        rows.append(_row("trained", result["trained"]))
+        rows.append(_row("own head" if "probe" in result else "trained", result["trained"]))
+    probe = result.get("probe", {})
+    rows += [_row(label, probe[key]) for key, label in PROBE_ROWS.items() if key in probe]
     phases = result.get("phases", [])
     for phase in phases:
         label = f"phase {phase['phase']}, " if len(phases) > 1 else ""
@@ -70,6 +73,8 @@ def epoch_summary(snapshot: Snapshot) -> str:
     ]
     if snapshot["modular_sparsity"]:
         parts.append(f"sparsity {percent(snapshot['modular_sparsity'])}")
+    if "collapse_indicator" in snapshot:
+        parts.append(f"spread {snapshot['collapse_indicator']:.2f}")
     if "flops_share" in snapshot:
         parts.append(f"FLOPs {percent(snapshot['flops_share'])}")
     return ", ".join(parts)
@@ -83,6 +88,10 @@ def step_summary(meters: Snapshot) -> str:
 
 def part_summary(snapshot: Snapshot, seconds_left: float) -> str:
     """Of a part of a procedure; empty if it measured nothing."""
+    if "knn.val.accuracy" in snapshot:
+        return ", ".join(
+            f"kNN {s} {percent(snapshot[f'knn.{s}.accuracy'])}" for s in ("val", "test")
+        )
     if "val.accuracy" in snapshot:
         words = [f"{s} {percent(snapshot[f'{s}.accuracy'])}" for s in ("val", "test")]
         words.append(f"calibration loss {snapshot['calibration_loss']:.4g}")
@@ -103,6 +112,6 @@ def _row(label: str, summary: dict[str, Any]) -> list[str]:
         percent(snapshot.get("val.accuracy")),
         percent(snapshot.get("test.accuracy")),
         percent(snapshot.get("modular_sparsity")),
-        f"{snapshot['n_nonzero_params']:,}",
+        f"{snapshot['n_nonzero_params']:,}" if "n_nonzero_params" in snapshot else "",
         f"{speedup:.2f}x" if speedup else "",
     ]

@@ -26,7 +26,7 @@ Forward = Callable[[Tensor], Any]  # a stage's module, as the loop wraps it
 Objective = Callable[[Forward, Batch], Outcome]
 
 
-def classification(module: nn.Module, batch: Batch) -> Outcome:
+def classification(module: Forward, batch: Batch) -> Outcome:
     """Plain cross-entropy, as evaluation measures it; the logits of duplicates are averaged."""
     logits = batch.averaged(module(batch.images))
     return Outcome(functional.cross_entropy(logits, batch.targets), logits, batch.targets)

@@ -84,6 +84,15 @@ def parameter_groups(
     return list(groups.values())
 
 
+def separate_groups(optimizer: Optimizer, parameters: Iterable[nn.Parameter], **marks: Any) -> None:
+    """Move these parameters into groups of their own, which have the same options and the marks."""
+    chosen, groups = set(parameters), []
+    for group in optimizer.param_groups:
+        groups.append(group | {"params": [p for p in group["params"] if p not in chosen]})
+        groups.append(group | {"params": [p for p in group["params"] if p in chosen], **marks})
+    optimizer.param_groups = [group for group in groups if group["params"]]
+
+
 def optimized_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

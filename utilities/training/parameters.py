@@ -21,10 +21,14 @@ def _layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)]
 
 
+def last_layer_name(model: nn.Module) -> str:
+    """Of the convolution or linear layer that runs last."""
+    names = [name for name, layer in model.named_modules() if isinstance(layer, PRUNABLE_LAYERS)]
+    return str(getattr(model, LAST_LAYER_ATTRIBUTE, None) or names[-1])
+
+
 def _head(model: nn.Module) -> nn.Module:
-    modules = dict(model.named_modules())
-    name = "head" if "head" in modules else getattr(model, LAST_LAYER_ATTRIBUTE, None)
-    return _layers(model)[-1] if name is None else modules[name]
+    return model.get_submodule("head" if "head" in model._modules else last_layer_name(model))
 
 
 def _norms(model: nn.Module) -> Iterable[object]:

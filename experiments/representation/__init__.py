@@ -1,0 +1,1 @@
+"""The measurements of probes that no grid of runs can make."""

@@ -1,0 +1,69 @@
+"""A probe's time against one pass of its backbone, and its accuracy against scikit-learn's.
+
+It takes the flags of a LinearProbe run, starts from an empty cache of features, and leaves nothing
+behind. Use an idle machine.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from experiments.printing import print_markdown, run_parser, run_program
+from runners import pretrained
+from runners.dispatch import prepare_job
+from runners.jobs import Job, read_config, resolve_job
+from strategies.representation.probe import LinearProbe
+from utilities.data.splits import ResidentSplit
+from utilities.devices import device_name
+from utilities.errors import InputError
+from utilities.terminal.progress import Progress
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = run_parser("experiments/probe_cost.sh", __doc__)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    options, flags = parser.read(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        fixed = {"strategy": "LinearProbe", "out_dir": scratch, "device": "cpu"}
+        job = resolve_job(read_config(options.config) | flags | fixed)
+        if job.source is None or isinstance(job.source, Job):
+            raise InputError("Name the backbone with --checkpoint or --pretrained.")
+        setup = prepare_job(job)
+        os.environ["PRUNELAB_CACHE"] = scratch
+        started = time.perf_counter()
+        execution = pretrained.execution(job, setup, job.source)
+        result, probe = execution.complete(Progress(0)), execution.strategy
+        probe_seconds = time.perf_counter() - started
+    assert isinstance(probe, LinearProbe)
+
+    started = time.perf_counter()
+    with torch.no_grad():
+        for split in (setup.data.train, setup.data.val, setup.data.test):
+            for batch in split.evaluation_batches(job.settings.forward_size):
+                probe.backbone.eval()(batch.images)
+    pass_seconds = time.perf_counter() - started
+
+    train, test = probe.features.train, probe.features.test
+    assert isinstance(train, ResidentSplit) and isinstance(test, ResidentSplit)
+    regression = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+    regression.fit(train.pixels.numpy(), train.labels.numpy())
+    reference = regression.score(test.pixels.numpy(), test.labels.numpy())
+    row = {
+        "One pass (s)": f"{pass_seconds:.1f}",
+        "The whole probe (s)": f"{probe_seconds:.1f}",
+        "Ratio": f"{probe_seconds / pass_seconds:.2f}",
+        "Probe (%)": f"{100 * result['final']['test']['accuracy']:.2f}",
+        "scikit-learn (%)": f"{100 * reference:.2f}",
+    }
+    print(f"{device_name(setup.device)}, {torch.get_num_threads()} threads.")
+    print_markdown(list(row), [list(row.values())])
+
+
+if __name__ == "__main__":
+    run_program(main)

@@ -1,0 +1,42 @@
+"""A classifier is a backbone and a head: the linear layer that turns its features into logits."""
+
+import copy
+
+import torch
+from torch import nn
+
+from utilities.errors import InputError
+from utilities.metrics.layers import evaluating
+from utilities.seeding import generator_for
+from utilities.training.parameters import last_layer_name
+
+
+def backbone_of(model: nn.Module) -> nn.Module:
+    """The model without its head. They share their tensors, so training one trains the other."""
+    tensors = (*model.parameters(), *model.buffers())
+    backbone = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+    remove_head(backbone)
+    return backbone
+
+
+def remove_head(model: nn.Module) -> None:
+    model.set_submodule(last_layer_name(model), nn.Identity())
+
+
+def head_of(model: nn.Module, input_shape: tuple[int, int, int], arch: str) -> nn.Linear:
+    """Raises InputError unless the logits are that layer's output, for one vector an image."""
+    name = last_layer_name(model)
+    head, backbone = model.get_submodule(name), backbone_of(model)
+    if isinstance(head, nn.Linear):
+        images = torch.randn(2, *input_shape, generator=generator_for("head")).to(head.weight)
+        with evaluating(model), evaluating(backbone):
+            try:
+                features = backbone(images)
+                if features.dim() == 2 and torch.allclose(head(features), model(images), atol=1e-4):
+                    return head
+            except RuntimeError:  # what follows the head does not take the features
+                pass
+    raise InputError(
+        f"{arch} has no one vector of features: its logits are not simply the output of a last "
+        f"linear layer (its last layer is {name}, a {type(head).__name__})."
+    )

@@ -1,0 +1,1 @@
+"""Backbones trained without labels, and linear probes of any backbone."""

@@ -1,0 +1,190 @@
+"""What SimSiam and SimCLR share: two views of each image, through a backbone and a projector."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from models.backbone import head_of, remove_head
+from strategies import supervised
+from strategies.base import Context, Stage, Strategy
+from strategies.settings import DISTILLATION, ScratchSettings
+from utilities import distributed
+from utilities.data.batch import Batch
+from utilities.data.view_batches import ViewBatches
+from utilities.data.views import ViewRecipe
+from utilities.errors import InputError
+from utilities.metrics.representation import BackboneEvaluator, collapse_indicator
+from utilities.metrics.snapshots import Snapshot, nested
+from utilities.seeding import derive_seed, seeded
+from utilities.settings.fields import setting
+from utilities.settings.presets import PRETRAINING_PRESETS, Preset
+from utilities.settings.recipe import AugmentationSettings
+from utilities.training.objectives import Forward, Outcome
+from utilities.training.optimizers import build_optimizer
+
+logger = logging.getLogger("prunelab")
+
+COLLAPSED = 0.1
+PROJECTOR_WIDTH = "The projector's width; for SimCLR, 512 by default."
+
+
+class PretrainingSettings(ScratchSettings):
+    makes_backbone: ClassVar[bool] = True
+    unsupported: ClassVar[dict[str, str]] = {
+        **dict.fromkeys((*DISTILLATION, "label_smoothing"), "it uses no labels or logits"),
+        **dict.fromkeys(AugmentationSettings.model_fields, "its two views have their own recipe"),
+        "test_duplicates": "kNN compares plain images",
+        "chunk_size": "its loss and its BatchNorms span the whole batch",
+    }
+
+    projector_width: int = setting(PROJECTOR_WIDTH, 2048, ge=2)
+    jitter_strength: float = setting(
+        "A factor on the colour jitter of 0.4, or of 0.8 for SimCLR.", 1.0, ge=0, le=2.5
+    )
+    zero_init_residual: bool = setting(
+        "The last BatchNorm of each block of a ResNet starts with a scale of 0.", True
+    )
+
+    @classmethod
+    def default_arch(cls, dataset: str, preset: str) -> str | None:
+        return PRETRAINING_PRESETS[dataset][preset].arch
+
+    @classmethod
+    def adapted(cls, preset: Preset, values: Mapping[str, Any]) -> Preset:
+        own = PRETRAINING_PRESETS[cls.typed(values, "dataset", None)][
+            cls.typed(values, "preset", "full")
+        ]
+        if cls.typed(values, "optimizer", preset.options.get("optimizer", "sgd")) != "sgd":
+            options = {key: v for key, v in preset.options.items() if key not in cls.unsupported}
+            return replace(
+                own,
+                arch=preset.arch,
+                rate=preset.rate,
+                weight_decay=preset.weight_decay,
+                options=options | dict(own.options),
+            )
+        rate = own.rate * cls.typed(values, "batch_size", own.batch_size) / own.batch_size
+        return replace(own, arch=preset.arch, rate=float(f"{rate:.6g}"))
+
+
+class TwoViews(nn.Module):
+    """Gives the projections, and any predictions, each shaped (views, images, width)."""
+
+    def __init__(self, backbone: nn.Module, projector: nn.Module, predictor: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.projector, self.predictor = backbone, projector, predictor
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        # Apart, or BatchNorm's statistics would tell each view about the other.
+        views = (images[n::2].contiguous(memory_format=torch.channels_last) for n in range(2))
+        projections = [self.projector(self.backbone(view)) for view in views]
+        return torch.stack(projections), torch.stack([self.predictor(z) for z in projections])
+
+
+def linear_and_norm(n_inputs: int, n_outputs: int) -> list[nn.Module]:
+    return [nn.Linear(n_inputs, n_outputs, bias=False), nn.BatchNorm1d(n_outputs)]
+
+
+S = TypeVar("S", bound=PretrainingSettings)
+
+
+class Pretraining(Strategy[S]):
+    saved = ("collapse_sum",)
+    jitter: ClassVar[float]
+
+    def __init__(self, settings: S, context: Context) -> None:
+        super().__init__(settings, context)
+        data, device = context.data, context.evaluator.device
+        size = min(settings.batch_size, len(data.train))
+        if size < 2 * distributed.size():
+            raise InputError(
+                f"{settings.strategy} needs a --batch_size of two images for each process."
+            )
+        n_features = head_of(self.model, data.info.input_shape, settings.arch).in_features
+        remove_head(self.model)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.Dropout):  # its noise would drown what the views have in common
+                layer.p = 0.0
+        if settings.zero_init_residual and not settings.pretrained:
+            _zero_last_norms(self.model)
+        with seeded(derive_seed(settings.seed, "projector")):
+            self.module: nn.Module = TwoViews(self.model, *self.heads(n_features)).to(device)
+        if device.type == "cuda" and distributed.size() > 1:
+            self.module = nn.SyncBatchNorm.convert_sync_batchnorm(self.module)
+        recipe = ViewRecipe(self.jitter * settings.jitter_strength, settings.flips is not False)
+        self.batches = ViewBatches(data.train, size, settings.seed, "train", recipe, n_views=2)
+        self.schedule = settings.schedule(self.batches.steps_per_epoch)
+        self.history = settings.history(self.batches.steps_per_epoch)
+        self.optimizer = build_optimizer(self.module, settings)
+        self.evaluator = BackboneEvaluator(data, size, device, settings.goal_sparsity)
+        self.collapse_sum = torch.zeros(())  # over the epoch's steps
+
+    @abstractmethod
+    def heads(self, n_features: int) -> tuple[nn.Module, nn.Module]:
+        """The projector and the predictor."""
+
+    @abstractmethod
+    def loss(self, projections: Tensor, predictions: Tensor) -> Tensor: ...
+
+    def begin_stage(self, index: int) -> Snapshot:
+        return {**self.evaluator.snapshot(self.model, "val"), "learning_rate": self.schedule(0)}
+
+    def stage(self, index: int) -> Stage:
+        return Stage(
+            "training",
+            self.module,
+            self.batches,
+            self.optimizer,
+            self.schedule,
+            self.settings.plan()[0].n_epochs,
+            self._objective,
+            n_dense_passes=3,
+            kept_epochs=self.settings.keep_epochs or (),
+        )
+
+    def epoch_metrics(self) -> Snapshot:
+        """The main process's samples stand for all, as its BatchNorm statistics do."""
+        indicator = distributed.on_main(self.collapse_sum.item) / self.batches.steps_per_epoch
+        self.collapse_sum = torch.zeros(())
+        if indicator < COLLAPSED:
+            logger.warning(
+                "The projections are collapsing to one point: their spread is %.3f, and near 1 "
+                "when healthy. Try a lower rate, less weight decay or a larger batch.",
+                indicator,
+            )
+        return {"collapse_indicator": indicator}
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        self.summary["trained"] = nested(snapshot)
+
+    def finish(self) -> None:
+        supervised.recalibrate_if_asked(self.settings, self.context)
+
+    def description_changes(self) -> dict[str, Any]:
+        return {"is_backbone": True}
+
+    def _objective(self, module: Forward, batch: Batch) -> Outcome:
+        """Its accuracy is how often a view's nearest among the other views is of its own image."""
+        projections, predictions = (outputs.float() for outputs in module(batch.images))
+        with torch.autocast(projections.device.type, enabled=False):
+            loss = self.loss(projections, predictions)
+            first, second = functional.normalize(projections.detach(), dim=2)
+            similarities = first @ second.T
+        self.collapse_sum = self.collapse_sum + collapse_indicator(first)
+        own = similarities.diagonal().clone()
+        rivals = similarities.fill_diagonal_(-2).amax(1)
+        return Outcome(loss, torch.stack([rivals, own], 1), torch.ones_like(batch.targets))
+
+
+def _zero_last_norms(model: nn.Module) -> None:
+    for block in model.modules():
+        if type(block).__name__ in ("BasicBlock", "Bottleneck"):
+            norms = [layer for layer in block.children() if isinstance(layer, nn.BatchNorm2d)]
+            for norm in norms[-1:]:
+                nn.init.zeros_(norm.weight)

@@ -1,0 +1,157 @@
+"""LinearProbe: what a linear classifier can read from a backbone's features."""
+
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from models.backbone import backbone_of, head_of
+from models.quantized.model import QuantizedModel
+from models.user_file import identifying_name
+from strategies import supervised
+from strategies.base import Context, Procedure, Stage, Strategy
+from strategies.representation.probe_modules import Head, OnFrozenBackbone, OnTrainedBackbone
+from strategies.representation.probe_settings import ProbeSettings
+from utilities.data.features import backbone_sha256, feature_data
+from utilities.data.loading import Data
+from utilities.data.splits import ResidentSplit
+from utilities.data.view_batches import ViewBatches
+from utilities.data.views import ViewRecipe
+from utilities.errors import InputError, RunError
+from utilities.metrics.evaluation import Evaluator
+from utilities.metrics.layers import prunable_weights
+from utilities.metrics.representation import neighbour_scores
+from utilities.metrics.snapshots import Snapshot, nested, prefixed
+from utilities.metrics.weights import weight_metrics
+from utilities.seeding import derive_seed, seeded
+from utilities.training.objectives import classification
+from utilities.training.optimizers import build_optimizer
+from utilities.training.parameters import last_layer_name
+from utilities.training.schedules import training_schedule
+
+JITTERS = {"crop": None, "simsiam": 0.4}
+
+
+class LinearProbe(Strategy[ProbeSettings]):
+    settings_class = ProbeSettings
+    saved = ("backbone_hash",)
+
+    def __init__(self, settings: ProbeSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        if isinstance(self.model, QuantizedModel) and settings.probe_finetune:
+            raise InputError("A quantized backbone can be probed, but not fine-tuned.")
+        self.layer = head_of(self.model, context.data.info.input_shape, settings.arch)
+        if self.layer.bias is None:
+            raise InputError(
+                f"The last layer of {settings.arch} has no bias, and a probe needs one."
+            )
+        self.backbone = backbone_of(self.model)
+        own_weights = prunable_weights(self.backbone)
+        self.masks = {key: m for key, m in context.source.masks.items() if key in own_weights}
+        self.masks = {key: mask.to(own_weights[key].device) for key, mask in self.masks.items()}
+        self.backbone_hash = ""
+        if not settings.probe_finetune:
+            self.evaluator = _OnFeatures(self)
+
+    @cached_property
+    def features(self) -> Data:
+        """Of the backbone before any fine-tuning."""
+        supervised.recalibrate_if_asked(self.settings, self.context)
+        size, code = self.settings.forward_size, identifying_name(self.settings.arch)
+        return feature_data(self.backbone, self.context.data, size, cached_as=code)
+
+    @cached_property
+    def head(self) -> Head:
+        train, settings = self.features.train, self.settings
+        assert isinstance(train, ResidentSplit)
+        with seeded(derive_seed(settings.seed, "probe")):
+            return Head(train.pixels, self.layer.out_features, settings.probe_standardise)
+
+    def stage(self, index: int) -> Stage | Procedure:
+        if index == 0:
+            return Procedure("features", self.layer, [self._measure_features])
+        settings, name = self.settings, self.settings.probe_augmentation
+        module: nn.Module = self.head
+        if not settings.probe_cache:
+            wrapper = OnTrainedBackbone if settings.probe_finetune else OnFrozenBackbone
+            module = wrapper(self.backbone, self.head)
+        recipe = ViewRecipe(JITTERS[name], settings.flips is not False) if name in JITTERS else None
+        split = (self.features if settings.probe_cache else self.context.data).train
+        batches = ViewBatches(split, settings.probe_batch_size, settings.seed, "probe", recipe)
+        schedule = training_schedule(
+            str(settings.probe_learning_rate),
+            settings.probe_epochs,
+            batches.steps_per_epoch,
+            settings.probe_epochs_warmup,
+        )
+        optimizer = build_optimizer(module, settings.optimizer_settings())
+        n_passes = 3 if settings.probe_finetune else int(not settings.probe_cache)
+        return Stage(
+            "probe",
+            module,
+            batches,
+            optimizer,
+            schedule,
+            settings.probe_epochs,
+            classification,
+            n_passes=n_passes,
+        )
+
+    def after_backward(self, step: int) -> None:
+        for key, mask in self.masks.items() if self.settings.probe_finetune else ():
+            if (gradient := self.backbone.get_parameter(key).grad) is not None:
+                gradient.mul_(mask)
+
+    def after_epoch(self, n_done: int) -> None:
+        if (
+            not self.settings.probe_finetune
+            and backbone_sha256(self.backbone) != self.backbone_hash
+        ):
+            raise RunError(
+                "The backbone changed while it was probed, so the probe no longer measures it. "
+                "Does its forward pass write to a parameter or a buffer?"
+            )
+
+    def current_model(self) -> nn.Module:
+        self.head.fold_into(self.layer)
+        return self.model
+
+    def finish(self) -> None:
+        if isinstance(model := self.current_model(), QuantizedModel):
+            scores = self._on_features().scores(self.head, "val", "test")
+            self.summary["probe"]["float_head"] = nested(scores)
+            model.snap_weights()
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return self.masks
+
+    def _on_features(self) -> Evaluator:
+        return Evaluator(self.features, self.settings.forward_size, self.context.evaluator.device)
+
+    def _measure_features(self) -> Snapshot:
+        scores = neighbour_scores(self.features, "val", "test")
+        self.backbone_hash = backbone_sha256(self.backbone)
+        if self.context.source.has_own_head:
+            self.summary["trained"] = nested(_OnFeatures(self).snapshot(self.model, "val", "test"))
+        metrics = weight_metrics(self.backbone, self.context.data.info.input_shape)
+        self.summary["probe"] = {
+            "protocol": self.settings.protocol,
+            "n_features": self.layer.in_features,
+            "backbone_sparsity": metrics["modular_sparsity"],
+            "backbone_sha256": self.backbone_hash,
+            "is_quantized": isinstance(self.model, QuantizedModel),
+            "knn": nested(scores),
+        }
+        return prefixed("knn", scores) | metrics
+
+
+class _OnFeatures(Evaluator):
+    """Scores a model on a frozen backbone by its head alone, which gives the same logits."""
+
+    def __init__(self, probe: LinearProbe) -> None:
+        vars(self).update(vars(probe.context.evaluator))
+        self.probe = probe
+
+    def scores(self, model: nn.Module, *splits: str) -> Snapshot:
+        return self.probe._on_features().scores(
+            model.get_submodule(last_layer_name(model)), *splits
+        )

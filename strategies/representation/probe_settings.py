@@ -1,0 +1,129 @@
+"""The settings of LinearProbe."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from strategies.settings import DISTILLATION, OwnOptimizerSettings, PlannedStage
+from utilities.settings.fields import one_of, setting
+from utilities.settings.groups import ScheduleText
+from utilities.settings.presets import Preset
+from utilities.settings.recipe import OPTIMIZERS, AugmentationSettings, OptimizerSettings
+
+# For standardised features. Those of SimSiam, as they are, take 30 under SGD.
+RATES = {"sgd": 0.1, "adam": 0.01, "adamw": 0.01, "rmsprop": 0.001, "lars": 3.2}
+RAW_RATE, FINE_TUNING_SHARE = 30.0, 0.1
+SOURCE_OPTIONS = (*AugmentationSettings.model_fields, "label_smoothing")
+
+
+class ProbeSettings(OwnOptimizerSettings):
+    takes_any_backbone: ClassVar[bool] = True
+    unsupported: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(DISTILLATION, "a probe learns from the labels alone"),
+        **dict.fromkeys(
+            ("trainable", "frozen"), "--probe_finetune says whether the backbone trains"
+        ),
+        "test_duplicates": "features are those of plain images",
+        "ema_decay": "it keeps its best epoch instead",
+    }
+
+    untrained: bool = setting(
+        "Probe the architecture as the seed initialises it, which gives the floor.", False
+    )
+    probe_epochs: int = setting("Epochs of the probe.", 90, ge=1)
+    probe_batch_size: int = setting("Samples in each of its updates.", 256, ge=1)
+    probe_optimizer: Annotated[str, one_of(OPTIMIZERS, "optimizer")] = setting(
+        f"Its optimizer, with momentum 0.9: {', '.join(OPTIMIZERS)}.", "sgd"
+    )
+    probe_learning_rate: ScheduleText | None = setting(
+        "Its schedule. Unset: a cosine from 0.1 (adam and adamw 0.01, rmsprop 0.001, lars 3.2), "
+        "a tenth of that for fine-tuning, and 30 under sgd without standardising.",
+        None,
+    )
+    probe_epochs_warmup: int = setting("Epochs of warm-up, counted inside probe_epochs.", 0, ge=0)
+    probe_weight_decay: float = setting("Its weight decay.", 0.0, ge=0)
+    probe_standardise: bool = setting(
+        "Give each feature the mean 0 and the deviation 1 over the training images.", True
+    )
+    probe_augmentation: Annotated[str, one_of(("plain", "crop", "simsiam"), "choice")] = setting(
+        "The training images: as they are (plain), cropped and flipped (crop), or with SimSiam's "
+        "colour changes too (simsiam).",
+        "plain",
+    )
+    probe_cache: bool | None = setting(
+        "Train on features that are computed once. Unset: without augmentation and fine-tuning.",
+        None,
+    )
+    probe_finetune: bool = setting("Train the backbone too.", False)
+    probe_backbone_factor: float = setting(
+        "A factor on the backbone's rate.", 1.0, needs="probe_finetune", gt=0
+    )
+    probe_head_factor: float = setting(
+        "A factor on the head's rate.", 1.0, needs="probe_finetune", gt=0
+    )
+
+    @classmethod
+    def starts_untrained(cls, values: Mapping[str, Any]) -> bool:
+        return bool(cls.typed(values, "untrained", False))
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        optimizer = cls.typed(values, "probe_optimizer", "sgd")
+        rate, finetunes = RATES[optimizer], cls.typed(values, "probe_finetune", False)
+        if finetunes:
+            rate *= FINE_TUNING_SHARE
+        elif optimizer == "sgd" and not cls.typed(values, "probe_standardise", True):
+            rate = RAW_RATE
+        is_plain = cls.typed(values, "probe_augmentation", "plain") == "plain"
+        defaults = {
+            "probe_learning_rate": f"(Cosine, {rate:g})",
+            "probe_batch_size": 4096 if optimizer == "lars" else 256,
+            "probe_cache": is_plain and not finetunes,
+            "keep_best": True,
+        }
+        # A preset's options are for training a source, and every backbone is probed alike.
+        trains_source = values.get("use_pretrained") is not None
+        keys = () if trains_source else (*SOURCE_OPTIONS, "clip_norm")
+        return defaults | {key: cls.model_fields[key].default for key in keys}
+
+    @model_validator(mode="after")
+    def _check_probe(self) -> Self:
+        if self.probe_cache and (self.probe_finetune or self.probe_augmentation != "plain"):
+            raise ValueError(
+                "--probe_cache holds the features of plain images in a frozen backbone, so it "
+                "goes with neither --probe_augmentation nor --probe_finetune."
+            )
+        if self.probe_epochs_warmup >= self.probe_epochs:
+            raise ValueError("--probe_epochs_warmup leaves nothing of --probe_epochs.")
+        if self.untrained and (self.checkpoint or self.use_pretrained or self.pretrained):
+            raise ValueError("--untrained probes no trained model. Give only --arch for it.")
+        for name in SOURCE_OPTIONS if self.use_pretrained is None else ():
+            if self.is_set(name):
+                raise ValueError(
+                    f"--{name} is for training a source; a probe has --probe_augmentation."
+                )
+        return self
+
+    @property
+    def protocol(self) -> str:
+        """Results under different ones do not compare."""
+        images = self.probe_augmentation
+        return f"fine-tuned, {images}" if self.probe_finetune else images
+
+    def optimizer_settings(self) -> OptimizerSettings:
+        factors = {"backbone": self.probe_backbone_factor, "head": self.probe_head_factor}
+        return OptimizerSettings(
+            optimizer=self.probe_optimizer,
+            momentum=0.9,
+            nesterov="False",
+            weight_decay=self.probe_weight_decay,
+            rate_multipliers=factors if self.probe_finetune else None,
+        )
+
+    def plan(self) -> list[PlannedStage]:
+        note = f"at {self.probe_learning_rate}" + ", on cached features" * bool(self.probe_cache)
+        return [
+            PlannedStage("features", 0, "of all images, with kNN", n_steps=0),
+            PlannedStage("probe", self.probe_epochs, note, batch_size=self.probe_batch_size),
+        ]
