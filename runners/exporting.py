@@ -60,7 +60,7 @@ def export_run(
     output.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(output, content)
     if description.quantization and format.runtime == "PyTorch":
-        logger.info("It holds quantizers, which the stock class lacks; onnx runs anywhere.")
+        logger.info("It holds quantizers, which PyTorch only simulates; onnx has integer kernels.")
     elif description.widths and format.runtime == "PyTorch":
         logger.info("Channels were removed, so the stock class needs narrowing; onnx does not.")
 

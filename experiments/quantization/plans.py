@@ -3,6 +3,7 @@
 It prepares the candidates and sensitivities as PTQ does, and takes the flags of a PTQ run.
 """
 
+import functools
 import random
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,12 +15,13 @@ from runners.dispatch import prepare_job
 from runners.jobs import Job, read_config, resolve_job
 from strategies.base import Procedure
 from strategies.quantization.allocation import Choice, Table, total
+from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.ptq import PTQ
 from utilities.errors import InputError
 
 HEADER = (
-    *("Budget", "Program, predicted", "Program", "Largest first", "Smallest first"),
-    *("Random, mean", "Random, best", "Validation loss: program", "Largest first", "Random, mean"),
+    *("Budget", "Images", "Program", "Program, best of its tries", "Largest first"),
+    *("Smallest first", "Random, mean", "Random, best"),
 )
 
 
@@ -51,44 +53,52 @@ def measured_candidates(job: Job) -> PTQ:
     return strategy
 
 
-def rows(strategy: PTQ, shares: Sequence[float], n_random: int) -> Iterator[list[str]]:
-    candidates, rng = strategy.candidates, random.Random(strategy.settings.seed)
-    costs = candidates.budget.costs
+def rows(strategy: PTQ, shares: Sequence[float], n_tries: int) -> Iterator[list[str]]:
+    """Each best plan is chosen on the calibration images, and then measured on the others too."""
+    candidates, settings = strategy.candidates, strategy.settings
+    costs, rng = candidates.budget.costs, random.Random(settings.seed)
     by_size = sorted(costs, key=lambda name: max(costs[name].values()))
+    images, reference = strategy.context.data.val, strategy.calibration.reference
+    sets = {
+        "calibration": strategy.calibration,
+        "held out": CalibrationSet(images, settings.forward_size, reference),
+    }
 
-    def validation_loss(choice: Choice) -> float:
-        candidates.assemble(choice)
-        return float(strategy.context.evaluator.scores(strategy.model, "val")["val.loss"])
+    @functools.cache
+    def loss(widths: tuple[int, ...], images: str) -> float:
+        candidates.assemble(dict(zip(costs, widths, strict=True)))
+        return sets[images].loss(strategy.model, settings.calibration_loss)
 
     for share in shares:
-        limit = share * candidates.float_cost
-        program = replace(candidates.budget, most_cost=limit).plan(candidates.sensitivities)
+        limit, candidates.plans = share * candidates.float_cost, []
+        candidates.budget = replace(candidates.budget, most_cost=limit)
+        for number in range(1 + n_tries):
+            candidates.try_plan(number)
+        own = [candidates.plans[0]["widths"], candidates.adopt_best_plan()["widths"]]
         orders = [
             by_size[::-1],
             by_size,
-            *(rng.sample(by_size, len(by_size)) for _ in range(n_random)),
+            *(rng.sample(by_size, len(costs)) for _ in range(n_tries)),
         ]
-        plans = [program, *(narrowed_in_order(costs, order, limit) for order in orders)]
-        added = list(map(candidates.added_loss, plans))
-        held_out = [validation_loss(plan) for plan in (*plans[:2], *plans[3:])]
-        figures = (
-            *(total(candidates.sensitivities, program), *added[:3]),
-            *(statistics.fmean(added[3:]), min(added[3:])),
-            *(*held_out[:2], statistics.fmean(held_out[2:])),
-        )
-        yield [f"{share:g}", *(f"{figure:.4f}" for figure in figures)]
+        choices = [*own, *(narrowed_in_order(costs, order, limit) for order in orders)]
+        plans = [tuple(choice[name] for name in costs) for choice in choices]
+        best_random = min(plans[4:], key=lambda plan: loss(plan, "calibration"))
+        for name in sets:
+            losses = [loss(plan, name) for plan in plans]
+            figures = [*losses[:4], statistics.fmean(losses[4:]), loss(best_random, name)]
+            yield [f"{share:g}", name, *(f"{figure:.4f}" for figure in figures)]
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = run_parser("experiments/quantization_plans.sh", __doc__)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
     parser.add_argument("--budgets", type=float, nargs="+", default=[0.14, 0.16, 0.19, 0.22])
-    parser.add_argument("--n_random", type=int, default=10, help="Random plans for each budget.")
+    parser.add_argument("--n_tries", type=int, default=10, help="Perturbed plans, and random ones.")
     options, flags = parser.read(arguments)
     fixed = {"strategy": "PTQ", "pipeline": "calibrate", "size_budget": min(options.budgets)}
     strategy = measured_candidates(resolve_job(read_config(options.config) | flags | fixed))
-    print(f"What each plan adds to the calibration loss ({strategy.settings.calibration_loss}):")
-    print_markdown(HEADER, rows(strategy, options.budgets, max(1, options.n_random)))
+    print(f"Each plan's loss ({strategy.settings.calibration_loss}):")
+    print_markdown(HEADER, rows(strategy, options.budgets, max(1, options.n_tries)))
 
 
 if __name__ == "__main__":
