@@ -16,4 +16,7 @@ cases:
   - narrowing: uniform
     finetune_epochs: 8
     finetune_learning_rate: (Cosine, 0.004, 1e-05)
+  - narrowing: uniform_scratch
+    finetune_epochs: 13
+    finetune_learning_rate: (Cosine, 0.004, 1e-05)
 seeds: [0, 1, 2]
