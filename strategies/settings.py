@@ -1,7 +1,7 @@
 """The settings that every strategy has, and those of the two ways to start."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -286,9 +286,19 @@ class OwnOptimizerSettings(PretrainedSettings):
     inherited: ClassVar[tuple[str, ...]] = (*PretrainedSettings.inherited, *SOURCE_OPTIMIZER)
 
     @classmethod
+    def source_only(cls, values: Mapping[str, Any]) -> list[str]:
+        """The settings among these that only a source's training uses."""
+        return list(SOURCE_OPTIMIZER)
+
+    @classmethod
+    def changed_options(cls, values: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+        defaults = {name: cls.model_fields[name].default for name in names}
+        return [name for name, value in defaults.items() if cls.typed(values, name, value) != value]
+
+    @classmethod
     def check_source(cls, values: Mapping[str, Any], source_config: Mapping[str, Any]) -> None:
-        for key in (key for key in SOURCE_OPTIMIZER if key in source_config):
-            if cls.typed(values, key, None) != cls.typed(source_config, key, None):
+        for key in (key for key in cls.source_only(values) if key in source_config):
+            if cls.typed(values, key, None) not in (None, cls.typed(source_config, key, None)):
                 raise InputError(
                     f"--{key} describes the source's training, which had {source_config[key]}. "
                     f"Leave it out: {values['strategy']}'s stages have their own settings."

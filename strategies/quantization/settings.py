@@ -221,6 +221,16 @@ class PTQSettings(
         plain = AugmentationSettings().model_dump() if values.get("checkpoint") else {}
         return PIPELINES[cls.typed(values, "pipeline", "fixed")] | widths | plain
 
+    @classmethod
+    def source_only(cls, values: Mapping[str, Any]) -> list[str]:
+        usual = PIPELINES[cls.typed(values, "pipeline", "fixed")].get("tuning_steps")
+        unused = (
+            () if cls.typed(values, "tuning_steps", usual) else AugmentationSettings.model_fields
+        )
+        return super().source_only(values) + cls.changed_options(
+            values, ["label_smoothing", *unused]
+        )
+
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
         if distributed.size() > 1:
@@ -231,10 +241,8 @@ class PTQSettings(
             raise ValueError(
                 "A budget chooses the widths from --candidate_bits. Drop --weight_bits."
             )
-        # A source that is still to be trained takes the augmentation too.
-        options = ["frozen", *(AugmentationSettings.model_fields if self.checkpoint else ())]
-        for name in (name for name in options if self.is_set(name) and not self.tuning_steps):
-            raise ValueError(f"--{name} has no effect without --tuning_steps.")
+        if self.frozen and not self.tuning_steps:
+            raise ValueError("--frozen has no effect without --tuning_steps.")
         return self
 
     @property

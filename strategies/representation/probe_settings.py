@@ -68,6 +68,10 @@ class ProbeSettings(OwnOptimizerSettings):
         return bool(cls.typed(values, "untrained", False))
 
     @classmethod
+    def source_only(cls, values: Mapping[str, Any]) -> list[str]:
+        return super().source_only(values) + cls.changed_options(values, SOURCE_OPTIONS)
+
+    @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Mapping[str, Any]) -> dict[str, Any]:
         optimizer = cls.typed(values, "probe_optimizer", "sgd")
         rate, finetunes = RATES[optimizer], cls.typed(values, "probe_finetune", False)
@@ -98,11 +102,8 @@ class ProbeSettings(OwnOptimizerSettings):
             raise ValueError("--probe_epochs_warmup leaves nothing of --probe_epochs.")
         if self.untrained and (self.checkpoint or self.use_pretrained or self.pretrained):
             raise ValueError("--untrained probes no trained model. Give only --arch for it.")
-        for name in SOURCE_OPTIONS if self.use_pretrained is None else ():
-            if self.is_set(name):
-                raise ValueError(
-                    f"--{name} is for training a source; a probe has --probe_augmentation."
-                )
+        for name in filter(self.is_set, SOURCE_OPTIONS if self.untrained else ()):
+            raise ValueError(f"--{name} is for training a source, and --untrained has none.")
         return self
 
     @property

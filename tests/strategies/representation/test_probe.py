@@ -184,6 +184,15 @@ def test_the_best_epoch_is_chosen_on_validation_and_kept(cli):
     assert is_ordinary(cli, result, "best", "best")
 
 
+def test_the_options_of_training_are_the_sources(cli):
+    result = cli.json(f"{SOURCE} {PROBE} --mixup 1 --label_smoothing 0.1")
+    assert cli(f"verify {result['run_dir']}").code == 0
+    (source,) = Path("runs").glob("dense-*")
+    assert cli.json(f"{PROBE} --checkpoint {source}")["weights_sha256"] == result["weights_sha256"]
+    for flags in (PROBE, "--strategy PTQ --pipeline light"):
+        assert "describes the source" in cli.refusal(f"{flags} --checkpoint {source} --mixup 2")
+
+
 def test_weights_that_do_not_fit_the_backbone_are_named(cli):
     whole = weights(cli.json(SOURCE))
     bare = {key: tensor for key, tensor in whole.items() if not key.startswith("head")}
