@@ -6,10 +6,12 @@ It takes the flags of an OFB run, and leaves nothing behind.
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from experiments.printing import print_markdown, run_parser, run_program
+from experiments.vit_search import google_vit
 from experiments.vit_search.masked import masked_model
 from models.description import ModelDescription
 from runners import pretrained
@@ -29,6 +31,9 @@ def main(arguments: Sequence[str]) -> None:
     _, flags = run_parser("experiments/search_pretrained.sh", __doc__).read(arguments)
     show_notices()
     with tempfile.TemporaryDirectory() as store:
+        if flags.get("arch") is None and flags.get("checkpoint") is None:
+            converted = google_vit.write_converted(Path(store))
+            flags |= {"arch": google_vit.ARCH, "checkpoint": str(converted)}
         job = resolve_job(flags | {"strategy": "OFB", "finetune_epochs": 0, "out_dir": store})
         if job.source is None or isinstance(job.source, Job):
             raise InputError("Name a trained transformer, with --pretrained or --checkpoint.")
@@ -42,7 +47,9 @@ def main(arguments: Sequence[str]) -> None:
         expected, logits = masked_model(strategy.search.supernet)(images), subnet(images)
     difference, largest = float((logits - expected).abs().max()), float(expected.abs().max())
     search = result["search"]
+    source = result["trained"]["test"]
     row = {
+        "The source gets right": f"{source['n_correct']} of {source['n_samples']}",
         "Steps": str(result["training"]["n_steps"]),
         "Dense multiply-adds": f"{search['dense_flops']:,}",
         "Share kept": f"{search['flops'] / search['dense_flops']:.4f}",

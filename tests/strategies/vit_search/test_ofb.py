@@ -221,8 +221,8 @@ def test_a_pretrained_transformers_subnet_equals_its_masked_supernet(real_data):
         "--data_dir",
         real_data / "imagenet-sample",
     ]
-    command += ["--arch", "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", "--limit_train", "24"]
+    command += ["--limit_train", "6", "--limit_test", "4", "--batch_size", "2"]
     environment = os.environ | {"PYTHON": sys.executable}
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    assert "| 3 | 1,253,683,200 |" in process.stdout
+    assert "| 3 | 17,563,828,224 |" in process.stdout
