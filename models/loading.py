@@ -58,6 +58,8 @@ def _filled(
     model.load_state_dict({**model.state_dict(), **weights})
     if isinstance(model, QuantizedModel):
         decode_weights(model, weights)
+    if broken := [key for key, value in model.named_parameters() if not value.isfinite().all()]:
+        raise InputError(f"{origin} has values that are not finite, in {listing(broken)}.")
     return model
 
 

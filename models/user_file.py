@@ -159,9 +159,8 @@ def _explaining_errors(arch: str, path: Path) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
         where = f" at line {lines[-1]}" if lines else ""
-        hint = ' Keep its script under `if __name__ == "__main__":`.' * isinstance(
-            error, SystemExit
-        )
+        is_script = isinstance(error, SystemExit)
+        hint = ' Keep its script under `if __name__ == "__main__":`.' if is_script else ""
         raise InputError(f"{arch} failed{where}: {type(error).__name__}: {error}.{hint}") from None
 
 

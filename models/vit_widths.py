@@ -110,7 +110,9 @@ def check_covered(model: Any, arch: str) -> None:
     others = [f"{n} ({type(m).__name__})" for n, m in model.named_modules() if type(m) not in known]
     covered = {axis.key for axes in axes_of(model).values() for axis in axes}
     others = others or sorted(model.state_dict().keys() - covered - {"head.bias", "head_dist.bias"})
-    if others := others or ["its dynamic image size"] * model.dynamic_img_size:
+    if model.dynamic_img_size:
+        others.append("its dynamic image size")
+    if others:
         raise InputError(f"The slicing does not cover {arch}, because of {listing(others)}.")
 
 

@@ -13,7 +13,8 @@ from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.record import Record
 from models.quantized.model import QuantizedModel
 from models.user_file import portable_name
-from runners.sources import load_run_model, refuse_backbone
+from runners.sources import load_run_model, refuse_backbone, run_description
+from runners.trust import refuse_unnamed_file
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError
 from utilities.files import write_bytes
@@ -100,7 +101,9 @@ def _format(name: str, subject: Subject, int8_weights: bool) -> Format:
 
 
 def _load(run: Run, arch: str | None) -> Subject:
-    description = ModelDescription.model_validate(run.description())
+    description = run_description(run)
+    if arch is None:
+        refuse_unnamed_file(description.arch, run)
     if arch and portable_name(arch) != portable_name(description.arch):
         raise InputError(f"{run.name} is a {description.arch}, not a {arch}. Leave --arch out.")
     description = description.model_copy(update={"arch": arch or description.arch})

@@ -7,6 +7,7 @@ from typing import Any
 from models.export.record import is_onnx, read_record
 from models.user_file import is_from_file, portable_name
 from runners.sources import StoredSource, stored_description
+from runners.trust import refuse_unnamed_file
 from strategies.settings import ModelSettings
 from utilities.data.catalog import DATASETS, FOLDER
 from utilities.errors import InputError
@@ -18,11 +19,11 @@ def inherited_values(
     cls: type[ModelSettings], source: StoredSource | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     if isinstance(source, Run):
-        config = source.config()
+        config = source.config() | {"data_dir": source.data_dir()}
+        if given.get("arch") is None:
+            refuse_unnamed_file(config["arch"], source)
         keys = (*cls.inherited, *ScheduleSettings.model_fields)
-        values = {key: config[key] for key in keys if key in config} | {
-            "data_dir": source.data_dir()
-        }
+        values = {key: config[key] for key in keys if key in config}
     elif isinstance(source, Path):
         values = _from_file(cls, source, given)
     else:

@@ -35,7 +35,7 @@ from utilities.settings.groups import ScheduleSettings
 from utilities.settings.presets import choose_preset, preset_values
 from utilities.settings.recipe import OptimizerSettings
 from utilities.settings.yaml_file import read_yaml
-from utilities.store.run import Run
+from utilities.store.run import CONFIG, Run
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -87,7 +87,10 @@ def all_settings() -> dict[str, FieldInfo]:
 def read_config(path: str | None) -> dict[str, Any]:
     if path is None or path == "None":
         return {}
-    values = normalise(read_yaml(Path(path).expanduser()), path)
+    file = Path(path).expanduser()
+    values = normalise(read_yaml(file), path)
+    if file.name == CONFIG and (run := Run(file.parent)).started:  # whose store may have moved
+        values |= {"out_dir": str(run.store_path), "data_dir": run.data_dir()}
     refuse_unknown(values, path)
     return values
 

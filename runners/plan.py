@@ -34,11 +34,12 @@ def announce(job: Job, setup: Setup, source: Job | StoredSource | None = None) -
     if settings.pretrained and (source is None or isinstance(source, Job)):
         n_classes = len(data.class_names)
         is_new = card(settings.arch).n_classes != n_classes
-        lines.append(
-            ("weights", "the hub's" + f", with a new head for {n_classes} classes" * is_new)
-        )
+        head = f", with a new head for {n_classes} classes" if is_new else ""
+        lines.append(("weights", f"the hub's{head}"))
     n_steps = total_steps(settings, setup)
     if isinstance(source, Job):
+        if any(stage.batch_size for stage in settings.plan()):
+            n_steps = 0  # a probe's many small steps would swell the source's time left
         n_steps += total_steps(source.settings, setup)
         lines.append(("source", f"a {source.settings.strategy} run, which is trained first"))
         lines += _stage_lines(source.settings)

@@ -8,7 +8,7 @@ from models.description import build_model
 from runners import scratch
 from runners.base import Execution, Origin
 from runners.jobs import Job
-from runners.plan import announce
+from runners.plan import announce, total_steps
 from runners.setup import Setup
 from runners.sources import Hub, StoredSource, describe_source, load_probed_model, load_source_model
 from strategies.base import Source
@@ -37,7 +37,9 @@ def run(job: Job, setup: Setup, force: bool, wait: bool) -> dict[str, Any]:
             with announce(job, setup, source) as progress:
                 # Another process may be training this very source; then its work is used.
                 training.complete(progress, wait=True)
-                return execution(job, setup, training.run).complete(progress, force, wait)
+                planned = execution(job, setup, training.run)
+                progress.time_anew(total_steps(planned.settings, setup))
+                return planned.complete(progress, force, wait)
         source = found
     planned = execution(job, setup, source)
     with announce(planned.job, setup, source) as progress:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from models.description import CHANGES, ModelDescription
+from runners import trust
 from strategies.settings import ModelSettings
 from utilities import distributed
 from utilities.data.loading import Data, load_data
@@ -41,6 +42,7 @@ def prepare(
     whole: bool = False,
 ) -> Setup:
     """`source` describes a model that exists. For the other two, see `load_data`."""
+    trust.remember(settings.arch)
     classes = source.class_names if source else model_classes
     device = select_device(settings.device)
     set_determinism(settings.deterministic, device)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import nn
 
 from models.description import ModelDescription, build_model
@@ -20,11 +21,12 @@ from runners.setup import Setup
 from strategies.base import Source
 from strategies.settings import LOSS_CHANGING, PretrainedSettings
 from utilities.data.catalog import FOLDER
+from utilities.data.loading import Data
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.names import listing
-from utilities.store.run import CONFIG, MODEL, VARIANTS, Run
+from utilities.store.run import CONFIG, DESCRIPTION, MODEL, VARIANTS, Run
 from utilities.store.store import Store
 from utilities.store.weights import read_weights
 from utilities.tensors import Weights
@@ -65,7 +67,7 @@ def locate(reference: str, out_dir: str | None) -> Run | Path:
         return files[0]
     else:
         run = store.find(reference)
-    run.provenance()
+    run.provenance()  # refuses another format
     if not run.finished:
         raise InputError(
             f"{run.name} has not finished. Resume it with --config {run.path / CONFIG}."
@@ -79,15 +81,24 @@ def reference_to(source: Run | Path, out_dir: str | Path | None) -> str:
     """How `config.yaml` names a model: within its store by name, so that the store can move."""
     if isinstance(source, Path):
         return str(source.absolute())
-    is_here = source.path.resolve().parent == Path(out_dir or "runs").expanduser().resolve()
+    is_here = source.store_path == Path(out_dir or "runs").expanduser().resolve()
     place = source.name if is_here else str(source.path.absolute())
     return f"{place}/{source.variant}.safetensors" if source.variant else place
+
+
+def run_description(run: Run) -> ModelDescription:
+    try:
+        return ModelDescription.model_validate(run.description())
+    except ValidationError:
+        raise InputError(
+            f"{run.path / DESCRIPTION} is damaged, or from a later prunelab. Restore it, or update."
+        ) from None
 
 
 def stored_description(source: StoredSource) -> ModelDescription | None:
     """A run has one, and so has most of what `export` writes."""
     if isinstance(source, Run):
-        return ModelDescription.model_validate(source.description())
+        return run_description(source)
     record = read_record(source) if isinstance(source, Path) else None
     return record.description if record else None
 
@@ -117,7 +128,7 @@ def load_probed_model(source: StoredSource, setup: Setup) -> tuple[nn.Module, bo
     if isinstance(source, Hub):
         is_own = card(source.name).n_classes == len(description.class_names)
         return build_model(description, device=setup.device, pretrained=True), is_own
-    _check_shape(source, setup)
+    _check_input(source, setup)
     weights = read_weights(source) if isinstance(source, Path) else source.weights()
     keeps_head = stored is None or stored.class_names == description.class_names
     return load_backbone(description, weights, source.name, setup.device, keeps_head)
@@ -144,7 +155,14 @@ def load_run_model(run: Run, description: ModelDescription, device: torch.device
     return model
 
 
-def _check_shape(source: Run | Path, setup: Setup) -> None:
+def _check_input(source: Run | Path, setup: Setup) -> None:
+    if isinstance(source, Run) and _has_data_changed(source, setup.data):
+        logger.warning(
+            "The data in %s is not what %s was trained on. Its figures do not compare with new "
+            "ones, and it may have trained on images that now validate or test.",
+            setup.data.directory,
+            source.name,
+        )
     stored = stored_description(source)
     if stored and stored.input_shape != setup.description.input_shape:
         raise InputError(
@@ -153,9 +171,20 @@ def _check_shape(source: Run | Path, setup: Setup) -> None:
         )
 
 
+def _has_data_changed(run: Run, data: Data) -> bool:
+    """Another folder of one's own is other data on purpose. Without a training set, the
+    fingerprints do not compare.
+    """
+    if not (data.train and data.directory) or data.info.name != run.config()["dataset"]:
+        return False
+    place = run.data_dir()
+    is_meant = data.info.name != FOLDER or (place is not None and data.directory.samefile(place))
+    return is_meant and data.fingerprint != run.provenance()["data"]["fingerprint"]
+
+
 def check_data(source: Run | Path, setup: Setup) -> None:
     stored, wanted = stored_description(source), setup.description
-    _check_shape(source, setup)
+    _check_input(source, setup)
     if stored is None or stored.is_backbone:
         return
     unknown = [name for name in wanted.class_names if name not in stored.class_names]

@@ -7,6 +7,7 @@ from typing import Any
 from models.loading import load_model
 from models.registry import canonical_arch
 from models.user_file import is_from_file
+from runners import trust
 from runners.setup import Setup
 from runners.sources import load_run_model, locate, refuse_backbone, stored_description
 from strategies.settings import RunSettings
@@ -51,9 +52,11 @@ def load_teacher(settings: RunSettings, setup: Setup) -> NamedTeacher | None:
         # A weights file never chooses code to run.
         own = settings.arch if is_from_file(description.arch) else description.arch
         arch = canonical_arch(settings.teacher_arch or own)
+        trust.remember(arch)
         description, weights = description.model_copy(update={"arch": arch}), read_weights(stored)
         model = load_model(description, weights, settings.teacher, setup.device, "teacher_arch")
     else:
+        trust.refuse_unnamed_file(description.arch, stored)
         model = load_run_model(stored, description, setup.device)
     fingerprint = hash_value(
         [weights_sha256(model.state_dict()), description.mean, description.std]

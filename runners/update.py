@@ -53,7 +53,7 @@ class Updater:
         self.scaler.unscale_(optimizer)
         strategy.after_backward(step)
         # The norm also tells, without a read-back, whether loss scaling will skip this step.
-        norm = self._gradient_norm() if settings.clip_norm or self.scaler.is_enabled() else None
+        norm = _norm_of(self.parameters) if settings.clip_norm or self.scaler.is_enabled() else None
         if settings.clip_norm and norm is not None:
             for part in self.parts.values():
                 own_norm = norm if len(self.parts) == 1 else _norm_of(part)
@@ -63,9 +63,6 @@ class Updater:
         self.scaler.update(settings.loss_scale)
         strategy.after_step(step)
         return outcome.counted(batch), norm
-
-    def _gradient_norm(self) -> Tensor:
-        return _norm_of(self.parameters)
 
     def _backward(
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
@@ -106,7 +103,7 @@ class Updater:
         def norm(part: Batch) -> float:
             self._backward(part)
             self.strategy.after_backward(step)
-            return float(self._gradient_norm())
+            return float(_norm_of(self.parameters))
 
         buffers = [(buffer, buffer.clone()) for buffer in self.stage.module.buffers()]
         with forked(self.device):

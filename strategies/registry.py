@@ -1,40 +1,28 @@
 """The table of strategies. It drives the flags, the help, the docs and the contract test."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from strategies.base import Strategy
-from strategies.dense import Dense
-from strategies.pruning.bimp import BIMP
-from strategies.pruning.cs import CS
-from strategies.pruning.dnw import DNW
-from strategies.pruning.dpf import DPF
-from strategies.pruning.dst import DST
-from strategies.pruning.gmp import GMP
-from strategies.pruning.gsm import GSM
-from strategies.pruning.imp import IMP
-from strategies.pruning.lc import LC
-from strategies.pruning.str import STR
-from strategies.quantization.ptq import PTQ
-from strategies.representation.probe import LinearProbe
-from strategies.representation.simclr import SimCLR
-from strategies.representation.simsiam import SimSiam
-from strategies.vit_search.ofb import OFB
 
+_TABLE = (
+    "strategies.dense:Dense",
+    "strategies.pruning.imp:IMP",
+    "strategies.pruning.bimp:BIMP",
+    "strategies.pruning.gmp:GMP",
+    "strategies.pruning.dpf:DPF",
+    "strategies.pruning.dnw:DNW",
+    "strategies.pruning.gsm:GSM",
+    "strategies.pruning.lc:LC",
+    "strategies.pruning.str:STR",
+    "strategies.pruning.cs:CS",
+    "strategies.pruning.dst:DST",
+    "strategies.quantization.ptq:PTQ",
+    "strategies.vit_search.ofb:OFB",
+    "strategies.representation.simsiam:SimSiam",
+    "strategies.representation.simclr:SimCLR",
+    "strategies.representation.probe:LinearProbe",
+)
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
-    "Dense": Dense,
-    "IMP": IMP,
-    "BIMP": BIMP,
-    "GMP": GMP,
-    "DPF": DPF,
-    "DNW": DNW,
-    "GSM": GSM,
-    "LC": LC,
-    "STR": STR,
-    "CS": CS,
-    "DST": DST,
-    "PTQ": PTQ,
-    "OFB": OFB,
-    "SimSiam": SimSiam,
-    "SimCLR": SimCLR,
-    "LinearProbe": LinearProbe,
+    strategy.__name__: strategy for strategy in map(resolve_name, _TABLE)
 }

@@ -11,7 +11,7 @@ from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
 from models.user_file import identifying_name
 from utilities.data.catalog import DATASETS
 from utilities.errors import InputError
-from utilities.settings.fields import Epochs, Role, Settings, setting
+from utilities.settings.fields import Role, Settings, WholeNumbers, setting
 from utilities.settings.groups import (
     DataSettings,
     MachineSettings,
@@ -38,15 +38,8 @@ SOURCE_OPTIMIZER = tuple(
 )
 # With these, an epoch's `train.loss` is not the plain cross-entropy on the usual images.
 LOSS_CHANGING = (
-    *(
-        "label_smoothing",
-        "distill",
-        "mixup",
-        "cutmix",
-        "rand_augment",
-        "erasing",
-        "average_outputs",
-    ),
+    *("label_smoothing", "distill", "average_outputs"),
+    *("mixup", "cutmix", "rand_augment", "erasing"),
 )
 # Beside the settings that `defaults` gets: the training images of `--dataset folder`.
 N_FOLDER_IMAGES = "n_folder_images"
@@ -203,7 +196,7 @@ class ScratchSettings(RunSettings):
     knob: ClassVar[str | None] = None
     makes_backbone: ClassVar[bool] = False  # and so no classifier
 
-    keep_epochs: Epochs | None = setting(
+    keep_epochs: WholeNumbers | None = setting(
         "Also save the weights after these epochs, as in [2, 5], for rewinding to them.",
         None,
         role=Role.METRICS,

@@ -1,5 +1,6 @@
 """The parts of a supervised stage, put together from the settings."""
 
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from strategies.base import Context
@@ -25,11 +26,8 @@ def objective(settings: RunSettings, context: Context, teacher: Teacher | None) 
 
 
 def recalibrate_if_asked(settings: RunSettings, context: Context) -> None:
-    if n_batches := settings.recalibrate_batches:
-        images = calibration_images(
-            context.data.train, settings.forward_size, n_batches, settings.seed
-        )
-        recalibrate(context.model, images, settings.recalibrate_momentum)
+    if settings.recalibrate_batches:
+        _recalibrate(settings, context, settings.recalibrate_batches, batch_norms(context.model))
 
 
 def recalibrate_trained(
@@ -39,7 +37,11 @@ def recalibrate_trained(
     with training(context.model, optimizer):
         norms = [norm for norm in batch_norms(context.model) if norm.training]
     if norms:
-        images = calibration_images(
-            context.data.train, settings.forward_size, n_batches, settings.seed
-        )
-        recalibrate(context.model, images, settings.recalibrate_momentum, norms)
+        _recalibrate(settings, context, n_batches, norms)
+
+
+def _recalibrate(
+    settings: RunSettings, context: Context, n_batches: int, norms: list[_BatchNorm]
+) -> None:
+    images = calibration_images(context.data.train, settings.forward_size, n_batches, settings.seed)
+    recalibrate(context.model, images, settings.recalibrate_momentum, norms)

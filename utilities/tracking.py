@@ -1,19 +1,21 @@
-"""Mirroring a run to Weights & Biases and TensorBoard. One that fails costs a warning."""
+"""Mirroring a run to W&B and TensorBoard. One that fails or hangs costs a warning."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from utilities import distributed
 from utilities.metrics.snapshots import Snapshot, flattened, lookup
 from utilities.settings.groups import TrackingSettings
+from utilities.store import remote
 from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run
+from utilities.timeouts import within
 
 logger = logging.getLogger("prunelab")
 
-TIMEOUT_SECONDS = 30.0
 SUMMARISED = (
     "trained",
     "pruned",
@@ -58,7 +60,11 @@ class WandbMirror:
             config=run.config(),
             dir=run.path,
             settings=wandb.Settings(
-                init_timeout=TIMEOUT_SECONDS, login_timeout=TIMEOUT_SECONDS, console="off"
+                init_timeout=remote.ANSWER_SECONDS,
+                login_timeout=remote.ANSWER_SECONDS,
+                finish_timeout=remote.TRANSFER_SECONDS,
+                finish_timeout_raises=True,
+                console="off",
             ),
             **options,
         )
@@ -142,20 +148,22 @@ class Tracker:
         """Mirror the finished run's result."""
         result = self._run.result() if self._mirrors else {}
         summary = flattened({key: result[key] for key in SUMMARISED if key in result})
-        self._each(lambda mirror: mirror.summarise(summary))
+        self._each(lambda mirror: mirror.summarise(summary), remote.TRANSFER_SECONDS)
 
     def close(self, succeeded: bool) -> None:
-        self._each(lambda mirror: mirror.close(succeeded))
+        self._each(lambda mirror: mirror.close(succeeded), remote.TRANSFER_SECONDS)
 
-    def _each(self, action: Callable[[Mirror], None]) -> None:
+    def _each(self, action: Callable[[Mirror], None], transfer_seconds: float = 0.0) -> None:
+        # Longer than the client's own limits, whose errors say more.
+        seconds = 2 * remote.ANSWER_SECONDS + transfer_seconds
         for name, mirror in list(self._mirrors.items()):
             try:
-                action(mirror)
+                within(seconds, partial(action, mirror))
             except Exception as error:
                 logger.warning("%s failed, so the run goes on without it: %s", name, error)
                 del self._mirrors[name]
                 with contextlib.suppress(Exception):
-                    mirror.close(succeeded=False)
+                    within(remote.ANSWER_SECONDS, partial(mirror.close, succeeded=False))
 
 
 def mirror_finished(settings: TrackingSettings, run: Run) -> None:

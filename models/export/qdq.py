@@ -144,7 +144,8 @@ class _Layer(nn.Module):
         quantizer, self.compute = layer.weight_quantizer, layer.compute
         is_symmetric = quantizer.form is Form.SYMMETRIC
         is_signed = is_symmetric and (int8_weights or quantizer.bits < FULL_BITS)
-        dtype, shift = (torch.int8, 0) if is_signed else (torch.uint8, 128 * is_symmetric)
+        dtype = torch.int8 if is_signed else torch.uint8
+        shift = 128 if is_symmetric and not is_signed else 0
         self.weight = nn.Buffer((quantizer.codes(layer.weight) + shift).to(dtype).contiguous())
         self.weight_grid = _Dequantize(quantizer.step(), (quantizer.zero_point() + shift).to(dtype))
         self.bias = nn.Buffer(layer.bias.detach())

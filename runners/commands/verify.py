@@ -15,6 +15,7 @@ import torch
 from runners.commands import program
 from runners.dispatch import run_job
 from runners.jobs import all_settings, resolve_job, strategies_using
+from runners.trust import refuse_unnamed_file
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
@@ -69,6 +70,7 @@ def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
 
 
 def verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    run.provenance()  # refuses another format
     if not run.finished:
         raise InputError(f"{run.name} has not finished, so there is nothing to compare with.")
     with tempfile.TemporaryDirectory(prefix="prunelab-verify-") as scratch:
@@ -98,7 +100,7 @@ def _compare(run: Run, repeat: Run) -> dict[str, Any]:
 
 def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
     provenance = run.provenance()
-    config = run.config() | {
+    config: dict[str, Any] = run.config() | {
         "wandb_mode": "disabled",
         "tensorboard": False,
         "data_dir": run.data_dir(),
@@ -110,7 +112,9 @@ def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]
         config["checkpoint"] = source.name
     for key in ("checkpoint", "teacher"):  # names in the run's store, which the scratch store lacks
         if config.get(key):
-            config[key] = str(run.path.resolve().parent / str(config[key]))
+            config[key] = str(run.store_path / str(config[key]))
+    for key in {"arch", "teacher_arch"} - overrides.keys():
+        refuse_unnamed_file(config.get(key), run)
     config |= overrides
     if config.get("checkpoint"):  # then the settings that only the source has are of no use
         config = {k: v for k, v in config.items() if config["strategy"] in strategies_using(k)}

@@ -37,6 +37,7 @@ def read_grid(path: Path) -> list[Point]:
     seeds = _list(document["seeds"], f"`seeds` of {path}") if "seeds" in document else None
 
     points: list[Point] = []
+    n_runs = 0
     for number, case in enumerate(_list(document.get("cases", [{}]), f"`cases` of {path}"), 1):
         place = f"case {number} of {path}"
         case = _mapping(case, place)
@@ -47,8 +48,8 @@ def read_grid(path: Path) -> list[Point]:
         if seeds and "seed" in axes:
             raise InputError(f"{path} gives both `seeds` and a `seed`. Keep one.")
         case_seeds = seeds or axes.pop("seed", [None])
-        n_runs = math.prod(map(len, axes.values())) * len(case_seeds)
-        if n_runs + sum(len(point.seeds) for point in points) > MAX_RUNS:
+        n_runs += math.prod(map(len, axes.values())) * len(case_seeds)
+        if n_runs > MAX_RUNS:
             raise InputError(f"{path} expands to over {MAX_RUNS:,} runs, the limit. Split it.")
         points += (Point(values, case_seeds, aim) for values in _product(axes))
     return points

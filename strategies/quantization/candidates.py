@@ -107,6 +107,7 @@ class Candidates:
         """With what the float model costs. A pruned weight costs nothing."""
         model, settings = self.model, self.settings
         counts_operations = settings.budget_cost == "bit_operations"
+        n_factors = 2 if counts_operations else 1  # the weights' width, and the input's
         multiply_adds = measure_cost(model, self.calibration.input_shape).by_weight
         pinned, costs, float_cost = pinned_layers(model, settings), {}, 0.0
         for name, layer in model.quantized_layers().items():
@@ -115,11 +116,8 @@ class Candidates:
                 amount *= multiply_adds[f"{name}.weight"] / layer.weight.numel()
             widths = settings.widths[:1] if name in pinned else settings.widths
             bits = {width: layer_bits(model, settings, {name: width})[name] for width in widths}
-            costs[name] = {
-                width: amount * math.prod(pair[: 1 + counts_operations])
-                for width, pair in bits.items()
-            }
-            float_cost += amount * FLOAT_BITS ** (1 + counts_operations)
+            costs[name] = {w: amount * math.prod(pair[:n_factors]) for w, pair in bits.items()}
+            float_cost += amount * FLOAT_BITS**n_factors
         if settings.size_budget is None:
             return Budget(costs, most_loss=settings.loss_budget), float_cost
         if (smallest := total(costs, least(costs))) > settings.size_budget * float_cost:

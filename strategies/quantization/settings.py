@@ -7,7 +7,7 @@ from pydantic import AfterValidator, model_validator
 
 from strategies.settings import DISTILLATION, OwnOptimizerSettings, PlannedStage
 from utilities import distributed
-from utilities.settings.fields import Epochs, Names, Settings, one_of, setting, some_of
+from utilities.settings.fields import Names, Settings, WholeNumbers, one_of, setting, some_of
 from utilities.settings.presets import Preset
 from utilities.settings.recipe import AugmentationSettings
 
@@ -79,7 +79,7 @@ class BudgetSettings(Settings):
         "(bit_operations).",
         "size",
     )
-    candidate_bits: Annotated[Epochs, AfterValidator(_as_widths)] = setting(
+    candidate_bits: Annotated[WholeNumbers, AfterValidator(_as_widths)] = setting(
         "The widths that a budget chooses from.", (8, 4)
     )
     plan_tries: int = setting(
@@ -257,23 +257,24 @@ class PTQSettings(
         effort = "ranges only" if self.ranges_only else f"{self.adaquant_steps:,} steps a layer"
         fitting = Step("AdaQuant", f"{self.adaquant}, {effort}")
         first = [Step("calibration", f"on up to {self.calibration_size:,} training images")]
-        first += [fitting] * (self.adaquant == "parallel")
+        if self.adaquant == "parallel":
+            first.append(fitting)
         if self.has_budget:
             first = [step._replace(width=width) for width in self.widths for step in first]
             first.append(Step("allocation", "by each layer's sensitivity"))
-        later = {
-            fitting: self.adaquant == "sequential",
-            Step("BatchNorm tuning", f"{self.bn_tuning_passes} passes"): self.bn_tuning_passes,
-            Step("bias correction", self.bias_correction): self.bias_correction != "skip",
-            Step(
-                "tuning", f"{self.tuning_steps:,} steps on {', '.join(self.tune)}"
-            ): self.tuning_steps,
-            Step("Powell search", f"{self.powell_evaluations:,} passes"): self.powell_evaluations,
-        }
-        return first + [step for step, is_on in later.items() if is_on]
+        later = [fitting] if self.adaquant == "sequential" else []
+        if self.bn_tuning_passes:
+            later.append(Step("BatchNorm tuning", f"{self.bn_tuning_passes} passes"))
+        if self.bias_correction != "skip":
+            later.append(Step("bias correction", self.bias_correction))
+        if self.tuning_steps:
+            later.append(Step("tuning", f"{self.tuning_steps:,} steps on {', '.join(self.tune)}"))
+        if self.powell_evaluations:
+            later.append(Step("Powell search", f"{self.powell_evaluations:,} passes"))
+        return first + later
 
     def plan(self) -> list[PlannedStage]:
         return [
-            PlannedStage(step.name, 0, step.note, self.tuning_steps * (step.kind == "tuning"))
+            PlannedStage(step.name, 0, step.note, self.tuning_steps if step.kind == "tuning" else 0)
             for step in self.steps()
         ]

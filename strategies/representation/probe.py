@@ -1,5 +1,6 @@
 """LinearProbe: what a linear classifier can read from a backbone's features."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ from utilities.metrics.snapshots import Snapshot, nested, prefixed
 from utilities.metrics.weights import weight_metrics
 from utilities.seeding import derive_seed, seeded
 from utilities.training.objectives import classification
-from utilities.training.optimizers import build_optimizer
+from utilities.training.optimizers import build_optimizer, mask_gradients
 from utilities.training.parameters import last_layer_name
 from utilities.training.schedules import training_schedule
 
@@ -46,11 +47,12 @@ class LinearProbe(Strategy[ProbeSettings]):
             )
         self.backbone = backbone_of(self.model)
         own_weights = prunable_weights(self.backbone)
-        self.masks = {key: m for key, m in context.source.masks.items() if key in own_weights}
-        self.masks = {key: mask.to(own_weights[key].device) for key, mask in self.masks.items()}
+        masks, device = context.source.masks, context.evaluator.device
+        self.masks = {key: mask.to(device) for key, mask in masks.items() if key in own_weights}
         self.backbone_hash = ""
+        self.by_head = _ByHead(context.evaluator, self._on_features)
         if not settings.probe_finetune:
-            self.evaluator = _OnFeatures(self)
+            self.evaluator = self.by_head
 
     @cached_property
     def features(self) -> Data:
@@ -97,9 +99,8 @@ class LinearProbe(Strategy[ProbeSettings]):
         )
 
     def after_backward(self, step: int) -> None:
-        for key, mask in self.masks.items() if self.settings.probe_finetune else ():
-            if (gradient := self.backbone.get_parameter(key).grad) is not None:
-                gradient.mul_(mask)
+        if self.settings.probe_finetune:
+            mask_gradients(self.backbone, self.masks)
 
     def after_epoch(self, n_done: int) -> None:
         if (
@@ -131,7 +132,7 @@ class LinearProbe(Strategy[ProbeSettings]):
         scores = neighbour_scores(self.features, "val", "test")
         self.backbone_hash = backbone_sha256(self.backbone)
         if self.context.source.has_own_head:
-            self.summary["trained"] = nested(_OnFeatures(self).snapshot(self.model, "val", "test"))
+            self.summary["trained"] = nested(self.by_head.snapshot(self.model, "val", "test"))
         metrics = weight_metrics(self.backbone, self.context.data.info.input_shape)
         self.summary["probe"] = {
             "protocol": self.settings.protocol,
@@ -144,14 +145,12 @@ class LinearProbe(Strategy[ProbeSettings]):
         return prefixed("knn", scores) | metrics
 
 
-class _OnFeatures(Evaluator):
+class _ByHead(Evaluator):
     """Scores a model on a frozen backbone by its head alone, which gives the same logits."""
 
-    def __init__(self, probe: LinearProbe) -> None:
-        vars(self).update(vars(probe.context.evaluator))
-        self.probe = probe
+    def __init__(self, whole: Evaluator, on_features: Callable[[], Evaluator]) -> None:
+        super().__init__(**vars(whole))
+        self.on_features = on_features  # called late, since it computes the features
 
     def scores(self, model: nn.Module, *splits: str) -> Snapshot:
-        return self.probe._on_features().scores(
-            model.get_submodule(last_layer_name(model)), *splits
-        )
+        return self.on_features().scores(model.get_submodule(last_layer_name(model)), *splits)

@@ -102,8 +102,9 @@ class ProbeSettings(OwnOptimizerSettings):
             raise ValueError("--probe_epochs_warmup leaves nothing of --probe_epochs.")
         if self.untrained and (self.checkpoint or self.use_pretrained or self.pretrained):
             raise ValueError("--untrained probes no trained model. Give only --arch for it.")
-        for name in filter(self.is_set, SOURCE_OPTIONS if self.untrained else ()):
-            raise ValueError(f"--{name} is for training a source, and --untrained has none.")
+        for name in SOURCE_OPTIONS:
+            if self.untrained and self.is_set(name):
+                raise ValueError(f"--{name} is for training a source, and --untrained has none.")
         return self
 
     @property
@@ -123,7 +124,8 @@ class ProbeSettings(OwnOptimizerSettings):
         )
 
     def plan(self) -> list[PlannedStage]:
-        note = f"at {self.probe_learning_rate}" + ", on cached features" * bool(self.probe_cache)
+        cached = ", on cached features" if self.probe_cache else ""
+        note = f"at {self.probe_learning_rate}{cached}"
         return [
             PlannedStage("features", 0, "of all images, with kNN", n_steps=0),
             PlannedStage("probe", self.probe_epochs, note, batch_size=self.probe_batch_size),

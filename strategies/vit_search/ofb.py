@@ -19,6 +19,7 @@ from utilities.metrics.cost import measure_cost
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.snapshots import Snapshot, nested, prefixed
 from utilities.seeding import derive_seed, seeded
+from utilities.training.optimizers import mask_gradients
 from utilities.training.schedules import training_schedule
 from utilities.training.teachers import make_teacher
 
@@ -39,7 +40,8 @@ class OFB(Strategy[OFBSettings]):
         if settings.distill and self.teacher is None:
             outputs, batch_size = settings.teacher_outputs, settings.forward_size
             self.teacher = make_teacher(self.model, outputs, context.data, batch_size)
-        _set_drop_path(self.model, settings.drop_path)
+        if settings.drop_path:
+            _set_drop_path(self.model, settings.drop_path)
         self.masks = self._masks_of_zeros() if context.source.masks else {}  # of a pruned source
         # Mixing starts after the search.
         unmixed = settings.without(["mixup", "cutmix"])
@@ -108,9 +110,7 @@ class OFB(Strategy[OFBSettings]):
         return self.running_search.penalty() if self.running_search else None
 
     def after_backward(self, step: int) -> None:
-        for key, mask in self.masks.items():
-            if (gradient := self.model.get_parameter(key).grad) is not None:
-                gradient.mul_(mask)
+        mask_gradients(self.model, self.masks)
 
     def after_step(self, step: int) -> None:
         if search := self.running_search:
@@ -188,5 +188,5 @@ def _set_drop_path(model: Any, last: float) -> None:
     from timm.layers import DropPath
 
     chances = torch.linspace(0, last, len(model.blocks)).tolist()
-    for block, chance in zip(model.blocks, chances, strict=True) if last else ():
+    for block, chance in zip(model.blocks, chances, strict=True):
         block.drop_path1, block.drop_path2 = DropPath(chance), DropPath(chance)

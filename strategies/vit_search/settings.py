@@ -117,8 +117,8 @@ class OFBSettings(OwnOptimizerSettings):
 
     @model_validator(mode="after")
     def _check_search(self) -> Self:
-        for name in type(self).model_fields if self.narrowing != "search" else ():
-            if name.startswith("search_") and self.is_set(name):
+        for name in type(self).model_fields:
+            if self.narrowing != "search" and name.startswith("search_") and self.is_set(name):
                 raise ValueError(f"--narrowing {self.narrowing} has no search. Drop --{name}.")
         if not all(0 <= share < 1 for share in self.search_masking):
             raise ValueError("--search_masking takes shares from 0 to below 1.")

@@ -75,7 +75,7 @@ class Supernet(nn.Module):
         weights = dict(self.model.named_parameters())
         weights |= {axis.key: self.get_parameter(axis.key) for axis in EXTRA_AXES}
         for name, dimension in self.dimensions.items():
-            axes = self.axes[name] + EXTRA_AXES * (name == EMBEDDING)
+            axes = self.axes[name] + (EXTRA_AXES if name == EMBEDDING else [])
             with torch.autocast(self.mask_token.device.type, enabled=False):
                 gate = dimension.gate(self.blend)
             weights |= sliced(weights, axes, dimension.units, dimension.shape, dimension.full, gate)

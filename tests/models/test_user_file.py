@@ -116,6 +116,25 @@ def test_the_head_is_found_wherever_it_is_declared(cli):
         assert result["final"]["layer_sparsity"] == {name: 0, "conv": pytest.approx(65 / 72)}
 
 
+def test_a_strangers_run_imports_no_file_until_the_user_has_named_it(cli):
+    write("net.py", f"{NET}\nopen('imported', 'w').close()")
+    run = cli.json(f"{TINY} --arch net.py:Net")["run_dir"]
+    shutil.rmtree("cache")  # as on another machine
+    Path("imported").unlink()
+    commands = [
+        f"evaluate --checkpoint {run}/model.safetensors",
+        f"--strategy IMP --checkpoint {run}",
+        f"{TINY} --distill --teacher {run}",
+        f"export {run} --output a.pt --no_latency",
+        f"verify {run}",
+    ]
+    messages = [cli.refusal(command) for command in commands]
+    assert all("net.py:Net, which you have not named" in message for message in messages)
+    assert not Path("imported").exists()
+    assert cli.json(messages[0].partition("name it once: ")[2].strip())
+    assert [cli(command).code for command in commands] == [0] * len(commands)
+
+
 def test_an_edit_of_the_file_is_noticed(cli):
     write("net.py", NET)
     run = cli.json(f"{TINY} --arch net.py:Net")["run_dir"]

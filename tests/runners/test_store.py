@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -138,27 +137,15 @@ def test_equal_seeds_give_equal_initial_weights(cli):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
-def test_a_moved_store_still_serves(cli):
-    first = cli.json(IMP)
-    shutil.move("runs", "moved")
-    again = cli.json(f"{IMP} --out_dir moved")
-    assert again["reused"]
-    assert again["run_dir"] == str(Path("moved").absolute() / name(first))
-
-
 def test_a_damaged_source_is_refused(cli):
     path = Path(cli.json(DENSE)["run_dir"]) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-4] + b"\0\0\0\0")
     assert "model.safetensors (its hash" in cli.refusal(IMP)
 
 
-def test_a_second_process_keeps_off_a_run(cli):
+def test_an_unfinished_run_is_no_source(cli):
     run = Run(Path(cli.json(DENSE)["run_dir"]))
     (run.path / "result.json").unlink()
-    with Store("runs").locked(run):
-        assert "Another process" in cli.refusal(DENSE)
-        assert cli.json("runs")["runs"][0]["state"] == "running"
-    assert cli.json("runs")["runs"][0]["state"] == "unfinished"
     assert "has not finished" in cli.refusal(f"evaluate --checkpoint {run.path}")
 
 

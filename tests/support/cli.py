@@ -85,6 +85,13 @@ def interrupted(cli, command, step):
 
 
 def run_until_signal(command, method, call, signal_number):
+    process = start_with_signal(command, method, call, signal_number)
+    process.join(120)
+    process.kill()
+    return process.exitcode
+
+
+def start_with_signal(command, method, call, signal_number):
     """Run in a process that gets the signal just before that call of `module:Class.method`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
@@ -93,9 +100,7 @@ def run_until_signal(command, method, call, signal_number):
     place = (os.getcwd(), dict(os.environ))
     process = context.Process(target=_child, args=(command, method, call, signal_number, *place))
     process.start()
-    process.join(120)
-    process.kill()
-    return process.exitcode
+    return process
 
 
 def _child(command, method, call, signal_number, directory, environment):

@@ -79,9 +79,9 @@ def cifar_files(splits, n_classes, binary):
     return {f"{folder}/{name}": content for name, content in files.items()}
 
 
-def folder_files(splits, names):
+def folder_files(splits, names, kind="PNG"):
     return {
-        f"{split}/{names[label]}/{number:04}.png": encode(image)
+        f"{split}/{names[label]}/{number:04}.{kind.lower()}": encode(image, kind)
         for split, (images, labels) in splits.items()
         for number, (image, label) in enumerate(zip(images, labels, strict=True))
     }

@@ -3,6 +3,7 @@
 import json
 import signal
 import struct
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.cli import run_until_signal, snapshots
+from utilities.store import remote
+from utilities.tracking import WandbMirror
 
 BLOCK_BYTES, HEADER_BYTES = 32_768, 7
 
@@ -56,6 +59,27 @@ def test_online_without_a_login_costs_a_warning_and_not_the_run(cli):
     plain = cli.json("--dataset digits --n_epochs 1 --out_dir other")
     assert tracked["weights_sha256"] == plain["weights_sha256"]
     assert not list(Path("other").rglob("wandb"))
+
+
+@pytest.mark.parametrize("call", ["open", "log", "summarise", "close"])
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+def test_a_faulty_tracker_costs_a_warning_and_not_the_run(cli, monkeypatch, call, fault):
+    released = threading.Event()
+
+    def faulty(*_arguments, **_options):
+        if fault == "fails":
+            raise ConnectionError("out of order")
+        released.wait()
+
+    for name in ("open", "log", "summarise", "close"):
+        monkeypatch.setattr(WandbMirror, name, faulty if name == call else lambda *_, **__: None)
+    monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.25)
+    monkeypatch.setattr(remote, "TRANSFER_SECONDS", 0)
+    result = cli.json("--dataset digits --n_epochs 2 --wandb_mode offline")
+    released.set()
+    reason = "out of order" if fault == "fails" else "no answer in 0.5 s"
+    assert cli.last.err.count(f"failed, so the run goes on without it: {reason}") == 1
+    assert len(snapshots(result)) == 3
 
 
 def test_tensorboard_has_each_point_once_after_a_resume(cli):

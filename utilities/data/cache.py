@@ -33,11 +33,11 @@ def directory() -> Path:
 
 
 def key_for(purpose: str, files: Sequence[Path]) -> str:
-    digest = hashlib.sha256(bytes(Path.cwd()) if not files[0].is_absolute() else b"")
+    digest, here = hashlib.sha256(), bytes(Path.cwd())
     for path in files:
         status = os.stat(path)
         times = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        digest.update(bytes(path) + times.encode())
+        digest.update(os.path.join(here, bytes(path)) + times.encode())
     return f"{purpose}-{digest.hexdigest()[:24]}"
 
 

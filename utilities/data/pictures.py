@@ -2,11 +2,20 @@
 
 import contextlib
 import io
+import warnings
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from utilities.errors import InputError
+
+# Pillow goes by a file's content, and would hand some other formats to programs like Ghostscript.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+MOST_PIXELS = 250_000_000
+MOST_ASPECT = 1_000  # scaling up the shorter side of a thin image would fill the memory
+
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns above this, and refuses above twice it
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 def open_image(
@@ -17,14 +26,20 @@ def open_image(
     `as_shown` gives what a viewer shows. The public data sets are by convention read without that.
     """
     try:
-        image: Image.Image = Image.open(io.BytesIO(content))
+        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if max(image.size) > MOST_ASPECT * min(image.size):
+            raise ValueError(f"one side is over {MOST_ASPECT:,} times the other, the limit")
         if draft:
             image.draft(None, (1, 1))
         image.load()
         return (_as_shown(image) if as_shown else image).convert("L" if channels == 1 else "RGB")
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
+    except Image.DecompressionBombError:
+        reason = f"it has over {MOST_PIXELS:,} pixels, the limit"
+    except Image.UnidentifiedImageError:
+        reason = "it is not an image"
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        reason = str(error)
+    raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

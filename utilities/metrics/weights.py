@@ -64,9 +64,8 @@ def weight_metrics(
     if cost.attention:
         snapshot["attention_flops"] = cost.attention
     if stock_flops and stock_flops != cost.flops:
-        snapshot["flops_share"] = (cost.flops + cost.attention * bool(stock_attention)) / (
-            stock_flops + stock_attention
-        )
+        attention = cost.attention if stock_attention else 0
+        snapshot["flops_share"] = (cost.flops + attention) / (stock_flops + stock_attention)
     if nonzero_flops:
         snapshot["theoretical_speedup"] = (stock_flops or cost.flops) / nonzero_flops
     if goal_sparsity is not None:

@@ -83,7 +83,8 @@ class Group:
         notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
         notes += ["distilled"] if "distill" in settings else []
         notes += quantization_notes(settings) if self.is_quantized else []
-        notes += self._probe_notes() if self.is_probe else ["kNN"] * self.is_backbone
+        notes += self._probe_notes() if self.is_probe else []
+        notes += ["kNN"] if self.is_backbone else []
         notes += self.notes
         return f"{name} ({', '.join(notes)})" if notes else name
 
@@ -137,7 +138,7 @@ def quantization_notes(settings: dict[str, Any]) -> list[str]:
         for k in ("size_budget", "loss_budget")
         if settings.get(k) is not None
     )
-    placement = settings["placement"] * (settings["placement"] != "deploy")
+    placement = "" if settings["placement"] == "deploy" else settings["placement"]
     return list(filter(None, [settings["pipeline"], *budgets, "".join(widths), placement]))
 
 

@@ -10,16 +10,8 @@ from utilities.training.retraining import DERIVED_SCHEDULES
 # The columns and the method's name already say these.
 SHOWN_ELSEWHERE = (
     *("strategy", "goal_sparsity", "retrain_schedule", "criterion"),
-    *(
-        "pattern",
-        "allocation",
-        "soup",
-        "distill",
-        "narrowing",
-        "untrained",
-        "probe_augmentation",
-        "probe_finetune",
-    ),
+    *("pattern", "allocation", "soup", "distill", "narrowing"),
+    *("untrained", "probe_augmentation", "probe_finetune"),
     *("pipeline", "weight_bits", "activation_bits", "size_budget", "loss_budget", "placement"),
 )
 SHAPING = ("limit_train", "limit_test", "test_duplicates")

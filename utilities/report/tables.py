@@ -65,18 +65,14 @@ def tables_of(section: Section) -> list[tuple[str, Table]]:
 
 def _measures(*sections: Section) -> tuple[Measure, ...]:
     groups = [group for section in sections for group in section.groups]
-    return (
-        *MEASURES,
-        *QUANTIZED_MEASURES * any(group.is_quantized for group in groups),
-        *PROBE_MEASURES * any(group.is_probe for group in groups),
-    )
+    quantized = QUANTIZED_MEASURES if any(group.is_quantized for group in groups) else ()
+    probed = PROBE_MEASURES if any(group.is_probe for group in groups) else ()
+    return *MEASURES, *quantized, *probed
 
 
 def _results(section: Section) -> Table:
-    texts, measures = (
-        ["Method", *(["Settings"] if any(section.differences) else [])],
-        _measures(section),
-    )
+    texts = ["Method", "Settings"] if any(section.differences) else ["Method"]
+    measures = _measures(section)
     rows = [
         [
             *[group.method, differences][: len(texts)],

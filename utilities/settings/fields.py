@@ -81,7 +81,7 @@ def _as_list(value: object) -> object:
 
 
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
-Epochs = Annotated[tuple[int, ...], BeforeValidator(_as_list)]
+WholeNumbers = Annotated[tuple[int, ...], BeforeValidator(_as_list)]
 
 
 def _as_names(value: object) -> object:

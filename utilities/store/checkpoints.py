@@ -1,5 +1,6 @@
 """The state that an unfinished run resumes from."""
 
+import contextlib
 import io
 import itertools
 import logging
@@ -13,6 +14,8 @@ from utilities import distributed
 from utilities.files import atomic_file
 
 logger = logging.getLogger("prunelab")
+
+DAMAGED = ".damaged"
 
 
 class Checkpoints:
@@ -36,22 +39,24 @@ class Checkpoints:
         for path in self.paths:
             if not path.exists():
                 continue
-            if _is_whole(path):
-                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            if state := _read_if_whole(path):
                 return state
             logger.warning("%s is damaged, so the run goes on from an earlier point.", path)
-            path.replace(path.with_suffix(".damaged"))
+            path.replace(path.with_suffix(DAMAGED))
         return None
 
     def remove(self) -> None:
         for path in self.paths:
             path.unlink(missing_ok=True)
+            path.with_suffix(DAMAGED).unlink(missing_ok=True)
 
 
-def _is_whole(path: Path) -> bool:
-    """torch.load does not check the archive's checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-        return False
+def _read_if_whole(path: Path) -> dict[str, Any] | None:
+    """A file that cannot be read at all is an error, since it may well be whole."""
+    content = path.read_bytes()
+    # Damaged bytes can raise nearly anything.
+    with contextlib.suppress(Exception):
+        # torch.load does not check the archive's checksums.
+        if zipfile.ZipFile(io.BytesIO(content)).testzip() is None:
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    return None

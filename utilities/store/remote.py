@@ -11,10 +11,12 @@ from utilities.settings.groups import TrackingSettings
 from utilities.store.identity import Identity
 from utilities.store.run import Run
 from utilities.store.store import Store
+from utilities.timeouts import within
 
 logger = logging.getLogger("prunelab")
 
-TIMEOUT_SECONDS = 30
+ANSWER_SECONDS = 30
+TRANSFER_SECONDS = 300  # for a run's files
 RECORD_SUFFIXES = (".safetensors", ".json", ".jsonl", ".yaml")
 
 
@@ -46,16 +48,13 @@ def fetch_run(settings: TrackingSettings, identity: Identity, store: Store) -> N
     project = "/".join(filter(None, (entity, project)))
     name = f"{project}/{artifact_name(identity.training_digest)}:latest"
     try:
-        import wandb
-
-        if not wandb.login(timeout=TIMEOUT_SECONDS):  # Api's own prompt would wait for ever
-            raise InputError("not logged in")
-        artifact = wandb.Api(timeout=TIMEOUT_SECONDS).artifact(name, type="model")
+        artifact = within(2 * ANSWER_SECONDS, lambda: _look_up(name))
         # The name comes from outside, and must not lead out of the store.
         target = store.run(identity.prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])
         store.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".download-", dir=store.path) as staging:
-            arrived = Run(Path(artifact.download(root=f"{staging}/run")))
+            place = within(TRANSFER_SECONDS, lambda: artifact.download(root=f"{staging}/run"))
+            arrived = Run(Path(place))
             arrived.weights()  # checks their hash
             if arrived.provenance()["training_digest"] != identity.training_digest:
                 raise InputError("it holds another run")
@@ -68,3 +67,11 @@ def fetch_run(settings: TrackingSettings, identity: Identity, store: Store) -> N
         logger.info("The source %s came from %s.", target.name, name)
     except Exception as error:  # a tracker never costs a run: the source can be trained
         logger.info("No source from Weights & Biases (%s: %s).", name, error)
+
+
+def _look_up(name: str) -> Any:
+    import wandb
+
+    if not wandb.login(timeout=ANSWER_SECONDS):  # Api's own prompt would wait for ever
+        raise InputError("not logged in")
+    return wandb.Api(timeout=ANSWER_SECONDS).artifact(name, type="model")

@@ -48,6 +48,10 @@ class Run:
         return self.path.resolve().name
 
     @property
+    def store_path(self) -> Path:
+        return self.path.resolve().parent
+
+    @property
     def started(self) -> bool:
         return (self.path / PROVENANCE).is_file()
 
@@ -84,7 +88,7 @@ class Run:
     def source_run(self) -> "Run | None":
         """The run that this one started from, if it is in the same store."""
         name = (self.provenance()["source"] or {}).get("run")
-        source = name and Run(self.path.resolve().parent / name)
+        source = name and Run(self.store_path / name)
         return source if source and source.finished else None
 
     def description(self) -> dict[str, Any]:
@@ -96,7 +100,6 @@ class Run:
         return self._read(METRICS, lambda content: list(map(_json_object, content.splitlines())))
 
     def result(self) -> dict[str, Any]:
-        self.provenance()
         # The store may have moved since the run finished.
         return self._read(RESULT, _json_object) | {"run_dir": str(self.path.absolute())}
 
@@ -196,6 +199,8 @@ class Run:
             leftover.unlink()
 
     def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        if name != PROVENANCE:
+            self.provenance()  # in another format, the file may mean something else
         path = self.path / name
         try:
             return parse(path.read_bytes())

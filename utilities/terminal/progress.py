@@ -41,6 +41,11 @@ class Progress:
         if self._bars is not None:
             self._bars.stop()
 
+    def time_anew(self, n_steps_left: int) -> None:
+        """For steps whose pace has nothing to do with that of the earlier ones."""
+        self.total_steps = self.done_steps + n_steps_left
+        self._started, self._timed_steps = None, 0
+
     def begin_epoch(self, label: str, n_batches: int, first_batch: int) -> None:
         self._label, self._batch, self._n_batches = label, first_batch, n_batches
 
@@ -76,7 +81,7 @@ class Progress:
         self._started = now
         terminal = console()
         self._next_display = now + (0 if terminal.is_interactive else FIRST_LINE_SECONDS)
-        if terminal.is_interactive and distributed.is_main():
+        if terminal.is_interactive and distributed.is_main() and self._bars is None:
             self._bars = bars.Progress(
                 bars.TextColumn("{task.description}", markup=False),
                 bars.BarColumn(),

@@ -34,7 +34,7 @@ def _stage_rows(result: dict[str, Any]) -> list[list[str]]:
     ]
     return [
         [
-            *_row(stage["name"] + " (undone)" * stage.get("undone", False), stage)[:4],
+            *_row(stage["name"] + (" (undone)" if stage.get("undone") else ""), stage)[:4],
             f"{stage['calibration_loss']:.4g}" if "calibration_loss" in stage else "",
             f"{stage['stored_bytes']:,}",
         ]
@@ -95,7 +95,9 @@ def part_summary(snapshot: Snapshot, seconds_left: float) -> str:
     if "val.accuracy" in snapshot:
         words = [f"{s} {percent(snapshot[f'{s}.accuracy'])}" for s in ("val", "test")]
         words.append(f"calibration loss {snapshot['calibration_loss']:.4g}")
-        return ", ".join(words) + ", which is higher, so the stage is undone" * snapshot["undone"]
+        if snapshot["undone"]:
+            words.append("which is higher, so the stage is undone")
+        return ", ".join(words)
     words = [
         value if isinstance(value, str) else f"{key.replace('_', ' ')} {value:.4g}"
         for key, value in snapshot.items()

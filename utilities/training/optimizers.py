@@ -1,6 +1,6 @@
 """Building the optimizer with its parameter groups, and reaching into its state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -131,6 +131,12 @@ def mask_state(optimizer: Optimizer, masked: Iterable[tuple[nn.Parameter, Tensor
         for value in optimizer.state.get(parameter, {}).values():
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 value.mul_(mask)
+
+
+def mask_gradients(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+    for key, mask in masks.items():
+        if (grad := model.get_parameter(key).grad) is not None:  # a frozen weight has none
+            grad.mul_(mask)
 
 
 def gradient(parameter: nn.Parameter) -> Tensor:

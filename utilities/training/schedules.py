@@ -11,6 +11,8 @@ from utilities.names import canonical
 
 Schedule = Callable[[int], float]
 
+MOST_STEPS = 20_000_000  # each one's rate is stored; 300 epochs of ImageNet take 1.4 million
+
 FORMS = {
     "Constant": "(Constant, RATE)",
     "StepLR": "(StepLR, RATE, EPOCHS, FACTOR)",
@@ -78,6 +80,11 @@ def training_schedule(
     n_epochs_warmup: float = 0,
     warmup_start: float = 0.0,
 ) -> Schedule:
+    if n_epochs * steps_per_epoch > MOST_STEPS:
+        raise InputError(
+            f"{n_epochs:,} epochs of {steps_per_epoch:,} steps are over {MOST_STEPS:,} steps, the "
+            "limit. Train for fewer epochs, or in larger batches."
+        )
     policy = parse_policy(text)
     n_warmup = n_epochs_warmup * steps_per_epoch
     n_decay = n_epochs * steps_per_epoch - n_warmup

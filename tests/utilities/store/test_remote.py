@@ -1,6 +1,7 @@
 """Artifacts and sweep agents: the real client offline, with a dictionary for the server."""
 
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,9 @@ import pytest
 import wandb
 
 from tests.support import ROOT
+from utilities.store import remote
 from utilities.store.store import Store
+from utilities.timeouts import within
 
 IMP = "--dataset digits --n_epochs 2 --strategy IMP --wandb_mode online"
 
@@ -57,6 +60,15 @@ def test_a_missing_source_comes_from_the_project_unless_it_is_damaged(cli, serve
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
     assert cli.json(f"{IMP} --out_dir third")["weights_sha256"] == first["weights_sha256"]
     assert "training, epoch" in cli.last.err
+
+
+def test_a_source_is_trained_if_the_project_does_not_answer(cli, server, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(wandb, "Api", lambda **_: released.wait())
+    monkeypatch.setattr(remote, "within", lambda _seconds, action: within(0.1, action))
+    assert cli.json(IMP)
+    released.set()
+    assert "no answer in 0.1 s" in cli.last.err
 
 
 def test_under_an_agent_each_trial_is_one_run_and_its_source_is_uploaded(cli, server, monkeypatch):

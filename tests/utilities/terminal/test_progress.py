@@ -37,6 +37,15 @@ def test_steps_done_before_a_resume_do_not_count_as_fast_ones(capsys):
     assert capsys.readouterr().err == "training, epoch 1/9: batch 6/100, ETA 1 min 30 s\n"
 
 
+def test_a_sources_pace_does_not_count_for_the_run_that_follows_it(capsys):
+    display = progress.Progress(3)
+    run(display, 3)
+    progress.time.now += 500
+    display.time_anew(66)
+    run(display, 6)
+    assert capsys.readouterr().err == "training, epoch 1/9: batch 6/100, ETA 1 min 00 s\n"
+
+
 def test_a_terminal_gets_bars(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")

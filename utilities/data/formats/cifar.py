@@ -2,16 +2,15 @@
 
 import io
 import pickle
-import tarfile
-import zlib
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from utilities.data.catalog import DatasetInfo
+from utilities.data.formats.archives import read_members
 from utilities.data.raw import Found, Integers, Pixels, RawData, RawSplit
 from utilities.errors import InputError
 
@@ -73,22 +72,7 @@ def _read_folder(folder: Path, layout: Layout) -> RawData:
 
 
 def _read_archive(archive: Path, layout: Layout) -> RawData:
-    """Members are read into memory and never extracted, so none can land outside a folder."""
-    contents = {}
-    try:
-        with tarfile.open(archive) as members:
-            for member in members:
-                name = PurePosixPath(member.name).name
-                if (
-                    name in layout.files
-                    and member.isfile()
-                    and (file := members.extractfile(member))
-                ):
-                    contents[name] = file.read()
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        reason = str(error).splitlines()[0]
-        raise InputError(f"{archive} is damaged ({reason}). Download it again.") from None
-    return _parse(contents, layout, archive)
+    return _parse(read_members(archive, layout.files), layout, archive)
 
 
 def _parse(contents: dict[str, bytes], layout: Layout, origin: Path) -> RawData:

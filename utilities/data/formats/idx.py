@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from utilities.data.catalog import DatasetInfo
+from utilities.data.formats.archives import check_unpacked_size
 from utilities.data.raw import Found, Pixels, RawData, RawSplit
 from utilities.errors import InputError
 
@@ -71,17 +72,19 @@ def _read_array(path: Path, n_dimensions: int) -> Pixels:
     def damaged(reason: object) -> InputError:
         return InputError(f"{path} is damaged or not an idx file ({reason}). Download it again.")
 
-    header_size = 4 * (1 + n_dimensions)
+    header = struct.Struct(f">{1 + n_dimensions}I")
     try:
-        content = path.read_bytes()
-        # By content, not by name: browsers unpack a download and keep its `.gz`.
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        magic, *shape = struct.unpack(f">{1 + n_dimensions}I", content[:header_size])
+        with path.open("rb") as stored:
+            # By content, not by name: browsers unpack a download and keep its `.gz`.
+            is_zipped = stored.peek(2).startswith(b"\x1f\x8b")
+            file = gzip.GzipFile(fileobj=stored) if is_zipped else stored
+            magic, *shape = header.unpack(file.read(header.size))
+            if magic != 0x800 + n_dimensions:
+                raise damaged("wrong header")
+            check_unpacked_size(path, math.prod(shape))
+            content = file.read(math.prod(shape) + 1)
     except (OSError, EOFError, zlib.error, struct.error) as error:
         raise damaged(error) from None
-    if magic != 0x800 + n_dimensions:
-        raise damaged("wrong header")
-    if len(content) - header_size != math.prod(shape):
-        raise damaged(f"{len(content) - header_size:,} of {math.prod(shape):,} bytes")
-    return np.frombuffer(content, np.uint8, offset=header_size).reshape(shape).copy()
+    if len(content) != math.prod(shape):
+        raise damaged(f"it does not have the {math.prod(shape):,} bytes that its header states")
+    return np.frombuffer(content, np.uint8).reshape(shape).copy()

@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,12 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from utilities.data.catalog import DatasetInfo
+from utilities.data.formats.archives import read_members
 from utilities.data.raw import EncodedImages, Found, RawData, RawSplit
 from utilities.errors import InputError
 
 TRAIN = "ILSVRC2012_img_train.tar"
 VALIDATION = "ILSVRC2012_img_val.tar"
 DEVKIT = "ILSVRC2012_devkit_t12.tar.gz"
+SYNSETS, TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"  # in the devkit
 
 
 def find(directory: Path, info: DatasetInfo) -> Found | None:
@@ -54,24 +55,25 @@ def _read_devkit(path: Path) -> tuple[tuple[str, ...], list[str]]:
     """The synsets in label order, and the synset of each validation image."""
     from scipy.io import loadmat
 
-    with _opened(path, "r") as archive:
-        contents = {
-            Path(member.name).name: file.read()
-            for member in _files(archive)
-            if (file := archive.extractfile(member))
-        }
-        rows = loadmat(io.BytesIO(contents["meta.mat"]), squeeze_me=True)["synsets"]
+    contents = read_members(path, (SYNSETS, TRUTH))
+    with _naming_damage(path):
+        rows = loadmat(io.BytesIO(contents[SYNSETS]), squeeze_me=True)["synsets"]
         leaves = {int(r["ILSVRC2012_ID"]): str(r["WNID"]) for r in rows if r["num_children"] == 0}
-        truth = contents["ILSVRC2012_validation_ground_truth.txt"].split()
+        truth = contents[TRUTH].split()
         return tuple(sorted(leaves.values())), [leaves[int(number)] for number in truth]
 
 
 @contextmanager
-def _opened(path: Path, mode: str = "r:") -> Iterator[tarfile.TarFile]:
+def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+    with _naming_damage(path), tarfile.open(path, "r:") as archive:
+        yield archive
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        with tarfile.open(path, mode) as archive:  # type: ignore[call-overload]
-            yield archive
-    except (tarfile.TarError, EOFError, OSError, zlib.error, KeyError, ValueError) as error:
+        yield
+    except (tarfile.TarError, EOFError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from utilities.data.formats import folders
+from utilities.data.pictures import FORMATS
 from utilities.data.raw import EncodedImages, Found, RawData, RawSplit
 from utilities.errors import InputError
 from utilities.names import counted, listing
@@ -49,7 +50,7 @@ class Folder:
         sizes: set[int] = set()
         for path in files[:: max(1, len(files) // N_SIZES_SAMPLED)]:
             try:
-                with Image.open(path) as image:
+                with Image.open(path, formats=FORMATS) as image:
                     sizes.update(image.size)
             except Exception:  # reading the data set names it
                 continue
