@@ -1,0 +1,99 @@
+"""The manual's commands, code and links, as a reader would use them."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runners import setup
+from tests.support import ROOT, datasets
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PROGRAM = "python main.py "
+
+
+class NeedsOtherData(BaseException):
+    """The command's settings were accepted, but it is no quick one."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [line.removeprefix(PROGRAM).partition(" #")[0] for line in lines if PROGRAM in line]
+
+
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.stem)
+def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, page):
+    load_data = setup.load_data
+
+    def only_digits(settings, *arguments):
+        if settings.dataset != "digits":
+            raise NeedsOtherData
+        return load_data(settings, *arguments)
+
+    monkeypatch.setattr(setup, "load_data", only_digits)
+    Path("resnet20.th").touch()
+    Path("grid.yaml").write_text("".join(blocks(page, "yaml")))
+    photos = datasets.folder_files(datasets.random_splits((8, 8, 3), 4), "abcd")
+    datasets.write_files(Path("photos"), photos)
+    run = cli.json("--dataset digits --arch ResNet20 --limit_train 64 --limit_test 32 --n_epochs 1")
+    stand_ins = {"RUN": run["run_dir"], "OPTIMIZER": "sgd", "RATE": "0.05"}
+    for command in commands(page):
+        command = re.sub("|".join(stand_ins), lambda match: stand_ins[match[0]], command)
+        try:
+            assert cli(command).code == 0, f"{command}\n{cli.last.err}"
+        except NeedsOtherData:
+            assert "digits " not in command
+
+
+def test_the_snippet_rebuilds_a_runs_model(cli):
+    result = cli.json("--dataset digits --n_epochs 1 --strategy IMP")
+    names = {}
+    exec(blocks(ROOT / "docs/runs.md", "python")[0], names)
+    n_nonzero = sum(int(parameter.count_nonzero()) for parameter in names["model"].parameters())
+    assert n_nonzero == result["final"]["n_nonzero_params"]
+
+
+def test_a_strategy_takes_one_file_and_one_line():
+    for folder in ("runners", "strategies", "models", "utilities"):
+        shutil.copytree(ROOT / folder, folder)
+    shutil.copy(ROOT / "main.py", ".")
+    (file,), (line,) = (blocks(ROOT / "docs/development.md", kind) for kind in ("python", "text"))
+    Path("strategies/pruning/once.py").write_text(file)
+    registry = Path("strategies/registry.py")
+    registry.write_text(registry.read_text().replace("_TABLE = (\n", f"_TABLE = (\n{line}"))
+    flags = "--dataset digits --strategy once --n_epochs 3 --pruning_epoch 2 --json"
+    process = subprocess.run(
+        [sys.executable, "main.py", *flags.split()],
+        env=os.environ | {"PYTHONPATH": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    lines = Path(json.loads(process.stdout)["run_dir"], "metrics.jsonl").read_text().splitlines()
+    assert [round(json.loads(line)["modular_sparsity"], 3) for line in lines] == [0, 0, 0.9, 0.9]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_and_scripts_lead_somewhere(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+    for script in re.findall(r"\b[a-z0-9_]+\.sh\b", text):
+        assert (ROOT / "experiments" / script).exists()
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
