@@ -30,7 +30,7 @@ def commands(page):
     return [line.removeprefix(PROGRAM).partition(" #")[0] for line in lines if PROGRAM in line]
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.stem)
 def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, page):
     load_data = setup.load_data
 

@@ -9,4 +9,4 @@ cases:
   - {untrained: True}
   - {use_pretrained: SimCLR}
   - {use_pretrained: SimSiam}
-seeds: [0]
+seeds: [0, 1, 2]

@@ -109,8 +109,10 @@ TRANSFORMERS = {presets["full"].arch for presets in TRANSFORMER_PRESETS.values()
 
 # For SimSiam and SimCLR. The rate is that at the preset's batch size, and follows another.
 _VIEWS_CIFAR = Preset("ResNet18", 800, 512, 0.06, 5e-4, shape="Cosine")
-_VIEWS_QUICK = Preset(
-    "ResNet20", 5, 64, 0.06, 5e-4, limit_train=10_000, limit_test=2_000, shape="Cosine"
+_VIEWS_QUICK = replace(
+    Preset("ResNet20", 5, 64, 0.06, 5e-4, limit_train=10_000, limit_test=2_000, shape="Cosine"),
+    # The long recipe's values pay off late: after five epochs they tie with no training.
+    options={"contrast_temperature": 0.2, "jitter_strength": 0.5, "zero_init_residual": False},
 )
 _VIEWS_DIGITS = Preset(
     "SimpleCNN", 20, 64, 0.06, 5e-4, shape="Cosine", options={"projector_width": 128}
