@@ -169,6 +169,7 @@ def test_an_incomplete_command_is_refused(cli, command, part):
         ("dataset: digits\nn_epoch: 1", "Did you mean n_epochs?"),
         ("dataset: digits\ndataset: mnist", "line 2: dataset is given twice"),
         ("dataset: [digits", "not valid YAML"),
+        ("dataset:\xa0digits\nseed: 1", "non-breaking spaces"),
         ("- digits", "key: value"),
         ("dataset: &a [*a]", "alias contains itself"),
     ],

@@ -28,7 +28,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        # Text copied from a web page has them, and the parser then blames another line.
+        hint = "\nIt has non-breaking spaces." if "\xa0".encode() in content else ""
+        reason = str(error).replace('in "<byte string>",', "at")
+        raise InputError(f"{path} is not valid YAML: {reason}{hint}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply, or an alias contains itself.") from None
 
