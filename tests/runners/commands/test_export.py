@@ -93,7 +93,7 @@ def test_prune_retrain_export_and_reload(cli, arch, pattern):
     readers = (
         torch.load("a.pt"),
         load_file("a.safetensors"),
-        documented_reader()("a.compact.safetensors"),
+        documented_reader()(load_file("a.compact.safetensors")),
     )
     for weights in readers:
         model = STOCK[arch]().eval()

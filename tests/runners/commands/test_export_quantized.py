@@ -121,9 +121,9 @@ def test_compact_is_exact_and_as_small_as_reported(cli, flags):
     assert measured["weights_sha256"] == result["weights_sha256"]
     assert without_timings(measured["final"]["test"]) == without_timings(result["final"]["test"])
 
-    manual = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1], manual)
-    read = manual["read_compact"]("a.compact.safetensors")
+    manual, page = {}, (ROOT / "docs/export.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), manual)
+    read = manual["read_compact"](manual["unpack_codes"](load_file("a.compact.safetensors")))
     stored = load_file(Path(result["run_dir"], "model.safetensors"))
     for name, layer in result["quantization"]["layers"].items():
         decoded = manual["weight_of"](read, name, layer["weight_bits"])

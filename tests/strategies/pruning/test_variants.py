@@ -8,11 +8,13 @@ from safetensors.torch import load_file
 
 from strategies.registry import STRATEGIES
 from strategies.settings import ScratchSettings
+from tests.support.each_strategy import PRETRAINING
 from utilities.store.run import Run
 
 DENSE = "--dataset digits --n_epochs 3"
 IMP = f"{DENSE} --strategy IMP"
 N_WEIGHTS, N_IMAGES = 37_888, 1_293
+FROM_SCRATCH = [n for n, s in STRATEGIES.items() if issubclass(s.settings_class, ScratchSettings)]
 
 
 def run_of(result):
@@ -30,10 +32,8 @@ def test_bimp_is_linear_dense_training_and_then_imp(cli):
     assert bimp["training"]["n_epochs"] == 7
 
 
-@pytest.mark.parametrize(
-    "source", [n for n, s in STRATEGIES.items() if issubclass(s.settings_class, ScratchSettings)]
-)
-def test_imp_starts_from_any_strategy_that_trains_from_scratch(cli, source):
+@pytest.mark.parametrize("source", [name for name in FROM_SCRATCH if name not in PRETRAINING])
+def test_imp_starts_from_any_classifier_that_trains_from_scratch(cli, source):
     size = "--limit_train 200"
     trained = cli.json(f"{DENSE} {size} --strategy {source}")
     result = cli.json(f"{IMP} {size} --use_pretrained {source.lower()}")
