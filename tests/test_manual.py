@@ -44,7 +44,7 @@ def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, pa
     Path("grid.yaml").write_text("".join(blocks(page, "yaml")))
     photos = datasets.folder_files(datasets.random_splits((8, 8, 3), 4), "abcd")
     datasets.write_files(Path("photos"), photos)
-    run = cli.json("--dataset digits --arch ResNet20 --limit_train 64 --limit_test 32 --n_epochs 1")
+    run = cli.json("--dataset digits --arch SimpleCNN --limit_train 64 --limit_test 32 --n_epochs 1")
     stand_ins = {"RUN": run["run_dir"], "OPTIMIZER": "sgd", "RATE": "0.05"}
     for command in commands(page):
         command = re.sub("|".join(stand_ins), lambda match: stand_ins[match[0]], command)

@@ -1,11 +1,12 @@
-# Each stage of PTQ alone, after calibration. The source is trained here, since the paper's
-# BatchNorm tuning assumes that the float model's statistics come from this data.
+# Each stage of PTQ alone, after calibration, on the ResNet-20 of quantization_resnet20.yaml.
 settings:
   strategy: PTQ
   dataset: cifar10
   arch: ResNet20
-  n_epochs: 8
-  learning_rate: (Linear, 0.1)
+  checkpoint: data/checkpoints/resnet20-12fca82f.th
+  mean: [0.485, 0.456, 0.406]
+  std: [0.229, 0.224, 0.225]
+  limit_test: 2000
   placement: inputs
   pipeline: calibrate
   weight_bits: 3
@@ -14,7 +15,6 @@ settings:
   threads: 1
 cases:
   - {bn_tuning_passes: 10}
-  - {bn_tuning_passes: 10, bn_tuning_target: stored}
   - {bias_correction: ordered}
   - {tuning_steps: 200}
   - {tuning_steps: 200, tune: [biases, thresholds]}
