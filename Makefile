@@ -8,7 +8,7 @@ demo: install
 	PYTHON=$(BIN)/python experiments/schedules_digits.sh --out_dir runs/demo --report reports/demo
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ import pytest
 
 from runners import setup
 from tests.support import ROOT, datasets
+from utilities.metrics import latency
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAM = "python main.py "
@@ -40,6 +41,7 @@ def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, pa
         return load_data(settings, *arguments)
 
     monkeypatch.setattr(setup, "load_data", only_digits)
+    monkeypatch.setattr(latency, "SECONDS", 0)
     Path("resnet20.th").touch()
     Path("grid.yaml").write_text("".join(blocks(page, "yaml")))
     photos = datasets.folder_files(datasets.random_splits((8, 8, 3), 4), "abcd")

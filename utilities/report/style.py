@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ COLOURS = (
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", "*", ">", "h")
 LINES = ("-", "--", "-.", ":")
 PANELS_PER_ROW = 3
+LEGEND_WIDTH = 28  # characters; a wider legend squeezes the panels
 SPARSITY_TICKS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
 
 
@@ -78,7 +80,8 @@ def finished(axes: Sequence[Axes], title: str, styles: Styles, methods: set[str]
     assert isinstance(figure, Figure)
     shown = [method for method in styles.methods if method in methods]
     handles = [axes[0].plot([], [], **styles.of(method))[0] for method in shown]
-    figure.legend(handles, shown, loc="outside right center")
+    labels = [textwrap.fill(method, LEGEND_WIDTH) for method in shown]
+    figure.legend(handles, labels, loc="outside right center")
     figure.suptitle(title)
     return figure
 
