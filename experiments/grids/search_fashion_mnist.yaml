@@ -6,17 +6,20 @@ settings:
   dataset: fashion_mnist
   n_epochs: 5
   threads: 1
-grid:
-  target_flops: [0.5, 0.25]
 cases:
-  - search_epochs: 3
+  - &search
+    grid: &budgets {target_flops: [0.5, 0.25]}
+    search_epochs: 3
     search_learning_rate: (Cosine, 0.002, 1e-05)
     finetune_epochs: 5
     finetune_learning_rate: (Cosine, 0.002, 1e-05)
-  - narrowing: uniform
+  - &uniform
+    grid: *budgets
+    narrowing: uniform
     finetune_epochs: 8
     finetune_learning_rate: (Cosine, 0.004, 1e-05)
-  - narrowing: uniform_scratch
-    finetune_epochs: 13
-    finetune_learning_rate: (Cosine, 0.004, 1e-05)
+  - {<<: *uniform, narrowing: uniform_scratch, finetune_epochs: 13}
+  # At 0.5 the search halves the embedding, and keeping it has the better validation accuracy.
+  - <<: *search
+    grid: {target_flops: [0.5], search_dimensions: [[heads, head_channels, mlp]]}
 seeds: [0, 1, 2]
