@@ -16,6 +16,11 @@ from utilities.metrics import latency
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAM = "python main.py "
+# test_contract.py runs these two at their full length.
+SHORTER = {
+    r"--strategy PTQ(?!.*--pipeline)": "--adaquant_steps 5 --tuning_steps 5",
+    r"digits --strategy OFB": "--n_epochs 1 --search_epochs 1 --finetune_epochs 1",
+}
 
 
 class NeedsOtherData(BaseException):
@@ -46,10 +51,13 @@ def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, pa
     Path("grid.yaml").write_text("".join(blocks(page, "yaml")))
     photos = datasets.folder_files(datasets.random_splits((8, 8, 3), 4), "abcd")
     datasets.write_files(Path("photos"), photos)
-    run = cli.json("--dataset digits --arch SimpleCNN --limit_train 64 --limit_test 32 --n_epochs 1")
+    run = cli.json(
+        "--dataset digits --arch SimpleCNN --limit_train 64 --limit_test 32 --n_epochs 1"
+    )
     stand_ins = {"RUN": run["run_dir"], "OPTIMIZER": "sgd", "RATE": "0.05"}
     for command in commands(page):
         command = re.sub("|".join(stand_ins), lambda match: stand_ins[match[0]], command)
+        command += "".join(f" {flags}" for key, flags in SHORTER.items() if re.search(key, command))
         try:
             assert cli(command).code == 0, f"{command}\n{cli.last.err}"
         except NeedsOtherData:

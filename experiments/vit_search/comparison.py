@@ -15,6 +15,7 @@ from experiments.printing import print_markdown, run_program
 from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
 from runners.sources import load_run_model
+from strategies.vit_search.settings import FAMILIES
 from utilities.devices import device_name
 from utilities.metrics.latency import compare_latency
 from utilities.report.groups import Group, Spread, read_groups
@@ -30,6 +31,13 @@ def in_onnx(path: Path) -> OnnxModel:
     description = ModelDescription(**Run(path).description())
     model = load_run_model(Run(path), description, CPU)
     return OnnxModel(to_onnx(model, description.input_shape, {}))
+
+
+def label(group: Group) -> str:
+    searched = group.settings.get("search_dimensions", FAMILIES)
+    return ", ".join(
+        [group.method, *(f"whole {name}" for name in FAMILIES if name not in searched)]
+    )
 
 
 def row(group: Group, source: Run) -> list[str]:
@@ -48,7 +56,7 @@ def row(group: Group, source: Run) -> list[str]:
         models = (in_onnx(record.run.path) for record in group.records)
         timings = [compare_latency(in_onnx(source.path), model, images) for model in models]
         cells += [cell([t.export_ms for t in timings], 3), cell([t.speedup for t in timings], 2)]
-    return [group.method, *cells]
+    return [label(group), *cells]
 
 
 def main(_arguments: Sequence[str]) -> None:

@@ -73,19 +73,23 @@ def test_prune_retrain_export_and_reload(cli, arch, pattern):
     rate = "--learning_rate '(Linear, 0.01)'"
     result = cli.json(f"{TINY} {rate} --strategy IMP --arch {arch} --pattern {pattern}")
     final, own = result["final"], "--arch own.py:Net" * arch.startswith("own")
-    for name in ("a.pt", "a.safetensors", "a.compact.safetensors", "a.onnx"):
+    for name in ("a.pt", "a.safetensors", "a.compact.safetensors"):
         cli.json(f"export {result['run_dir']} --output {name} --no_latency")
     for name in ("a.safetensors", "a.compact.safetensors"):
         assert (
             cli.json(f"evaluate --checkpoint {name} {own}")["weights_sha256"]
             == result["weights_sha256"]
         )
+    if pattern != "unstructured":
+        assert final["flops_share"] <= 0.9
+        if "mobilenet" in arch:  # its trace takes half a minute, so only the other case has it
+            return
+    cli.json(f"export {result['run_dir']} --output a.onnx --no_latency")
     scores = cli.json("evaluate --checkpoint a.onnx --limit_test 10")["final"]["test"]
     assert scores["loss"] == pytest.approx(final["test"]["loss"], rel=1e-4)
     assert str(Path.cwd()).encode() not in Path("a.onnx").read_bytes()
     assert b"site-packages" not in Path("a.onnx").read_bytes()
     if pattern != "unstructured":
-        assert final["flops_share"] <= 0.9
         return
 
     assert final["n_zero_weights"] == round(0.9 * final["n_prunable_weights"])
