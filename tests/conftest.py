@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 # Before torch loads: one thread each suits parallel test workers and tiny models.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -9,6 +10,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
 import pytest
 from hypothesis import settings
 
+from runners import exporting
 from tests.support.cli import Cli
 from utilities.data import download
 from utilities.metrics import evaluation
@@ -29,6 +31,13 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)
+
+
+@pytest.fixture
+def export_without_source(monkeypatch):
+    """`export` also writes the run's source, to compare sizes, which takes as long again."""
+    source = SimpleNamespace(name="a stand-in", written=lambda *_: b"-", nonzero_flops=lambda: 1)
+    monkeypatch.setattr(exporting, "_source", lambda *_: source)
 
 
 @pytest.fixture(scope="session")

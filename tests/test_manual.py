@@ -16,10 +16,12 @@ from utilities.metrics import latency
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAM = "python main.py "
-# test_contract.py runs these two at their full length.
+# Other tests run these at their full length, or with several processes.
 SHORTER = {
     r"--strategy PTQ(?!.*--pipeline)": "--adaquant_steps 5 --tuning_steps 5",
     r"digits --strategy OFB": "--n_epochs 1 --search_epochs 1 --finetune_epochs 1",
+    r"digits --strategy (IMP|LinearProbe|DST)|digits --arch": "--limit_train 400",
+    r"--jobs 2": "--jobs 1",
 }
 
 

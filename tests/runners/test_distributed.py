@@ -12,7 +12,7 @@ import torch
 from strategies.registry import STRATEGIES
 from tests.support import ROOT, datasets
 from tests.support.cli import snapshots, without_timings
-from tests.support.contrast_on_each_rank import loss_and_gradient
+from tests.support.contrast import loss_and_gradient
 from tests.support.each_strategy import PRETRAINING, short
 from tests.support.steps import flat
 from utilities.store.run import Run
@@ -67,6 +67,9 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     assert process.returncode == 0, process.stderr
     main, other = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
 
+    # SimCLR's loss on two processes is that of their joint batch.
+    torch.testing.assert_close(torch.load("contrast.pt"), loss_and_gradient())
+
     for ours, theirs in zip(main, other, strict=True):
         assert ours["n_writes"] > 0 == theirs.pop("n_writes")
         assert theirs.items() <= ours.items()  # the masks after each step, weights and results
@@ -95,13 +98,6 @@ def test_two_processes_train_as_one_and_resume(cli, monkeypatch):
     ]
     for key in ("weights_sha256", "ema", "phases"):
         assert without_timings(resumed["result"][key]) == without_timings(unbroken["result"][key])
-
-
-def test_the_contrastive_loss_of_two_processes_is_that_of_their_joint_batch():
-    launch = [*TORCHRUN, ROOT / "tests/support/contrast_on_each_rank.py"]
-    process = subprocess.run(launch, capture_output=True, text=True, timeout=600)
-    assert process.returncode == 0, process.stderr
-    torch.testing.assert_close(torch.load("contrast.pt"), loss_and_gradient())
 
 
 def test_main_py_under_torchrun_prints_one_result_that_one_process_can_use(cli):

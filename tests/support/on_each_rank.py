@@ -13,6 +13,7 @@ from runners.commands.run import build_parser
 from runners.dispatch import run_job
 from runners.jobs import resolve_job
 from runners.trainer import Trainer
+from tests.support.contrast import loss_and_gradient
 from utilities import distributed, signals
 from utilities.errors import Stopped
 from utilities.tensors import weights_sha256
@@ -46,4 +47,5 @@ with distributed.joined(), signals.handled():
         except Stopped as stop:
             record["signal"] = stop.signal_number
         records.append(record)
+    distributed.only_on_main(torch.save)(loss_and_gradient(), "contrast.pt")
     Path(sys.argv[1]).with_name(f"rank{distributed.rank()}.json").write_text(json.dumps(records))

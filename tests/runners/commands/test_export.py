@@ -68,6 +68,7 @@ def run_onnx(path, images):
 
 @pytest.mark.parametrize("pattern", ["unstructured", "channel --target_flops 0.9"])
 @pytest.mark.parametrize("arch", STOCK)
+@pytest.mark.usefixtures("export_without_source")
 def test_prune_retrain_export_and_reload(cli, arch, pattern):
     Path("own.py").write_text(OWN)
     rate = "--learning_rate '(Linear, 0.01)'"

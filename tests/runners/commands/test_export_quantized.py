@@ -59,6 +59,7 @@ def dequantized_constants(content):
         ("SimpleCNN", "--weight_bits 3 --placement inputs", {"uint8"}),
     ],
 )
+@pytest.mark.usefixtures("export_without_source")
 def test_onnx_has_the_simulations_weights_and_predictions(cli, arch, flags, dtypes):
     result = quantized_run(cli, arch, flags)
     cli.json(f"export {result['run_dir']} --output small.onnx --no_latency")

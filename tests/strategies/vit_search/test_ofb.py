@@ -32,6 +32,7 @@ def watching(monkeypatch, look):
     return seen
 
 
+@pytest.mark.usefixtures("export_without_source")
 def test_the_result_is_an_ordinary_run(cli):
     result = cli.json(f"{SMALL} --target_flops 0.3")
     final, search, run = result["final"], result["search"], result["run_dir"]

@@ -16,8 +16,3 @@ def loss_and_gradient():
     projections = views[:, own.start : own.stop] @ weight.requires_grad_()
     (loss := len(own) / 7 * contrastive_loss(projections, 0.5, 7)).backward()
     return distributed.summed(loss.detach()), distributed.summed(weight.grad)
-
-
-if __name__ == "__main__":
-    with distributed.joined():
-        distributed.only_on_main(torch.save)(loss_and_gradient(), "contrast.pt")
