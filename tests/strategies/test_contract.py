@@ -36,9 +36,7 @@ def test_a_resumed_run_equals_the_unbroken_one_and_its_file_tells_the_truth(cli,
     command = f"{TINY} --arch {arch} {short(strategy)}"
     unbroken = cli.json(f"{command} --out_dir unbroken")
     n_breaks = 0
-    # PTQ has a part for each layer, and so takes many more to finish.
-    step = 23 if (strategy, arch) == ("PTQ", "ResNet20") else 9
-    while interrupted(cli, command, step):
+    while interrupted(cli, command, step=9):
         n_breaks += 1
     resumed = cli.json(command)
     assert n_breaks >= 2
