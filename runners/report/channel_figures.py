@@ -8,10 +8,19 @@ from collections.abc import Callable
 from matplotlib.figure import Figure
 
 from models.export.suffixes import SUFFIXES
-from runners.report.replicates import FinishedRun, Replicates, best_by_validation, gathered
-from runners.report.scores import headline
+from runners.report.replicates import (
+    FinishedRun,
+    Replicates,
+    best_by_validation,
+    gathered,
+    spread_of,
+)
+from runners.report.scores import Score, headline
 from runners.report.sections import Section
 from runners.report.style import Styles, finished, height, panels
+from strategies.spellings import usual_recipe
+from utilities.files import hash_value
+from utilities.metrics.snapshots import flattened
 from utilities.names import counted
 from utilities.store.exports import noted_export
 
@@ -37,8 +46,6 @@ def accuracy_by_flops(section: Section) -> Figure | None:
         Styles(groups, ["Dense", *lines]),
         panels([""] * len(points), "", score.axis_label),
     )
-    dense = groups[0].records[0].result.get("trained", {})
-    dense_score = (dense.get(score.split, {}) if score.split else dense).get(score.kind, math.nan)
     for axes, (title, found) in zip(grid, points.items(), strict=True):
         for line in lines:
             own = sorted(
@@ -47,10 +54,23 @@ def accuracy_by_flops(section: Section) -> Figure | None:
             if own:
                 x, means, errors = zip(*own, strict=True)
                 axes.errorbar(x, means, errors, elinewidth=0.8, **styles.of(line))
-        axes.axhline(score.scale * dense_score, **styles.of("Dense"))
-        axes.plot(found[0][2], score.scale * dense_score, "s", color=styles.of("Dense")["color"])
+        for (group, _, dense_cost), *_ in gathered(found, lambda p: _source_of(p[0])).values():
+            dense_score = _source_score(group, score)
+            axes.axhline(dense_score, **styles.of("Dense"))
+            axes.plot(dense_cost, dense_score, "s", color=styles.of("Dense")["color"])
         axes.set(xlabel=title, xlim=(0, None))
     return finished(grid, section.title, styles, set(styles.methods))
+
+
+def _source_of(group: Replicates) -> str:
+    return hash_value(usual_recipe(group.recipe.get("source", {})))
+
+
+def _source_score(group: Replicates, score: Score) -> float:
+    """The mean over the seeds' sources, as plotted."""
+    sources = [flattened(record.result.get("trained", {})) for record in group.records]
+    spread = spread_of(sources, score.key)
+    return score.scale * spread.mean if spread else math.nan
 
 
 def _line_of(group: Replicates) -> str:
@@ -92,6 +112,6 @@ FIGURES = {
     "accuracy_by_flops": (
         accuracy_by_flops,
         "{score} after channel pruning, against the multiply-adds and against any size and latency "
-        "that `export` has measured. The square is the source.",
+        "that `export` has measured. A square is a source.",
     ),
 }

@@ -13,6 +13,7 @@ from utilities.files import write_bytes, write_text
 
 PAGE = "index.html"
 PAPER_FILES = {"by_sparsity.md": as_markdown, "by_sparsity.tex": as_latex}
+RUNS = "runs.csv"
 LAYERS = "quantized_layers.csv"
 TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -57,6 +58,7 @@ def write_document(
             (directory / name).unlink(missing_ok=True)
     write_text(directory / "results.md", tables.to_markdown(sections, note))
     write_text(directory / "results.csv", tables.to_csv(sections))
+    write_text(directory / RUNS, tables.runs_to_csv(sections))
     write_text(directory / "results.tex", tables.to_latex(sections))
     (directory / LAYERS).unlink(missing_ok=True)
     if layers := tables.layers_to_csv(sections):

@@ -105,13 +105,19 @@ def _table(groups: list[Replicates], score: Score, choices: Choices) -> tables.T
             _percent(column.sparsity) + ("" if has_one_budget else f", {_budget(rivals)}")
         )
         cells = {g.method: tables.score_cell(g, score) for g in rivals}
-        best = cells[max(rivals, key=merit).method].partition(" ")[0]
-        marks = {group.method: f" {MIXED_MARK}" for group in rivals if group.is_mixed}
+        means = {g.method: cells[g.method].partition(" ")[0] for g in rivals if not g.misses_goal}
+        contestants = [group for group in rivals if group.method in means]
+        best = means[max(contestants, key=merit).method] if len(contestants) > 1 else None
+        remarks = {group.method: _remarks(group) for group in rivals}
         for row, method in zip(rows, methods, strict=True):
-            text = cells.get(method, "") + marks.get(method, "")
-            is_best = len(rivals) > 1 and best and text.partition(" ")[0] == best
-            row.append(tables.Bold(text) if is_best else text)
+            text = cells.get(method, "") + remarks.get(method, "")
+            row.append(tables.Bold(text) if best and means.get(method) == best else text)
     return tables.Table(header, rows, 1)
+
+
+def _remarks(group: Replicates) -> str:
+    reached = f" (at {group.sparsity:.1%})" if group.misses_goal else ""
+    return reached + (f" {MIXED_MARK}" if group.is_mixed else "")
 
 
 def _budget(groups: Sequence[Replicates]) -> str:
@@ -127,8 +133,10 @@ def _caption(section: Section, groups: Sequence[Replicates], score: Score) -> st
     has_one_budget = len({_column(group)[:2] for group in groups}) == 1
     budget = f", after {_budget(groups)}" if has_one_budget else ""
     spread = f"Mean ± standard deviation over {seeds} seeds." if seeds != "1" else "One seed."
-    sentences = [f"{score.axis_label} of {section.title} by sparsity{budget}.", spread]
+    sentences = [f"{score.axis_label} of {section.title_in_words} by sparsity{budget}.", spread]
     sentences.append("The best of each column is in bold.")
+    if any(group.misses_goal for group in groups):
+        sentences.append("A method that missed the sparsity shows its own, and does not compete.")
     if len(best_by_validation(section.groups)) < len(section.groups):
         chooser = deciding(section.scores) or score
         sentences.append(f"Each method has its best setting by {chooser.name}.")

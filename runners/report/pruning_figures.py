@@ -47,7 +47,7 @@ class _Drawing:
         pruned = [group for group in self.groups if group.is_sparsified]
         if not (pruned and self.section.scores):
             return None
-        if len({(round(g.sparsity, 4), _cost(g)) for g in pruned}) == 1:
+        if len({(_nominal_sparsity(g), _cost(g)) for g in pruned}) == 1:
             return self._accuracy_by_method(pruned)
         by_budget = sorted(gathered(pruned, _cost).items())
         titles = [_budget_title(groups) for _, groups in by_budget]
@@ -60,7 +60,7 @@ class _Drawing:
     def _accuracy_by_method(self, groups: list[Replicates]) -> Figure:
         """At one sparsity and budget, the methods stand side by side instead."""
         methods = [method for method in self.styles.methods if method != "Dense"]
-        title = f"{100 * groups[0].sparsity:.4g}% sparsity, {_budget_title(groups)}"
+        title = f"{100 * _nominal_sparsity(groups[0]):.4g}% sparsity, {_budget_title(groups)}"
         (axes,) = panels([title], "", self.score.axis_label)
         self._accuracy_lines(axes, groups, lambda group: methods.index(group.method))
         axes.set_xticks(range(len(methods)), methods, rotation=30, ha="right")
@@ -179,6 +179,11 @@ class _Drawing:
 
     def _finished(self, grid: list[Axes], groups: Sequence[Replicates]) -> Figure:
         return finished(grid, self.section.title, self.styles, {group.method for group in groups})
+
+
+def _nominal_sparsity(group: Replicates) -> float:
+    """The goal if it was met, since a method with a knob only comes near it."""
+    return round(group.sparsity if group.goal is None or group.misses_goal else group.goal, 4)
 
 
 def _by_goal(groups: Sequence[Replicates]) -> dict[str, list[Replicates]]:

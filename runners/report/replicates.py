@@ -25,6 +25,8 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 LONGEST_CHAIN = 100  # of runs; only an edited record could be its own source
+# Twice the search's tolerance: seeds scatter around the one that the search ran on.
+GOAL_TOLERANCE = 2 * AIM_TOLERANCE
 MIXED_MARK = "†"
 MIXED_NOTE = f"{MIXED_MARK} More than one version of the code made these runs or their sources."
 
@@ -188,6 +190,14 @@ class Replicates:
         return self.mean("final.modular_sparsity")
 
     @property
+    def misses_goal(self) -> bool:
+        """Then its score cannot be compared with those of the methods that reached the goal."""
+        goal = self.goal
+        return (
+            self.is_sparsified and goal is not None and miss(self.sparsity, goal) > GOAL_TOLERANCE
+        )
+
+    @property
     def scores(self) -> list[Score]:
         return scores_of(self.records[0].result)
 
@@ -262,7 +272,9 @@ def with_notes(groups: Sequence[Replicates]) -> list[Replicates]:
     describers: tuple[Callable[[Replicates], str], ...] = (
         lambda group: counted(group.settings.get("n_phases", 1), "phase"),
         lambda group: f"from {group.origin[0]}",
-        lambda group: f"after {group.origin[1] or 'unknown'} epochs",
+        lambda group: (
+            f"after {counted(n, 'epoch') if (n := group.origin[1]) else 'unknown epochs'}"
+        ),
     )
 
     def noted(group: Replicates) -> Replicates:
@@ -300,7 +312,6 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
         score = deciding(group.scores)
         spread = group.spread(f"final.{score.key}") if score else None
         quality = score.merit(spread.mean) if score and spread else -math.inf
-        # Twice the search's tolerance: seeds scatter around the one that the search ran on.
-        return -max(off, 2 * AIM_TOLERANCE), len(group.records), quality
+        return -max(off, GOAL_TOLERANCE), len(group.records), quality
 
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]

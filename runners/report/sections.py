@@ -19,7 +19,12 @@ SHOWN_ELSEWHERE = (
     *("untrained", "probe_augmentation", "probe_finetune"),
     *("pipeline", "weight_bits", "activation_bits", "size_budget", "loss_budget", "placement"),
 )
-SHAPING = ("limit_train", "limit_test", "test_duplicates")
+# The settings that change what is measured, each with its words for a caption.
+SHAPING = {
+    "limit_train": "{:,} training images",
+    "limit_test": "{:,} test images",
+    "test_duplicates": "{} views of each test image",
+}
 BUDGETS = ("n_epochs_per_phase", "n_epochs_to_split")
 
 
@@ -33,6 +38,14 @@ class Section:
     def scores(self) -> list[Score]:
         """The groups share their data and any metric, and so what was measured."""
         return self.groups[0].scores
+
+    @property
+    def title_in_words(self) -> str:
+        """For a paper, whose readers do not know the names of the settings."""
+        settings = self.groups[0].settings
+        limits = [words.format(settings[key]) for key, words in SHAPING.items() if key in settings]
+        subject = self.title.replace(_limits(settings), "")
+        return f"{subject} ({', '.join(limits)})" if limits else subject
 
     @property
     def has_mixed_code(self) -> bool:
@@ -93,9 +106,12 @@ def _folder(group: Replicates) -> PurePath | None:
 
 def _title(group: Replicates, folder_name: str | None) -> str:
     settings = group.settings
-    limits = [f", {key} {settings[key]}" for key in SHAPING if key in settings]
     data = " ".join(filter(None, (data_name(settings["dataset"]), folder_name)))
-    return printable(f"{settings['arch']} on {data}{''.join(limits)}")
+    return printable(f"{settings['arch']} on {data}{_limits(settings)}")
+
+
+def _limits(settings: dict[str, Any]) -> str:
+    return "".join(f", {key} {settings[key]}" for key in SHAPING if key in settings)
 
 
 def _facts(group: Replicates) -> dict[str, Any]:

@@ -202,6 +202,26 @@ def to_csv(sections: Sequence[Section]) -> str:
     return content.getvalue()
 
 
+def runs_to_csv(sections: Sequence[Section]) -> str:
+    """A row for each seed, from which a reader can take paired differences."""
+    content, measures = io.StringIO(), _csv_measures(sections)
+    writer = csv.writer(content, lineterminator="\n")
+    leading = ["section", "method", "settings", "goal_sparsity", "epochs", "seed"]
+    writer.writerow([*leading, *(measure.column for measure in measures), "run"])
+    for section in sections:
+        for group, differences in zip(section.groups, section.differences, strict=True):
+            writer.writerows(
+                [
+                    *map(_csv_text, (section.title, group.method, differences)),
+                    *(group.goal, group.n_epochs, record.seed),
+                    *(record.values.get(measure.key) for measure in measures),
+                    _csv_text(record.run.name),
+                ]
+                for record in group.records
+            )
+    return content.getvalue()
+
+
 def _code(group: Replicates) -> str:
     """With the hash's name in front, or a spreadsheet would read 12e45678 as a number."""
     versions = group.code.union(*(record.input_code for record in group.records))

@@ -2,7 +2,6 @@ import csv
 import html
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from runners.report.pruning_figures import FIGURES
+from tests.support.latex import assert_compiles
 from utilities.files import write_json
 from utilities.store.run import Run
 
@@ -47,6 +47,7 @@ def test_means_spreads_and_every_file(cli):
     figures = {f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")}
     tables = {
         "results.csv",
+        "runs.csv",
         "results.md",
         "results.tex",
         "index.html",
@@ -124,10 +125,7 @@ def test_names_stay_text(cli):
     assert f"<td>{escaped}</td>" in rendered
     latex = Path("out/results.tex").read_text()
     assert r"\$\textbackslash{}input\{g\}\$ 5\% \& \#h \textasciitilde{}\textasciicircum{}" in latex
-    if shutil.which("pdflatex"):
-        preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
-        Path("paper.tex").write_text(rf"{preamble}\input{{out/results}}\end{{document}}")
-        subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, capture_output=True)
+    assert_compiles("out/results.tex")
 
 
 def test_an_empty_store_is_refused(cli):

@@ -1,5 +1,4 @@
-import shutil
-import subprocess
+import csv
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ import pytest
 from runners.report import channel_figures, pruning_figures
 from runners.report.replicates import read_groups
 from runners.report.sections import make_sections
+from tests.support.latex import assert_compiles
 from utilities.files import write_json
 from utilities.metrics import latency
 from utilities.store.store import Store
@@ -53,16 +53,64 @@ def test_methods_of_equal_total_cost_share_columns_and_a_panel(cli):
     latex = Path("out/by_sparsity.tex").read_text()
     assert "GMP & \\textbf{\\boldmath 72.00} \\\\\nOurs \\& 5\\% & 71.00 \\\\\n" in latex
     assert "\\caption{a\\_b \\#1}\n\\label{t:x}" in latex
-    if shutil.which("pdflatex"):
-        body = (
-            r"\usepackage{booktabs,graphicx}\begin{document}\input{out/by_sparsity}\end{document}"
-        )
-        Path("paper.tex").write_text(r"\documentclass{article}" + body)
-        subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, capture_output=True)
 
     assert "Did you mean GMP" in cli.refusal("report --output out --rows GPM")
     assert "Choose from: 80%, 90%" in cli.refusal("report --output out --columns 0.7")
     assert "LaTeX takes" in cli.refusal("report --output out --label 'a}b'")
+    assert_compiles("out/by_sparsity.tex")
+
+
+def with_final(result, **values):
+    result["final"] |= values
+    write_json(Path(result["run_dir"], "result.json"), result)
+
+
+@pytest.mark.usefixtures("_store", "no_figures")
+def test_a_method_that_missed_its_sparsity_says_so_and_is_never_the_best(cli):
+    result = cli.json(f"{BASE} --strategy DST --goal_sparsity 0.9 --n_epochs 3")
+    with_final(result, modular_sparsity=0.5, test=result["final"]["test"] | {"accuracy": 0.95})
+    assert cli("report --output out --columns 90%").code == 0
+    *rows, _, caption = Path("out/by_sparsity.md").read_text().splitlines()[2:]
+    assert rows == ["| IMP (ALLR) | 71.00 |", "| DST | 95.00 (at 50.0%) |", "| GMP | **72.00** |"]
+    assert "Simple on digits (64 training images, 20 test images) by sparsity" in caption
+    assert "does not compete" in caption
+
+
+@pytest.mark.parametrize(
+    ("reached", "label"), [(0.895, ""), (0.5, "Achieved sparsity (%)")], ids=["near", "far"]
+)
+def test_methods_near_one_goal_stand_side_by_side(cli, reached, label):
+    cli.json(f"{BASE} --strategy GMP --n_epochs 2")
+    with_final(
+        cli.json(f"{BASE} --strategy DST --goal_sparsity 0.9 --n_epochs 2"),
+        modular_sparsity=reached,
+    )
+    (axes,) = pruning_figures.FIGURES["accuracy_by_sparsity"][0](section()).axes
+    assert axes.get_xlabel() == label
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_each_seed_has_a_row_of_its_own(cli):
+    results = [cli.json(f"{BASE} --n_epochs 1 --seed {seed}") for seed in (3, 5)]
+    assert cli("report --output out").code == 0
+    with Path("out/runs.csv").open() as file:
+        rows = [(r["seed"], r["run"], float(r["val_accuracy"])) for r in csv.DictReader(file)]
+    assert rows == [
+        (seed, Path(result["run_dir"]).name, result["final"]["val"]["accuracy"])
+        for seed, result in zip("35", results, strict=True)
+    ]
+
+
+def test_each_source_of_channel_runs_is_drawn_at_its_mean_over_the_seeds(cli):
+    channels = f"{IMP} --pattern channel --target_flops 0.5"
+    sources = {"--seed 0": 0.5, "--seed 1": 0.7, "--n_epochs 1": 0.2}
+    for flags, accuracy in sources.items():
+        result = cli.json(f"{channels} {flags}")
+        result["trained"]["test"]["accuracy"] = accuracy
+        with_final(result)
+    (axes,) = channel_figures.accuracy_by_flops(section()).axes
+    squares = [x for x in axes.lines if (x.get_marker(), x.get_color()) == ("s", "#444444")]
+    assert sorted(square.get_ydata()[0] for square in squares) == pytest.approx([20, 60])
 
 
 def test_channel_runs_are_drawn_against_their_costs(cli, monkeypatch):
