@@ -57,9 +57,9 @@ def announce(job: Job, task: Task, source: Source | None = None) -> Progress:
     width = max(len(name) for name, _ in lines) + 2
     logger.info("Plan: %s%s", title, "".join(f"\n  {name:{width}}{text}" for name, text in lines))
     has_quicker_preset = settings.data.preset != "quick" and not is_own(dataset)
-    progress = make_progress(n_steps, has_quicker_preset, job.store.is_stored)
-    progress.has_medium_preset = _has_medium_preset(settings)
-    return progress
+    return make_progress(
+        n_steps, has_quicker_preset, job.store.is_stored, _has_medium_preset(settings)
+    )
 
 
 def _has_medium_preset(settings: RunSettings) -> bool:

@@ -10,7 +10,7 @@ from runners.sweeps.hours import seconds_of
 from utilities.files import hash_value, to_json
 from utilities.metrics.goals import MAX_TRIALS
 from utilities.names import counted
-from utilities.terminal.output import duration, print_table
+from utilities.terminal.output import print_table
 
 
 def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
@@ -25,9 +25,9 @@ def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
                 sources.setdefault(str(key), _entry(job.source_job, f"source of {label}"))
     entries = [*sources.values(), *runs]
     n_epochs = sum(entry["n_epochs"] for entry in entries)
-    n_search = sum(
-        (MAX_TRIALS - 1) * total_epochs(t.jobs[0].settings) for t in assignments if t.aim
-    )
+    aimed = [assignment.jobs[0] for assignment in assignments if assignment.aim]
+    n_search = (MAX_TRIALS - 1) * sum(total_epochs(job.settings) for job in aimed)
+    search_hours = (MAX_TRIALS - 1) * sum(seconds_of(job) or 0 for job in aimed) / 3600
     rows = [
         (entry["config"]["strategy"], entry["label"], str(entry["n_epochs"])) for entry in entries
     ]
@@ -39,17 +39,23 @@ def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
     else:
         search = f", and up to {n_search:,} more for aiming" if n_search else ""
         print(f"{counted(len(entries), 'run')}, {counted(n_epochs, 'epoch')}{search}.")
-        print(_time_in_words(known, len(entries) - len(known), bool(n_search)))
+        print(_time_in_words(known, len(entries) - len(known), search_hours))
 
 
-def _time_in_words(hours: Sequence[float], n_unknown: int, aims: bool) -> str:
+def _time_in_words(hours: Sequence[float], n_unknown: int, search_hours: float) -> str:
     if not hours:
         return "The time of these runs cannot be estimated without their data or device."
-    without = [*([counted(n_unknown, "run")] if n_unknown else []), *["the aiming"] * aims]
-    rest = f" That leaves out {' and '.join(without)}." if without else ""
-    total = sum(hours)
-    amount = f"{float(f'{total:.2g}'):,g} hours" if total >= 1 else duration(3600 * total)
-    return f"On this machine, one run at a time, the training takes roughly {amount}.{rest}"
+    total = f"On this machine, one run at a time, the training takes {_roughly(sum(hours))}."
+    aiming = f" At worst, the aiming adds {_roughly(search_hours)}." if search_hours else ""
+    rest = f" That leaves out {counted(n_unknown, 'run')}." if n_unknown else ""
+    return total + aiming + rest
+
+
+def _roughly(hours: float) -> str:
+    if hours >= 1:
+        return f"roughly {float(f'{hours:.2g}'):,g} hours"
+    minutes = round(60 * hours)
+    return f"roughly {counted(minutes, 'minute')}" if minutes else "less than a minute"
 
 
 def _entry(job: Job, label: str) -> dict[str, Any]:

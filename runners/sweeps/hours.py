@@ -36,7 +36,9 @@ def seconds_of(job: Job) -> float | None:
     threads = settings.machine.threads or DEFAULT_THREADS
     n_images = min(TRAINING_SHARE * data.info.sizes[0], data.limit_train or torch.inf)
     n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
-    each = _seconds_per_image(*model, data.forward_size, device, threads)
+    is_amp = settings.update.use_amp and device.type == "cuda"
+    dtype = torch.float16 if is_amp else getattr(torch, settings.update.precision)
+    each = _seconds_per_image(*model, data.forward_size, device, threads, dtype)
     return n_epochs * n_images * each * (DISTILLING if settings.loss.distill else 1)
 
 
@@ -48,6 +50,7 @@ def _seconds_per_image(
     batch_size: int,
     device: torch.device,
     threads: int,
+    dtype: torch.dtype,
 ) -> float:
     torch.set_num_threads(threads)
     description = ModelDescription(
@@ -60,7 +63,8 @@ def _seconds_per_image(
             images = torch.randn(size, *shape, device=device)
             images = images.contiguous(memory_format=torch.channels_last)
             started = time.perf_counter()
-            loss = functional.cross_entropy(model(images), images.new_zeros(size, dtype=torch.long))
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = functional.cross_entropy(model(images), images.new_zeros(size).long())
             loss.backward()
             loss.item()  # waits for a GPU
             return time.perf_counter() - started

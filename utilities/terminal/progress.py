@@ -23,11 +23,17 @@ LONG_RUN_SECONDS = 3600.0
 class Progress:
     """Bars on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, total_steps: int, suggest_quick: bool = False, resumes: bool = True) -> None:
+    def __init__(
+        self,
+        total_steps: int,
+        suggest_quick: bool = False,
+        resumes: bool = True,
+        suggest_medium: bool = False,
+    ) -> None:
         """`resumes` tells whether a stopped run is stored, so that it can go on."""
         self.total_steps = total_steps
         self.done_steps = 0
-        self.has_medium_preset = False
+        self._suggest_medium = suggest_medium
         self._suggest_quick, self._resumes = suggest_quick, resumes
         self._label, self._batch, self._n_batches = "", 0, 0
         self._started: float | None = None
@@ -126,7 +132,7 @@ class Progress:
             logger.info(
                 "This will take about %s. For a first look in minutes, add --preset quick.%s %s",
                 duration(self._seconds_left()),
-                " --preset medium lies between the two." if self.has_medium_preset else "",
+                " For a good model in an hour or two, add --preset medium." * self._suggest_medium,
                 "Ctrl-C stops the run, and the same command resumes it."
                 if self._resumes
                 else "Without an out_dir, a run that is stopped is lost.",
@@ -176,7 +182,9 @@ class NotebookProgress(Progress):
         self._point_to_quick()
 
 
-def make_progress(total_steps: int, suggest_quick: bool, resumes: bool) -> Progress:
+def make_progress(
+    total_steps: int, suggest_quick: bool, resumes: bool, suggest_medium: bool = False
+) -> Progress:
     """The display that suits the place where the process runs."""
     kind = NotebookProgress if is_in_notebook() and are_notices_shown() else Progress
-    return kind(total_steps, suggest_quick, resumes)
+    return kind(total_steps, suggest_quick, resumes, suggest_medium)

@@ -182,3 +182,10 @@ def test_a_bad_config_file_is_refused(cli, text, part):
 def test_the_help_lists_every_setting():
     text = build_parser().format_help()
     assert all(f"--{name} " in text for name in all_settings())
+
+
+def test_only_cifar_has_a_medium_preset(cli):
+    assert "Choose from: full, quick." in cli.refusal("--dataset digits --preset medium")
+    assert "no --preset medium" in cli.refusal(
+        "--dataset cifar10 --preset medium --strategy SimCLR"
+    )

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from runners.sweeps import hours
 
@@ -17,8 +18,22 @@ def test_the_hours_count_each_runs_images_and_its_source_once(cli, monkeypatch):
     assert "hours. That leaves out 1 run." in cli("sweep grid.yaml --dry_run").out
 
 
-def test_only_cifar_has_a_medium_preset(cli):
-    assert "Choose from: full, quick." in cli.refusal("--dataset digits --preset medium")
-    assert "no --preset medium" in cli.refusal(
-        "--dataset cifar10 --preset medium --strategy SimCLR"
+def test_aiming_counts_as_seven_more_runs_of_the_first_seed(cli, monkeypatch):
+    monkeypatch.setattr(hours, "_seconds_per_image", lambda *_: 0.002)  # 90 s an epoch
+    Path("grid.yaml").write_text(
+        "settings: {dataset: cifar10, n_epochs: 10, strategy: DST, goal_sparsity: 0.9}\n"
+        "cases: [{aim: True}]\nseeds: [0, 1]"
     )
+    shown = cli("sweep grid.yaml --dry_run").out
+    assert "takes roughly 30 minutes. At worst, the aiming adds roughly 1.8 hours." in shown
+
+
+def test_the_timed_steps_have_the_runs_precision(cli, monkeypatch):
+    seen, plain = set(), hours.functional.cross_entropy
+    monkeypatch.setattr(
+        hours.functional, "cross_entropy", lambda x, y: (seen.add(x.dtype), plain(x, y))[1]
+    )
+    hours._seconds_per_image.cache_clear()
+    Path("grid.yaml").write_text("settings: {dataset: digits, precision: bfloat16}")
+    assert cli.json("sweep grid.yaml --dry_run")["hours"] > 0
+    assert seen == {torch.bfloat16}

@@ -30,6 +30,13 @@ def test_a_log_gets_plain_lines_and_one_pointer_to_the_quick_preset(capsys):
     assert second == "training, epoch 1/9: batch 36/100, ETA 1 h 59 min"
 
 
+@pytest.mark.parametrize("has_medium", [False, True])
+def test_the_pointer_names_the_medium_preset_where_there_is_one(capsys, has_medium):
+    run(progress.make_progress(7206, True, True, has_medium), 6)
+    hint = capsys.readouterr().err.splitlines()[1]
+    assert "--preset quick" in hint and ("--preset medium" in hint) == has_medium
+
+
 def test_steps_done_before_a_resume_do_not_count_as_fast_ones(capsys):
     display = progress.Progress(10_096, suggest_quick=True)
     display.done_steps = 10_000
