@@ -1,106 +1,107 @@
 """Run one of the paper's claims, and compare each figure with the committed one.
 
-Claim 1: at the same retraining budget, ALLR recovers more accuracy than the other schedules.
+Claim 1: at the same retraining budget, a linear restart (LLR, ALLR) recovers more accuracy than the
+other schedules.
 Claim 2: at the same total epochs, BIMP is as good as the methods that sparsify during training.
 
-Other flags go to `main.py sweep`, such as --dry_run, --jobs 2 or --data_dir DIR. The exit code is 1
-if a figure lies outside its tolerance.
+Other flags go to `main.py sweep`, such as --jobs 2 or --data_dir DIR. The exit code is 1 if a
+figure lies outside its tolerance, if a run fails, or if no run has a committed figure.
 """
 
 import contextlib
-import csv
 import io
 import json
-import math
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from scipy import stats
-
 import main as command_line
+from experiments.paper.committed import CommittedRun, committed_runs, compare
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
 from experiments.printing import print_markdown, run_program
-from runners.report.replicates import Replicates, Spread, gathered, read_groups
+from runners.report.replicates import Replicates, gathered, read_groups
 from runners.report.sections import make_sections
+from runners.sweeps.stale import is_stale
 from utilities.errors import InputError
+from utilities.files import write_text
+from utilities.names import counted, listing
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
 
 HERE = Path(__file__).parent
-# By claim: the start of its grids' names, the paper's method, and whether that has to lead.
-CLAIMS = {"1": ("schedules", "IMP (ALLR)", True), "2": ("methods", "BIMP", False)}
+# By claim: the start of its grids' names, the paper's methods, and whether those have to lead.
+CLAIMS = {"1": ("schedules", ("LLR", "ALLR"), True), "2": ("methods", ("BIMP",), False)}
 SIZES = ("digits", "fashion_mnist", "resnet20", "cifar10", "cifar100", "imagenet")
-LEAST_TOLERANCE = 0.3  # in points: another processor rounds differently, which moves a mean so far
-RISK = 0.005  # on each side, for each of the many figures
+VERDICTS = "verdicts.md"
 
 
-def tolerance(old: Spread, n_old: int, new: Spread, n_new: int) -> float:
-    """In points: how far two such means may differ by chance, with the spreads pooled."""
-    freedom = n_old + n_new - 2
-    if not freedom:
-        return LEAST_TOLERANCE
-    squares = (n_old - 1) * (old.std or 0) ** 2 + (n_new - 1) * (new.std or 0) ** 2
-    error = math.sqrt(squares / freedom * (1 / n_old + 1 / n_new))
-    return max(LEAST_TOLERANCE, 100 * float(stats.t.isf(RISK, freedom)) * error)
-
-
-def committed(name: str) -> dict[tuple[str, float, int], tuple[Spread, int]]:
-    if not (path := HERE.parent / "results" / name / "results.csv").exists():
-        return {}
-    with path.open(newline="") as file:
-        return {
-            (row["method"], float(row["goal_sparsity"] or 0), int(row["epochs"])): (
-                Spread(float(row["test_accuracy_mean"]), float(row["test_accuracy_std"] or 0)),
-                int(row["n"]),
-            )
-            for row in csv.DictReader(file)
-        }
-
-
-def compared(groups: Sequence[Replicates], name: str) -> Iterator[list[str]]:
-    known = committed(name)
-    for group in groups:
-        new, key = group.spread(ACCURACY), (group.method, group.goal or 0, group.n_epochs)
-        assert new is not None
-        row = [group.method, f"{key[1]:.0%}", str(key[2]), f"{100 * new.mean:.2f}"]
-        if key not in known:
-            yield [*row, "", "", "none committed"]
-            continue
-        old, n_old = known[key]
-        allowed = tolerance(old, n_old, new, len(group.records))
-        verdict = "agrees" if 100 * abs(new.mean - old.mean) <= allowed else "DIFFERS"
-        yield [*row, f"{100 * old.mean:.2f}", f"{allowed:.2f}", verdict]
+def print_comparisons(groups: Sequence[Replicates], known: Mapping[str, CommittedRun]) -> list[str]:
+    """Returns what keeps the check from passing."""
+    comparisons = [compare(group, known) for group in groups]
+    rows = []
+    for group, found in zip(groups, comparisons, strict=True):
+        row = [group.method, f"{group.sparsity:.1%}", str(group.n_epochs)]
+        if found is None:
+            rows.append([*row, f"{100 * group.mean(ACCURACY):.2f}", "", "", "none committed"])
+        else:
+            figures = (f"{figure:.2f}" for figure in found)
+            rows.append([*row, *figures, "agrees" if found.agrees else "DIFFERS"])
+    print_markdown(
+        ("Method", "Sparsity", "Epochs", "Now", "Committed", "Tolerance", "Verdict"), rows
+    )
+    if not (compared := [found for found in comparisons if found]):
+        return ["No figure is committed for these settings and data, so none was checked."]
+    n_off = sum(not found.agrees for found in compared)
+    return [f"Outside the tolerance: {n_off} of {len(compared)} figures."] if n_off else []
 
 
 def print_verdicts(groups: Sequence[Replicates], claim: str) -> None:
-    _, method, must_lead = CLAIMS[claim]
-    found = list(differences(groups, method))
-    print_markdown(
-        ("Rival", "Sparsity", "Epochs", "Seeds", f"Lead of {method}", "95% interval", "It is"),
-        (
-            [
-                *(d.rival, f"{d.sparsity:.0%}", str(d.n_epochs), str(len(d.points))),
-                f"{statistics.fmean(d.points):+.2f}",
-                "{:+.2f} to {:+.2f}".format(*d.interval) if d.interval else "",
-                d.verdict,
-            ]
-            for d in found
-        ),
-    )
-    print()
-    for rival, own in gathered(found, lambda difference: difference.rival).items():
-        print(f"- Against {rival}, claim {claim} {conclusion(own, must_lead)}.")
+    _, methods, must_lead = CLAIMS[claim]
+    for method in methods:
+        if not (found := list(differences(groups, method))):
+            continue
+        print_markdown(
+            ("Rival", "Sparsity", "Epochs", "Seeds", f"Lead of {method}", "95% interval", "It is"),
+            (
+                [
+                    *(d.rival, f"{d.sparsity:.0%}", d.budget, str(len(d.points))),
+                    f"{statistics.fmean(d.points):+.2f}",
+                    "{:+.2f} to {:+.2f}".format(*d.interval) if d.interval else "",
+                    d.verdict,
+                ]
+                for d in found
+            ),
+        )
+        print()
+        # The paper's two restarts are shown side by side, but the claim is about the others.
+        against = gathered((d for d in found if d.rival not in methods), lambda d: d.rival)
+        for rival, own in against.items():
+            print(f"- For {method} against {rival}, claim {claim} {conclusion(own, must_lead)}.")
+    for group in (group for group in groups if group.misses_goal):
+        print(
+            f"- {group.method} has no verdict at {group.goal:.0%}: it reached {group.sparsity:.1%}."
+        )
 
 
-def swept(grid: Path, flags: Sequence[str]) -> list[Run]:
+def swept(grid: Path, report: Path, flags: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """The grid's runs with their sources, and the labels of those that failed."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        report = ["--report", f"reports/{grid.stem}"]
-        code = command_line.main(["sweep", str(grid), *report, "--json", *flags])
+        code = command_line.main(["sweep", str(grid), "--report", str(report), "--json", *flags])
     if not output.getvalue():
         sys.exit(code)
-    return [Run(Path(run["run_dir"])) for run in json.loads(output.getvalue())["runs"]]
+    outcome = json.loads(output.getvalue())
+    runs = [Run(Path(run["run_dir"])) for run in outcome["runs"]]
+    by_name = {run.name: run for run in (*filter(None, map(Run.source_run, runs)), *runs)}
+    return list(by_name.values()), [failure["label"] for failure in outcome["failed"]]
+
+
+def grid_of(claim: str, size: str) -> Path:
+    grids = {name: HERE / f"{CLAIMS[claim][0]}_{name}.yaml" for name in SIZES}
+    if not grids[size].exists():
+        sizes = [name for name, grid in grids.items() if grid.exists()]
+        raise InputError(f"Claim {claim} has no size {size}. Choose from: {', '.join(sizes)}.")
+    return grids[size]
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -109,23 +110,35 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--size", choices=SIZES, default="fashion_mnist", help="From seconds to weeks."
     )
+    parser.add_argument("--report", metavar="DIR", help="Unset: reports/ and the grid's name.")
+    parser.add_switch("dry_run", "Only list the runs and estimate their hours.")
     options, flags = parser.parse_known_args(arguments)
-    if not (grid := HERE / f"{CLAIMS[options.claim][0]}_{options.size}.yaml").exists():
-        raise InputError(
-            f"Claim {options.claim} has no grid for {options.size}. Try fashion_mnist."
+    grid = grid_of(options.claim, options.size)
+    if options.dry_run:
+        sys.exit(command_line.main(["sweep", str(grid), "--dry_run", *flags]))
+    report = Path(options.report or f"reports/{grid.stem}").expanduser()
+    runs, failed = swept(grid, report, flags)
+    sections = make_sections(read_groups(runs), True, ())
+    known = committed_runs(grid.stem)
+    faults = print_comparisons([group for section in sections for group in section.groups], known)
+    if failed:
+        faults.append(f"{counted(len(failed), 'run')} failed: {listing(failed)}.")
+
+    with contextlib.redirect_stdout(io.StringIO()) as verdicts:
+        for section in sections:
+            print_verdicts(section.groups, options.claim)
+    print(verdicts.getvalue())
+    if runs:
+        write_text(report / VERDICTS, verdicts.getvalue().lstrip())
+
+    if n_left := len(known.keys() - {run.name for run in runs}):
+        print(f"Not run now: {n_left} of the {len(known)} committed runs.")
+    if n_stale := sum(map(is_stale, runs)):
+        print(
+            f"Other code made {counted(n_stale, 'run')}. To check this code, add --retrain_stale."
         )
-    if {"--dry_run", "--dry-run"} & set(flags):
-        sys.exit(command_line.main(["sweep", str(grid), *flags]))
-    runs = swept(grid, flags)
-    sources = {s.name: s for run in runs if (s := run.source_run())}
-    sections = make_sections(read_groups([*sources.values(), *runs]), True, ())
-    groups = [group for section in sections for group in section.groups]
-    rows = list(compared(groups, grid.stem))
-    print_markdown(
-        ("Method", "Sparsity", "Epochs", "Now", "Committed", "Tolerance", "Verdict"), rows
-    )
-    print_verdicts(groups, options.claim)
-    sys.exit(any(row[-1] == "DIFFERS" for row in rows))
+    print("\n".join(faults) or "Every figure that was compared agrees with the committed one.")
+    sys.exit(1 if faults else 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whether the paper's method beats each rival, from the differences within each seed.
+"""Whether the paper's methods beat each rival, from the differences within each seed.
 
 Equal seeds share their initial weights and their order of data, so the differences vary less than
 the accuracies do.
@@ -19,7 +19,7 @@ LEVEL_WITHIN = 0.5  # points
 class Difference(NamedTuple):
     rival: str
     sparsity: float
-    n_epochs: int
+    budget: str
     points: list[float]  # by which the paper's method leads, in each seed that both have
 
     @property
@@ -35,37 +35,51 @@ class Difference(NamedTuple):
         if self.interval is None:
             return UNDECIDED
         low, high = self.interval
-        if low > 0 or high < 0:
-            return AHEAD if low > 0 else BEHIND
-        return LEVEL if max(-low, high) <= LEVEL_WITHIN else UNDECIDED
+        if max(-low, high) <= LEVEL_WITHIN:
+            return LEVEL
+        return AHEAD if low > 0 else BEHIND if high < 0 else UNDECIDED
+
+    @property
+    def is_as_good(self) -> bool:
+        return self.interval is not None and self.interval[0] >= -LEVEL_WITHIN
+
+
+def contestant(group: Replicates) -> str:
+    """IMP goes by its retraining schedule, since claim 1 compares the schedules."""
+    settings = group.settings
+    return str(settings["retrain_schedule" if settings["strategy"] == "IMP" else "strategy"])
 
 
 def differences(groups: Sequence[Replicates], method: str) -> Iterator[Difference]:
-    """Between `method` and each other one of the same goal and budget."""
-    sparse = (group for group in groups if group.is_sparsified)
-    for (goal, n_epochs), field in gathered(sparse, lambda g: (g.goal or 0, g.n_epochs)).items():
+    """Between `method` and each other one of the same goal, epochs, phases and kind of source.
+    A group that missed its sparsity is left out, since less sparsity is nearly always better.
+    """
+    sparse = (group for group in groups if group.is_sparsified and not group.misses_goal)
+    fields = gathered(sparse, lambda group: (group.goal or 0, group.n_epochs, group.notes))
+    for (goal, n_epochs, notes), field in fields.items():
         own = {
             record.seed: record.values[ACCURACY]
             for group in field
-            if group.method == method
+            if contestant(group) == method
             for record in group.records
         }
-        for rival in (group for group in field if group.method != method):
+        for rival in (group for group in field if contestant(group) != method):
             points = [
                 100 * (own[r.seed] - r.values[ACCURACY]) for r in rival.records if r.seed in own
             ]
             if points:
-                yield Difference(rival.method, goal, n_epochs, points)
+                yield Difference(
+                    contestant(rival), goal, ", ".join((str(n_epochs), *notes)), points
+                )
 
 
 def conclusion(found: Sequence[Difference], must_lead: bool) -> str:
-    """Against one rival. A claim of being as good is met by being level, and one of being better
-    only by a lead.
+    """Against one rival. A claim holds only if it does in every comparison, so that one lucky
+    interval among many cannot carry it.
     """
     verdicts = [difference.verdict for difference in found]
     counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
-    if BEHIND in verdicts:
-        return f"{'holds only in part' if AHEAD in verdicts else 'fails'} ({counts})"
-    if AHEAD in verdicts or (not must_lead and UNDECIDED not in verdicts):
-        return f"holds ({counts})"
-    return f"is not shown ({counts})"
+    met = [d.verdict == AHEAD if must_lead else d.is_as_good for d in found]
+    if any(met):
+        return f"{'holds' if all(met) else 'holds only in part'} ({counts})"
+    return f"{'fails' if BEHIND in verdicts else 'is not shown'} ({counts})"
