@@ -101,7 +101,8 @@ class ModelInputs:
                     n for n in choices if starts_with_batch(pair.stretched(extent, n)) == usual
                 )
                 sizes.append(next(taken, 0))
-            if others := tuple(size for size in sizes if size > 1):
+            # A near size alone may only be one that a pooling rounds to the usual one.
+            if sizes[0] and (others := tuple(size for size in sizes if size > 1)):
                 free.append((extent, others))
         return replace(self, free=tuple(free))
 

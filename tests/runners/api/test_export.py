@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
+from models.structure.inputs import ModelInputs
 from tests.support.own_models import UNTRAINED, Net, loader, net, samples
+from utilities.calls import Arguments
 from utilities.seeding import generator_for, seeded
 from utilities.tensors import weights_sha256
 
@@ -169,6 +171,14 @@ def test_onnx_takes_any_inputs_and_outputs_and_frees_the_axes_that_may_vary():
     with pytest.raises(prunelab.InputError, match="Load it by itself"):
         prunelab.load("a.onnx", Fusion())
     assert has_no_path("a.onnx")
+
+
+@pytest.mark.parametrize("size", [8, 9])
+@pytest.mark.parametrize(("head", "n_free"), [(nn.Identity(), 0), (nn.AdaptiveAvgPool2d(4), 2)])
+def test_an_axis_is_not_free_for_a_size_that_a_pooling_rounds_away(size, head, n_free):
+    model = nn.Sequential(nn.MaxPool2d(2), head, nn.Flatten(), nn.Linear(16, 2))
+    inputs = ModelInputs(Arguments((noise(2, 1, size, size),), {}), (0,))
+    assert len(inputs.with_free_axes(model).free) == n_free
 
 
 @pytest.mark.drill
