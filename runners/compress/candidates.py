@@ -77,3 +77,4 @@ class Finding(Value):
     seconds: float
     measured: Measured | None = None
     failure: str | None = None
+    ends_route: bool = False  # the failure showed that no share on its route would gain anything

@@ -18,6 +18,7 @@ from runners.compress.aims import Aim
 from runners.compress.candidates import Candidate, Finding, Measured, Pace, Route
 from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY
 from strategies.pruning.pattern_settings import BLOCK4
+from strategies.pruning.rate_search import steps_per_trial
 
 CHANNEL, UNSTRUCTURED = "channel", "unstructured"
 USEFUL_BITS = 0.9  # the most that quantizing alone may leave of the cost
@@ -37,6 +38,7 @@ LEAST_STEPS, WORTHWHILE_STEPS, MOST_EPOCHS = 30, 200, 60
 # a short retraining does without one.
 USUAL_MUON_RATE, STEPS_FOR_A_SEARCH = 0.003, 500
 SEARCH_FACTOR, LEAST_SEARCH_STEPS = 1.4, 80  # the steps with a search for the rate
+LEAST_RATE_TRIALS = 3
 SAFETY = 0.85  # of its time that a retraining is planned to take
 
 
@@ -130,9 +132,11 @@ class Planner:
 
     def _first_of_a_route(self) -> Candidate | None:
         for route in self.routes():
-            if not self._measured(route) and len(self._on(route)) < MOST_FAILURES:
+            tried = self._on(route)
+            is_open = len(tried) < MOST_FAILURES and not any(t.ends_route for t in tried)
+            if is_open and not self._measured(route):
                 kept = FIRST_KEPT[CHANNEL if route.pattern == CHANNEL else self.aim.goal]
-                return Candidate(route=route, kept=(1 + kept) / 2 if self._on(route) else kept)
+                return Candidate(route=route, kept=(1 + kept) / 2 if tried else kept)
         return None
 
     def _one_shot(self, route: Route, seconds_left: float) -> Candidate | None:
@@ -256,8 +260,8 @@ class Planner:
             return pace.step_seconds
         last = done[-1].candidate
         n_steps = float(last.n_steps)
-        if last.rate is None:  # the search for it took at least three trials, of a tenth each
-            n_steps += min(max(0.3 * n_steps, 60), 600)
+        if last.rate is None:
+            n_steps += LEAST_RATE_TRIALS * steps_per_trial(last.n_steps)
         return max(pace.step_seconds / 3, (done[-1].seconds - self._overhead(route)) / n_steps)
 
     def _on(self, route: Route) -> list[Finding]:

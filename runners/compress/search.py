@@ -9,7 +9,7 @@ from typing import Any
 
 from models.export.processor import has_exact_int8
 from runners.compress import wording
-from runners.compress.aims import Aim
+from runners.compress.aims import LEAST_GAIN, Aim
 from runners.compress.bench import Exported
 from runners.compress.candidates import Candidate, Comparison, Finding, Measured, Pace
 from runners.compress.ledger import FOLDER, Ledger
@@ -17,7 +17,7 @@ from runners.compress.making import Made
 from runners.compress.outcome import final_report
 from runners.compress.planning import Planner
 from runners.compress.setup import Setup
-from strategies.pruning.speed import for_any_target
+from strategies.pruning.speed import OutOfReach, for_any_target
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.files import sha256, write_bytes
 from utilities.signals import OutOfTime, time_limit
@@ -62,7 +62,10 @@ class Search:
         file = self.settings.file
         is_guarded = file and file.exists() and not self.force
         if file and is_guarded and sha256(file.read_bytes()) not in self.ledger.written:
-            raise InputError(f"{file} exists. Choose another --output, or replace it with --force.")
+            raise InputError(
+                f"{file} exists. Choose another --output, or replace it with --force "
+                "(from Python, force=True)."
+            )
         self._forget_deleted_runs()
         if self.ledger.seconds:  # which include one measurement of the source already
             self.began = time.monotonic() - self.ledger.seconds
@@ -98,16 +101,13 @@ class Search:
                     if (candidate := self.ledger.pending or self._next()) is None:
                         return
                     started = self._begin(candidate)
-                    measured, failure = self._outcome_of(candidate)
+                    outcome = self._outcome_of(candidate)
             except OutOfTime:
                 logger.info("The time is up. With a larger --time_budget, the search goes on.")
                 return
             finally:
                 self.ledger.pending_seconds += time.monotonic() - started
-            seconds = self.ledger.pending_seconds
-            finding = Finding(
-                candidate=candidate, seconds=seconds, measured=measured, failure=failure
-            )
+            finding = Finding(candidate=candidate, seconds=self.ledger.pending_seconds, **outcome)
             self.ledger.findings.append(finding)
             self.ledger.pending = None
             logger.info("  %s", wording.verdict(finding, self.aim, self.ledger.findings))
@@ -152,14 +152,21 @@ class Search:
         )
         return time.monotonic()
 
-    def _outcome_of(self, candidate: Candidate) -> tuple[Measured | None, str | None]:
+    def _outcome_of(self, candidate: Candidate) -> dict[str, Any]:
+        """The fields of its finding."""
         failures: list[str] = []
         with _as_failure(failures), silenced():
-            made, exported = self._made(candidate)
-            return self._measured(
-                candidate, made, exported, self.setup.compare(made, exported)
-            ), None
-        return None, failures[0]
+            try:
+                made, exported = self._made(candidate)
+            except OutOfReach as error:  # whose advice names flags that the user did not give
+                most = error.most_speedup
+                return {
+                    "failure": f"This kind of pruning makes it at most {most:.2f} times as fast.",
+                    "ends_route": most * (1 - LEAST_GAIN) < 1,
+                }
+            comparison = self.setup.compare(made, exported)
+            return {"measured": self._measured(candidate, made, exported, comparison)}
+        return {"failure": failures[0]}
 
     def _measured(
         self, candidate: Candidate, made: Made, exported: Exported, comparison: Comparison

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from models.export.runtime_names import ONNXRUNTIME
 from runners.compress.aims import LEAST_GAIN, Aim
 from runners.compress.bench import Exported
 from runners.compress.candidates import Candidate, Comparison, Finding
@@ -16,7 +17,7 @@ def plan(candidate: Candidate, goal: str) -> str:
     pattern, bits = candidate.route.pattern, candidate.route.bits
     parts = []
     if pattern == CHANNEL:
-        parts.append(f"channels, to {candidate.kept:.0%} of the FLOPs")
+        parts.append(f"channels, to at most {candidate.kept:.0%} of the FLOPs")
     elif pattern:
         what = "blocks of weights" if pattern == BLOCK4 else "weights"
         whole = "time" if goal == LATENCY else "nonzero ones"
@@ -33,7 +34,8 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
         return f"That failed. {finding.failure}"
     comparison, risk, cost = measured.comparison, aim.risk(findings), aim.cost(measured)
     gain = f"{1 / cost:.2f} times as {'fast' if aim.goal == LATENCY else 'small'}"
-    limit = f", on new data at most {comparison.limit(risk):.3g}" if comparison.has_margin else ""
+    drop = f"{comparison.drop:.3g}{' points' if comparison.counts else ''}"
+    limit = f", and at most {comparison.limit(risk):.3g} on new data" * comparison.has_margin
     is_best = finding == aim.best(findings)
     if aim.is_met(measured, risk):
         end = "It is the best so far" if is_best else "An earlier one is better"
@@ -41,7 +43,7 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
         end = "That misses the target" + (", but is the nearest so far" if is_best else "")
     else:
         end = "That is no gain" if cost > 1 - LEAST_GAIN else "That exceeds the bound"
-    return f"It is {gain}, and its drop is {comparison.drop:.3g}{limit}. {end}."
+    return f"It is {gain}. It loses {drop} in validation{limit}. {end}."
 
 
 def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Iterator[str]:
@@ -51,6 +53,7 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
         yield "No candidate was measured, so the result is the source."
     elif bound and not has_winner:
         yield f"Nothing within the bound was {better} than the source, so the result is the source."
+        yield from _next_steps(report)
     elif not report["is_met"]:
         result = "the nearest one" if has_winner else "the source"
         yield f"No candidate reached the target, so the result is {result}."
@@ -82,6 +85,24 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
         yield "Its int8 weights need VNNI or ARM. For other x86 processors, compress there."
     failures = {c["failure"]: c["description"] for c in report["candidates"] if "failure" in c}
     yield from (f"This failed: {what}. {failure}" for failure, what in failures.items())
+
+
+def _next_steps(report: dict[str, Any]) -> Iterator[str]:
+    """After a search within a bound that found nothing."""
+    cost = "ms" if report["goal"] == LATENCY else "bytes"
+    useful = (1 - LEAST_GAIN) * report["before"][cost]
+    if gaining := [c for c in report["candidates"] if c.get(cost) and c[cost] <= useful]:
+        nearest = min(gaining, key=lambda candidate: candidate["limit"])
+        yield (
+            f"The nearest was {nearest['description']}, which may lose up to "
+            f"{nearest['limit']:.3g}. Allow that with --max_drop, or give more validation data."
+        )
+    is_rival_faster = report["before"]["runtime"] == ONNXRUNTIME and report["speedup"] < 1
+    if cost == "ms" and is_rival_faster and report["runtime"] != ONNXRUNTIME:
+        yield (
+            "The two latencies are the same model's in two runtimes, and the first is the faster. "
+            "An output that ends in .onnx may gain more."
+        )
 
 
 def _is_far_better(chosen: Comparison) -> bool:

@@ -110,7 +110,10 @@ def _wish(report: Report) -> str:
 
 def _listings(report: Report) -> list[tuple[str, list[str]]]:
     again = [("To make it again", report["commands"])] if report["winner"] else []
-    return [*again, ("To run the file", report["loading"])]
+    running = (
+        "To run the file" if report["output"] else "To run it, once it is exported by this name"
+    )
+    return [*again, (running, report["loading"])]
 
 
 def _candidates(report: Report) -> Table:

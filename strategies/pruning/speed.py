@@ -39,6 +39,14 @@ CLOSE_ENOUGH, NOTABLE_MISS = 0.03, 0.1  # as shares of the goal
 N_TIMED_PASSES = 5
 
 
+class OutOfReach(InputError):
+    """No amount of pruning in this pattern gives the speed-up."""
+
+    def __init__(self, message: str, most_speedup: float = 0.0) -> None:
+        super().__init__(message)
+        self.most_speedup = most_speedup
+
+
 def for_any_target(timings: Mapping[str, Any]) -> dict[str, Any]:
     """Of a run with one phase: those of the layers, of the smallest model and of the whole one."""
     names = _layers_name(0), _candidate_name(0, 1), _candidate_name(0, 2)
@@ -118,10 +126,11 @@ class SpeedTarget:
         needed = goal if self.is_sparse else self.settings.target_speedup
         if tried[least] < (1 - CLOSE_ENOUGH) * needed:
             remedy = "Lower it, or try" if tried[least] > 1 else "Try"
-            raise InputError(
+            raise OutOfReach(
                 f"--target_speedup {self.settings.target_speedup:g} is out of reach here: at batch "
                 f"{self.settings.speed_batch_size}, the most that this pattern gives is "
-                f"{tried[least]:.2f}. {remedy} another --pattern or --speed_batch_size."
+                f"{tried[least]:.2f}. {remedy} another --pattern or --speed_batch_size.",
+                tried[least],
             )
         is_fast_already = meets_goal(slow := whole)
         for _ in range(0 if is_fast_already else MOST_CANDIDATES):

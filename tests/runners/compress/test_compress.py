@@ -14,10 +14,13 @@ from torch.nn import functional
 import prunelab
 from runners.compress import bench, planning
 from runners.compress.candidates import Candidate, Route
+from runners.compress.making import Maker
 from runners.compress.search import Search
+from strategies.pruning.speed import OutOfReach
 from tests.support import own_task
 from tests.support.cli import interrupted
 from utilities.data.splits import Split
+from utilities.metrics.latency import Latency
 from utilities.signals import TIME_UP
 
 DENSE = "--dataset digits --n_epochs 5"
@@ -149,6 +152,26 @@ def test_a_holdout_chooses_and_the_final_figure_leaves_it_out(cli, command, scri
     *choosing, source, file = of_test_set(passes)
     assert source == file and len(file) == report["n_samples"] == 270
     assert all(len(samples) == 90 and samples.isdisjoint(file) for samples in choosing)
+
+
+def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, script):
+    script(RUINOUS, Candidate(route=SPARSE, kept=0.01))
+    report = cli.json(f"{command} --goal size --max_drop 8")["compression"]
+    limit = report["candidates"][1]["limit"]
+    assert f"The nearest was 99.0% sparse, which may lose up to {limit:.3g}." in report["notes"][1]
+
+
+def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, command, monkeypatch):
+    def refuse(*_):
+        raise OutOfReach("Try another --pattern.", 0.83)
+
+    monkeypatch.setattr(Maker, "make", refuse)
+    monkeypatch.setattr(bench.Bench, "latency", lambda *_: Latency(1, 1.0, 2.0, 0.5, (0.5, 0.5)))
+    flags = "--max_drop 8 --methods sparsity --output a.safetensors"
+    report = cli.json(f"{command} {flags}")["compression"]
+    (tried,) = report["candidates"]
+    assert tried["failure"] == "This kind of pruning makes it at most 0.83 times as fast."
+    assert "ends in .onnx may gain more" in " ".join(report["notes"])
 
 
 def test_too_few_samples_are_named_and_the_result_is_the_source(cli, command):
