@@ -7,6 +7,10 @@ experiments=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 if [[ -z ${PYTHON:-} ]]; then
   PYTHON=$experiments/../.venv/bin/python
   [[ -x $PYTHON ]] || PYTHON=python3
+  if ! "$PYTHON" -c 'import pydantic, safetensors' 2>/dev/null; then
+    echo "Error: $PYTHON lacks prunelab's packages. Run 'make install', or set PYTHON." >&2
+    exit 2
+  fi
 fi
 
 # run_grid NAME [FLAG ...]: run NAME.yaml, from whichever folder here has it, and report on it.

@@ -3,6 +3,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,17 @@ def test_a_released_script_runs_by_its_old_path_from_any_directory(name):
     assert all(Path(word).is_file() for word in call if word.endswith(".yaml"))
     if "sweep" in call:
         assert (Path(call[2]).stem, call[3:5]) == (name, ["--report", f"reports/{name}"])
+
+
+def test_a_script_says_so_if_python_lacks_the_packages():
+    shutil.copytree(EXPERIMENTS, "experiments", ignore=shutil.ignore_patterns("results"))
+    Path("python3").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
+    Path("python3").chmod(0o755)
+    environment = {"PATH": f"{Path.cwd()}:{os.defpath}"}
+    done = subprocess.run(
+        ["experiments/paper/review.sh", "1"], env=environment, capture_output=True
+    )
+    assert done.returncode == 2 and b"make install" in done.stderr
 
 
 def test_the_released_grids_keep_their_paths():

@@ -130,6 +130,8 @@ def test_a_dry_run_trains_nothing_and_a_missing_size_names_the_others(reviewed):
     Path("methods_resnet20.yaml").touch()
     with pytest.raises(InputError, match=r"Choose from: resnet20\."):
         reviewed("2")
+    with pytest.raises(InputError, match="a size goes after --size"):
+        reviewed("1 digits")
 
 
 @pytest.mark.drill

@@ -1,9 +1,5 @@
 """Run one of the paper's claims, and compare each figure with the committed one.
 
-Claim 1: at the same retraining budget, a linear restart (LLR, ALLR) recovers more accuracy than the
-other schedules.
-Claim 2: at the same total epochs, BIMP is as good as the methods that sparsify during training.
-
 Other flags go to `main.py sweep`, such as --jobs 2 or --data_dir DIR. The exit code is 1 if a
 figure lies outside its tolerance, if a run fails, or if no run has a committed figure.
 """
@@ -15,6 +11,7 @@ import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import main as command_line
 from experiments.paper.committed import CommittedRun, committed_runs, compare
@@ -30,10 +27,34 @@ from utilities.settings.flags import Parser
 from utilities.store.run import Run
 
 HERE = Path(__file__).parent
-# By claim: the start of its grids' names, the paper's methods, and whether those have to lead.
-CLAIMS = {"1": ("schedules", ("LLR", "ALLR"), True), "2": ("methods", ("BIMP",), False)}
 SIZES = ("digits", "fashion_mnist", "resnet20", "cifar10", "cifar100", "imagenet")
 VERDICTS = "verdicts.md"
+
+
+class Claim(NamedTuple):
+    grids: str  # the start of their names
+    methods: tuple[str, ...]  # the paper's
+    must_lead: bool
+    text: str
+
+
+CLAIMS = {
+    "1": Claim(
+        "schedules",
+        ("LLR", "ALLR"),
+        True,
+        "At the same retraining budget, a linear restart of the rate (LLR) and its adaptive form "
+        "(ALLR) recover more accuracy than fine-tuning (FT), rewinding (LRW) and the stepped and "
+        "cosine restarts (SLR, CLR).",
+    ),
+    "2": Claim(
+        "methods",
+        ("BIMP",),
+        False,
+        "At the same total epochs, budgeted iterative magnitude pruning (BIMP) is as good as the "
+        "methods that sparsify during training.",
+    ),
+}
 
 
 def print_comparisons(groups: Sequence[Replicates], known: Mapping[str, CommittedRun]) -> list[str]:
@@ -47,6 +68,7 @@ def print_comparisons(groups: Sequence[Replicates], known: Mapping[str, Committe
         else:
             figures = (f"{figure:.2f}" for figure in found)
             rows.append([*row, *figures, "agrees" if found.agrees else "DIFFERS"])
+    print("\nTest accuracy in percent, as the mean over the seeds:")
     print_markdown(
         ("Method", "Sparsity", "Epochs", "Now", "Committed", "Tolerance", "Verdict"), rows
     )
@@ -57,7 +79,7 @@ def print_comparisons(groups: Sequence[Replicates], known: Mapping[str, Committe
 
 
 def print_verdicts(groups: Sequence[Replicates], claim: str) -> None:
-    _, methods, must_lead = CLAIMS[claim]
+    _, methods, must_lead, _ = CLAIMS[claim]
     for method in methods:
         if not (found := list(differences(groups, method))):
             continue
@@ -97,7 +119,7 @@ def swept(grid: Path, report: Path, flags: Sequence[str]) -> tuple[list[Run], li
 
 
 def grid_of(claim: str, size: str) -> Path:
-    grids = {name: HERE / f"{CLAIMS[claim][0]}_{name}.yaml" for name in SIZES}
+    grids = {name: HERE / f"{CLAIMS[claim].grids}_{name}.yaml" for name in SIZES}
     if not grids[size].exists():
         sizes = [name for name, grid in grids.items() if grid.exists()]
         raise InputError(f"Claim {claim} has no size {size}. Choose from: {', '.join(sizes)}.")
@@ -106,13 +128,20 @@ def grid_of(claim: str, size: str) -> Path:
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("experiments/paper/review.sh", __doc__)
-    parser.add_argument("claim", choices=list(CLAIMS))
     parser.add_argument(
-        "--size", choices=SIZES, default="fashion_mnist", help="From seconds to weeks."
+        "claim", choices=list(CLAIMS), help=" ".join(f"{n}: {c.text}" for n, c in CLAIMS.items())
+    )
+    parser.add_argument(
+        "--size",
+        choices=SIZES,
+        default="fashion_mnist",
+        help="Unset: fashion_mnist. The last three need GPUs.",
     )
     parser.add_argument("--report", metavar="DIR", help="Unset: reports/ and the grid's name.")
     parser.add_switch("dry_run", "Only list the runs and estimate their hours.")
     options, flags = parser.parse_known_args(arguments)
+    if flags and not flags[0].startswith("-"):
+        parser.error(f"unexpected argument {flags[0]!r}; a size goes after --size")
     grid = grid_of(options.claim, options.size)
     if options.dry_run:
         sys.exit(command_line.main(["sweep", str(grid), "--dry_run", *flags]))
@@ -125,6 +154,8 @@ def main(arguments: Sequence[str]) -> None:
         faults.append(f"{counted(len(failed), 'run')} failed: {listing(failed)}.")
 
     with contextlib.redirect_stdout(io.StringIO()) as verdicts:
+        print(f"\nClaim {options.claim}: {CLAIMS[options.claim].text}")
+        print("The leads are in points of test accuracy, over the rivals that this grid has.")
         for section in sections:
             print_verdicts(section.groups, options.claim)
     print(verdicts.getvalue())
