@@ -44,7 +44,7 @@ def committed_runs(grid_name: str) -> dict[str, CommittedRun]:
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     columns = ("section", "method", "settings", "goal_sparsity", "epochs")
-    known = {}
+    known: dict[str, CommittedRun] = {}
     for seeds in gathered(rows, lambda row: tuple(map(row.get, columns))).values():
         accuracies = {row["run"]: 100 * float(row["test_accuracy"]) for row in seeds}
         std = statistics.stdev(accuracies.values()) if len(seeds) > 1 else None
