@@ -10,7 +10,7 @@ settings:
   placement: inputs
   threads: 1
 cases:
-  - {weight_bits: 4, activation_bits: 4, threads: 2}
+  - {weight_bits: 4, activation_bits: 4}
   - {weight_bits: 3, activation_bits: 3}
   - {weight_bits: 8, activation_bits: 8}
 seeds: [0]
