@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from scipy import stats
+from torch.nn import functional
 
 from experiments.paper import committed, review
 from experiments.paper.committed import CommittedRun
@@ -106,6 +107,18 @@ def test_only_the_same_runs_are_compared_and_phases_are_paired(reviewed):
         writer.writerows(rows)
     code, shown = reviewed("1")
     assert code == 1 and shown.count("| DIFFERS |") == 1
+
+
+def test_a_source_with_other_weights_is_still_compared(reviewed, monkeypatch):
+    """As on another processor, which gives the pruned runs other names."""
+    Path("schedules_digits.yaml").write_text(f"settings: {{{TINY}, strategy: IMP}}")
+    reviewed("1")
+    shutil.copytree("reports", "results")
+    plain = functional.cross_entropy
+    monkeypatch.setattr(functional, "cross_entropy", lambda *a, **k: plain(*a, **k) * 1.0001)
+    _, shown = reviewed("1 --out_dir elsewhere")
+    (here,), (there,) = (list(Path(store).glob("imp-*")) for store in ("runs", "elsewhere"))
+    assert here.name != there.name and shown.count("| agrees |") == 2
 
 
 def test_a_failed_run_fails_the_check_and_a_missed_sparsity_gets_no_verdict(reviewed):

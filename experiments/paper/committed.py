@@ -1,7 +1,7 @@
 """New figures beside the committed ones.
 
-A run's name is made from its settings, its data and its seed. So only runs of the same name are
-compared, and a flag that changes the recipe leaves nothing to compare with.
+Only runs of the same recipe and seed are compared. The recipe has the settings and the data, so a
+flag that changes either leaves nothing to compare with.
 """
 
 import csv
@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 from experiments.paper.verdicts import ACCURACY
 from runners.report.document import RUNS
-from runners.report.replicates import Replicates, gathered
+from runners.report.replicates import FinishedRun, Replicates, gathered
 
 RESULTS = Path(__file__).parents[1] / "results"
 # In points. Three seeds can understate the noise, and a noisy figure must still be able to fail.
 LEAST_TOLERANCE, MOST_TOLERANCE = 0.5, 2.0
 STANDARD_ERRORS = 3
+
+Key = tuple[str, int]  # a recipe and a seed
 
 
 class CommittedRun(NamedTuple):
@@ -38,17 +40,20 @@ class Comparison(NamedTuple):
         return abs(self.new - self.committed) <= self.tolerance
 
 
-def committed_runs(grid_name: str) -> dict[str, CommittedRun]:
+def key_of(record: FinishedRun) -> Key:
+    return record.recipe_hash, record.seed
+
+
+def committed_runs(grid_name: str) -> dict[Key, CommittedRun]:
     if not (path := RESULTS / grid_name / RUNS).exists():
         return {}
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    columns = ("section", "method", "settings", "goal_sparsity", "epochs")
-    known: dict[str, CommittedRun] = {}
-    for seeds in gathered(rows, lambda row: tuple(map(row.get, columns))).values():
-        accuracies = {row["run"]: 100 * float(row["test_accuracy"]) for row in seeds}
+    known: dict[Key, CommittedRun] = {}
+    for recipe, seeds in gathered(rows, lambda row: row["recipe"].removeprefix("sha256:")).items():
+        accuracies = {int(row["seed"]): 100 * float(row["test_accuracy"]) for row in seeds}
         std = statistics.stdev(accuracies.values()) if len(seeds) > 1 else None
-        known |= {name: CommittedRun(accuracy, std) for name, accuracy in accuracies.items()}
+        known |= {(recipe, seed): CommittedRun(value, std) for seed, value in accuracies.items()}
     return known
 
 
@@ -62,10 +67,10 @@ def tolerance(runs: Sequence[CommittedRun]) -> float:
     return min(max(by_chance, LEAST_TOLERANCE), MOST_TOLERANCE)
 
 
-def compare(group: Replicates, known: Mapping[str, CommittedRun]) -> Comparison | None:
-    if not (shared := [record for record in group.records if record.run.name in known]):
+def compare(group: Replicates, known: Mapping[Key, CommittedRun]) -> Comparison | None:
+    if not (shared := [record for record in group.records if key_of(record) in known]):
         return None
-    old = [known[record.run.name] for record in shared]
+    old = [known[key_of(record)] for record in shared]
     return Comparison(
         statistics.fmean(100 * record.values[ACCURACY] for record in shared),
         statistics.fmean(run.accuracy for run in old),

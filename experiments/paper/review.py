@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import main as command_line
-from experiments.paper.committed import CommittedRun, committed_runs, compare
+from experiments.paper.committed import CommittedRun, Key, committed_runs, compare, key_of
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
 from experiments.printing import print_markdown, run_program
 from runners.report.replicates import Replicates, gathered, read_groups
@@ -57,7 +57,7 @@ CLAIMS = {
 }
 
 
-def print_comparisons(groups: Sequence[Replicates], known: Mapping[str, CommittedRun]) -> list[str]:
+def print_comparisons(groups: Sequence[Replicates], known: Mapping[Key, CommittedRun]) -> list[str]:
     """Returns what keeps the check from passing."""
     comparisons = [compare(group, known) for group in groups]
     rows = []
@@ -147,7 +147,8 @@ def main(arguments: Sequence[str]) -> None:
         sys.exit(command_line.main(["sweep", str(grid), "--dry_run", *flags]))
     report = Path(options.report or f"reports/{grid.stem}").expanduser()
     runs, failed = swept(grid, report, flags)
-    sections = make_sections(read_groups(runs), True, ())
+    groups = read_groups(runs)
+    sections = make_sections(groups, True, ())
     known = committed_runs(grid.stem)
     faults = print_comparisons([group for section in sections for group in section.groups], known)
     if failed:
@@ -162,7 +163,7 @@ def main(arguments: Sequence[str]) -> None:
     if runs:
         write_text(report / VERDICTS, verdicts.getvalue().lstrip())
 
-    if n_left := len(known.keys() - {run.name for run in runs}):
+    if n_left := len(known.keys() - {key_of(r) for group in groups for r in group.records}):
         print(f"Not run now: {n_left} of the {len(known)} committed runs.")
     if n_stale := sum(map(is_stale, runs)):
         print(

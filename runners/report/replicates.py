@@ -65,6 +65,13 @@ class FinishedRun:
         config = self.result["config"]
         return None if config["strategy"] == "Dense" else config.get("goal_sparsity")
 
+    @property
+    def recipe_hash(self) -> str:
+        """The same for all seeds. Unlike the run's name, it is also the same on another processor,
+        where the source's training ends in other weights.
+        """
+        return hash_value([usual_recipe(self.provenance["recipe"]), self.goal])
+
 
 @dataclass(frozen=True)
 class Replicates:
@@ -217,9 +224,7 @@ def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def read_groups(runs: Iterable[Run]) -> list[Replicates]:
     records = filter(None, map(_read_record, runs))
-    by_recipe = gathered(
-        records, lambda record: hash_value([usual_recipe(record.provenance["recipe"]), record.goal])
-    )
+    by_recipe = gathered(records, lambda record: record.recipe_hash)
     return [Replicates(_one_for_each_seed(members)) for members in by_recipe.values()]
 
 

@@ -207,7 +207,7 @@ def runs_to_csv(sections: Sequence[Section]) -> str:
     content, measures = io.StringIO(), _csv_measures(sections)
     writer = csv.writer(content, lineterminator="\n")
     leading = ["section", "method", "settings", "goal_sparsity", "epochs", "seed"]
-    writer.writerow([*leading, *(measure.column for measure in measures), "run"])
+    writer.writerow([*leading, *(measure.column for measure in measures), "run", "recipe"])
     for section in sections:
         for group, differences in zip(section.groups, section.differences, strict=True):
             writer.writerows(
@@ -215,7 +215,7 @@ def runs_to_csv(sections: Sequence[Section]) -> str:
                     *map(_csv_text, (section.title, group.method, differences)),
                     *(group.goal, group.n_epochs, record.seed),
                     *(record.values.get(measure.key) for measure in measures),
-                    _csv_text(record.run.name),
+                    *(_csv_text(record.run.name), f"sha256:{record.recipe_hash}"),
                 ]
                 for record in group.records
             )
