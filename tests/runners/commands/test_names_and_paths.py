@@ -61,7 +61,7 @@ def test_control_characters_are_escaped_and_missing_glyphs_get_one_notice(cli, m
     (notice,) = (line for line in outcome.err.splitlines() if "Warning" in line)
     assert "font lacks み, 全, 写, 合, 畳, 真 and 2 more" in notice
     texts = {path.name: path.read_bytes().decode() for path in Path("out").glob("[ri]*")}
-    assert len(texts) == 4
+    assert len(texts) == 5
     for text in (outcome.out, outcome.err, cli("runs").out, *texts.values()):
         assert not set(text) & set("\x1b\x07\r")
     assert all(r"folder 写真\x1b[31m\x07gr\xfcn" in texts[f] for f in ("results.csv", "index.html"))
