@@ -37,6 +37,10 @@ def joined() -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
+    # Imported after joining, it would keep the group alive in its default arguments. Gloo's threads
+    # would then outlive the interpreter, which now and then aborts a process that has finished.
+    import torch.distributed.nn
+
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=TIMEOUT)
     yield

@@ -1,6 +1,7 @@
 """Two gloo processes under torchrun, against one process."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -115,3 +116,18 @@ def test_main_py_under_torchrun_prints_one_result_that_one_process_can_use(cli):
     measured = cli.json(f"evaluate --checkpoint {result['run_dir']}")["final"]["test"]
     assert measured["loss"] == pytest.approx(result["final"]["test"]["loss"], rel=1e-4)
     assert "processes was 2, and is 1" in cli(f"verify {result['run_dir']}").out
+
+
+@pytest.mark.drill
+def test_no_thread_of_the_group_outlives_the_command():
+    Path("threads.py").write_text(
+        "import pathlib, main\n"
+        "assert main.main('--dataset digits --n_epochs 1 --limit_train 48'.split()) == 0\n"
+        "names = [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "assert names and not any('gloo' in name for name in names), names\n"
+    )
+    launch = "-m torch.distributed.run --standalone --nproc_per_node=2 --local_addr=127.0.0.1"
+    command = [sys.executable, *launch.split(), "threads.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stderr
