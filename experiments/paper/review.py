@@ -17,6 +17,7 @@ import main as command_line
 from experiments.paper.committed import CommittedRun, Key, committed_runs, compare, key_of
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
 from experiments.printing import print_markdown, run_program
+from runners.commands.report import report_directory, with_sources
 from runners.report.replicates import Replicates, gathered, read_groups
 from runners.report.sections import make_sections
 from runners.sweeps.stale import is_stale
@@ -114,8 +115,7 @@ def swept(grid: Path, report: Path, flags: Sequence[str]) -> tuple[list[Run], li
         sys.exit(code)
     outcome = json.loads(output.getvalue())
     runs = [Run(Path(run["run_dir"])) for run in outcome["runs"]]
-    by_name = {run.name: run for run in (*filter(None, map(Run.source_run, runs)), *runs)}
-    return list(by_name.values()), [failure["label"] for failure in outcome["failed"]]
+    return with_sources(runs), [failure["label"] for failure in outcome["failed"]]
 
 
 def grid_of(claim: str, size: str) -> Path:
@@ -145,7 +145,7 @@ def main(arguments: Sequence[str]) -> None:
     grid = grid_of(options.claim, options.size)
     if options.dry_run:
         sys.exit(command_line.main(["sweep", str(grid), "--dry_run", *flags]))
-    report = Path(options.report or f"reports/{grid.stem}").expanduser()
+    report = report_directory(options.report or f"reports/{grid.stem}")
     runs, failed = swept(grid, report, flags)
     groups = read_groups(runs)
     sections = make_sections(groups, True, ())

@@ -114,7 +114,7 @@ def write_report(
     from strategies.settings import RunSettings
 
     directory = report_directory(directory)
-    groups = read_groups(_with_sources(runs))
+    groups = read_groups(with_sources(runs))
     if not groups:
         raise InputError("None of the runs has finished, so there is nothing to report.")
     sections = make_sections(groups, select is not None, RunSettings.model_fields)
@@ -148,7 +148,7 @@ def _selection_note(sections: Sequence[Section]) -> str:
     return note
 
 
-def _with_sources(runs: Sequence[Run]) -> list[Run]:
+def with_sources(runs: Sequence[Run]) -> list[Run]:
     """The dense model that a run started from is the baseline to show beside it."""
     by_path = {run.path.absolute(): run for run in runs}
     for run in runs:

@@ -39,6 +39,7 @@ PROBE_MEASURES = (
     Measure("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
     Measure("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
 )
+ROW_LABELS = ("section", "method", "settings", "goal_sparsity", "epochs")
 LAYER_COLUMNS = (
     "weight_bits",
     "activation_bits",
@@ -185,15 +186,14 @@ def to_csv(sections: Sequence[Section]) -> str:
     content, measures = io.StringIO(), _csv_measures(sections)
     writer = csv.writer(content, lineterminator="\n")
     measured = [f"{measure.column}_{part}" for measure in measures for part in ("mean", "std")]
-    leading = ["section", "method", "settings", "goal_sparsity", "epochs", "n"]
-    writer.writerow([*leading, *measured, "runs", "mixed_code", "code"])
+    writer.writerow([*ROW_LABELS, "n", *measured, "runs", "mixed_code", "code"])
     for section in sections:
         for group, differences in zip(section.groups, section.differences, strict=True):
             spreads = (group.spread(measure.key) or (None, None) for measure in measures)
             writer.writerow(
                 [
-                    *map(_csv_text, (section.title, group.method, differences)),
-                    *(group.goal, group.n_epochs, len(group.records)),
+                    *_row_labels(section, group, differences),
+                    len(group.records),
                     *(number for spread in spreads for number in spread),
                     _csv_text(" ".join(record.run.name for record in group.records)),
                     *(group.is_mixed, _code(group)),
@@ -206,20 +206,25 @@ def runs_to_csv(sections: Sequence[Section]) -> str:
     """A row for each seed, from which a reader can take paired differences."""
     content, measures = io.StringIO(), _csv_measures(sections)
     writer = csv.writer(content, lineterminator="\n")
-    leading = ["section", "method", "settings", "goal_sparsity", "epochs", "seed"]
-    writer.writerow([*leading, *(measure.column for measure in measures), "run", "recipe"])
+    writer.writerow(
+        [*ROW_LABELS, "seed", *(measure.column for measure in measures), "run", "recipe"]
+    )
     for section in sections:
         for group, differences in zip(section.groups, section.differences, strict=True):
             writer.writerows(
                 [
-                    *map(_csv_text, (section.title, group.method, differences)),
-                    *(group.goal, group.n_epochs, record.seed),
+                    *_row_labels(section, group, differences),
+                    record.seed,
                     *(record.values.get(measure.key) for measure in measures),
                     *(_csv_text(record.run.name), f"sha256:{record.recipe_hash}"),
                 ]
                 for record in group.records
             )
     return content.getvalue()
+
+
+def _row_labels(section: Section, group: Replicates, differences: str) -> list[object]:
+    return [*map(_csv_text, (section.title, group.method, differences)), group.goal, group.n_epochs]
 
 
 def _code(group: Replicates) -> str:
