@@ -11,6 +11,11 @@ MOST_PLANNED = 10  # candidates, as a usual search has
 LEAST_GAIN = 0.05  # as a share of the source's cost; a smaller one may be the timer's noise
 
 
+def is_gain(cost: float) -> bool:
+    """`cost` is a share of the source's time or size."""
+    return cost <= 1 - LEAST_GAIN
+
+
 @dataclass(frozen=True)
 class Aim:
     """Either the least cost within `max_drop`, or the least drop within `max_cost`. A cost is a
@@ -47,8 +52,7 @@ class Aim:
         if self.max_cost is not None:
             return self.cost(measured) <= self.max_cost
         assert self.max_drop is not None
-        is_better = self.cost(measured) <= 1 - LEAST_GAIN
-        return is_better and measured.comparison.limit(risk) <= self.max_drop
+        return is_gain(self.cost(measured)) and measured.comparison.limit(risk) <= self.max_drop
 
     def best(self, findings: Sequence[Finding]) -> Finding | None:
         """None for the source. If no candidate reaches `max_cost`, it is the nearest one."""
@@ -59,7 +63,7 @@ class Aim:
         if self.max_cost is not None and good:
             best = min(good, key=lambda key: found[key].comparison.drop)
         else:
-            smaller = [key for key in found if self.cost(found[key]) <= 1 - LEAST_GAIN]
+            smaller = [key for key in found if is_gain(self.cost(found[key]))]
             field = good if self.max_cost is None else smaller
             if not field:
                 return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from models.export.runtime_names import ONNXRUNTIME
-from runners.compress.aims import LEAST_GAIN, Aim
+from runners.compress.aims import LEAST_GAIN, Aim, is_gain
 from runners.compress.bench import Exported
 from runners.compress.candidates import Candidate, Comparison, Finding
 from runners.compress.own_metric import METRIC
@@ -42,7 +42,7 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
     elif aim.max_cost is not None:
         end = "That misses the target" + (", but is the nearest so far" if is_best else "")
     else:
-        end = "That is no gain" if cost > 1 - LEAST_GAIN else "That exceeds the bound"
+        end = "That exceeds the bound" if is_gain(cost) else "That is no gain"
     return f"It is {gain}. It loses {drop} in validation{limit}. {end}."
 
 
@@ -90,8 +90,8 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
 def _next_steps(report: dict[str, Any]) -> Iterator[str]:
     """After a search within a bound that found nothing."""
     cost = "ms" if report["goal"] == LATENCY else "bytes"
-    useful = (1 - LEAST_GAIN) * report["before"][cost]
-    if gaining := [c for c in report["candidates"] if c.get(cost) and c[cost] <= useful]:
+    before = report["before"][cost]
+    if gaining := [c for c in report["candidates"] if c.get(cost) and is_gain(c[cost] / before)]:
         nearest = min(gaining, key=lambda candidate: candidate["limit"])
         yield (
             f"The nearest was {nearest['description']}, which may lose up to "

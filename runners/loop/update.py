@@ -16,9 +16,16 @@ from utilities.data.batch import Batch
 from utilities.devices import tf32_convolutions
 from utilities.errors import InputError
 from utilities.seeding import forked
+from utilities.settings.recipe import UpdateSettings
 from utilities.training.objectives import Outcome
 from utilities.training.optimizers import optimized_parameters, set_rate
 from utilities.training.wrapping import Wrapped
+
+
+def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:
+    is_amp = settings.use_amp and device.type == "cuda"
+    dtype: torch.dtype = getattr(torch, "float16" if is_amp else settings.precision)
+    return dtype
 
 
 class Updater:
@@ -26,7 +33,7 @@ class Updater:
         self.strategy, self.stage, self.device = strategy, stage, device
         self.settings = settings = strategy.settings
         self.parameters = optimized_parameters(stage.optimizer)
-        self.dtype = torch.float16 if settings.use_amp else getattr(torch, settings.precision)
+        self.dtype = autocast_dtype(settings, device)
         is_scaled = self.dtype == torch.float16 or settings.loss_scale is not None
         self.scaler = torch.GradScaler(
             device.type, settings.loss_scale or 2.0**16, enabled=is_scaled

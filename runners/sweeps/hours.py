@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from models.description import ModelDescription, build_model
+from runners.loop.update import autocast_dtype
 from runners.resolve.jobs import Job
 from utilities.data.catalog import FOLDER, is_own
 from utilities.devices import DEFAULT_THREADS, select_device
@@ -36,8 +37,7 @@ def seconds_of(job: Job) -> float | None:
     threads = settings.machine.threads or DEFAULT_THREADS
     n_images = min(TRAINING_SHARE * data.info.sizes[0], data.limit_train or torch.inf)
     n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
-    is_amp = settings.update.use_amp and device.type == "cuda"
-    dtype = torch.float16 if is_amp else getattr(torch, settings.update.precision)
+    dtype = autocast_dtype(settings.update, device)
     each = _seconds_per_image(*model, data.forward_size, device, threads, dtype)
     return n_epochs * n_images * each * (DISTILLING if settings.loss.distill else 1)
 
