@@ -1,7 +1,7 @@
 """What the experiments that are programs share: flags, tables, and the exit on bad input."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from runners.resolve.known_settings import settings_by_group
@@ -17,11 +17,16 @@ def run_parser(script: str, description: str) -> Parser:
     return parser
 
 
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield f"\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|"
+    for row in rows:
+        yield f"| {' | '.join(row)} |"
+
+
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Each row as soon as it is measured."""
-    print(f"\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
+    for line in table_lines(header, rows):
+        print(line, flush=True)
 
 
 def run_program(main: Callable[[Sequence[str]], None]) -> None:

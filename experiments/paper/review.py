@@ -9,14 +9,14 @@ import io
 import json
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import main as command_line
 from experiments.paper.committed import CommittedRun, Key, committed_runs, compare, key_of
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
-from experiments.printing import print_markdown, run_program
+from experiments.printing import print_markdown, run_program, table_lines
 from runners.commands.report import report_directory, with_sources
 from runners.report.replicates import Replicates, gathered, read_groups
 from runners.report.sections import make_sections
@@ -28,7 +28,7 @@ from utilities.settings.flags import Parser
 from utilities.store.run import Run
 
 HERE = Path(__file__).parent
-SIZES = ("digits", "fashion_mnist", "resnet20", "cifar10", "cifar100", "imagenet")
+SIZES = ("digits", "fashion_mnist", "resnet20", "resnet56", "cifar10", "cifar100", "imagenet")
 VERDICTS = "verdicts.md"
 
 
@@ -79,12 +79,12 @@ def print_comparisons(groups: Sequence[Replicates], known: Mapping[Key, Committe
     return [f"Outside the tolerance: {n_off} of {len(compared)} figures."] if n_off else []
 
 
-def print_verdicts(groups: Sequence[Replicates], claim: str) -> None:
+def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
     _, methods, must_lead, _ = CLAIMS[claim]
     for method in methods:
         if not (found := list(differences(groups, method))):
             continue
-        print_markdown(
+        yield from table_lines(
             ("Rival", "Sparsity", "Epochs", "Seeds", f"Lead of {method}", "95% interval", "It is"),
             (
                 [
@@ -96,13 +96,13 @@ def print_verdicts(groups: Sequence[Replicates], claim: str) -> None:
                 for d in found
             ),
         )
-        print()
+        yield ""
         # The paper's two restarts are shown side by side, but the claim is about the others.
         against = gathered((d for d in found if d.rival not in methods), lambda d: d.rival)
         for rival, own in against.items():
-            print(f"- For {method} against {rival}, claim {claim} {conclusion(own, must_lead)}.")
+            yield f"- For {method} against {rival}, claim {claim} {conclusion(own, must_lead)}."
     for group in (group for group in groups if group.misses_goal):
-        print(
+        yield (
             f"- {group.method} has no verdict at {group.goal:.0%}: it reached {group.sparsity:.1%}."
         )
 
@@ -154,14 +154,15 @@ def main(arguments: Sequence[str]) -> None:
     if failed:
         faults.append(f"{counted(len(failed), 'run')} failed: {listing(failed)}.")
 
-    with contextlib.redirect_stdout(io.StringIO()) as verdicts:
-        print(f"\nClaim {options.claim}: {CLAIMS[options.claim].text}")
-        print("The leads are in points of test accuracy, over the rivals that this grid has.")
-        for section in sections:
-            print_verdicts(section.groups, options.claim)
-    print(verdicts.getvalue())
+    lines = [
+        f"Claim {options.claim}: {CLAIMS[options.claim].text}",
+        "The leads are in points of test accuracy, over the rivals that this grid has.",
+        *(line for section in sections for line in verdict_lines(section.groups, options.claim)),
+    ]
+    verdicts = "\n".join(lines) + "\n"
+    print(f"\n{verdicts}")
     if runs:
-        write_text(report / VERDICTS, verdicts.getvalue().lstrip())
+        write_text(report / VERDICTS, verdicts)
 
     if n_left := len(known.keys() - {key_of(r) for group in groups for r in group.records}):
         print(f"Not run now: {n_left} of the {len(known)} committed runs.")
