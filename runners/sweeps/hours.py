@@ -1,7 +1,9 @@
 """How long a grid's training takes here, from a few steps of each model on noise."""
 
 import functools
+import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
@@ -15,7 +17,7 @@ from utilities.errors import InputError
 from utilities.seeding import forked
 
 TRAINING_SHARE = 0.9  # of the official training set
-TIMED_SECONDS = 0.1  # the batch grows until a step takes this long
+TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
 DISTILLING = 4 / 3  # a teacher's pass, beside a step that costs three
 
 
@@ -69,8 +71,15 @@ def _seconds_per_image(
             loss.item()  # waits for a GPU
             return time.perf_counter() - started
 
-        size = 2
         # The first step at each size chooses kernels and takes memory.
-        while (seconds := min(step(size), step(size))) < TIMED_SECONDS and size < batch_size:
-            size = min(4 * size, batch_size)
+        return per_image(lambda size: min(step(size), step(size)), batch_size)
+
+
+def per_image(seconds_at: Callable[[int], float], batch_size: int) -> float:
+    """From the smallest batch whose time is long enough to measure, and is spent on its images.
+    On a busy machine, even two images take long, because the threads wait for each other.
+    """
+    size, earlier = 2, math.inf
+    while (seconds := seconds_at(size)) < max(TIMED_SECONDS, 2 * earlier) and size < batch_size:
+        size, earlier = min(4 * size, batch_size), seconds
     return seconds / size

@@ -37,3 +37,23 @@ def test_the_timed_steps_have_the_runs_precision(cli, monkeypatch):
     Path("grid.yaml").write_text("settings: {dataset: digits, precision: bfloat16}")
     assert cli.json("sweep grid.yaml --dry_run")["hours"] > 0
     assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("waiting", "each", "sizes", "expected"),
+    [
+        (0.0, 0.004, [2, 8, 32], 0.004),
+        (0.0, 0.5, [2, 8], 0.5),
+        (0.32, 0.004, [2, 8, 32, 128], 0.004 + 0.32 / 128),
+    ],
+    ids=["a small model", "a large model", "a busy machine"],
+)
+def test_a_steps_fixed_time_is_not_taken_for_that_of_two_images(waiting, each, sizes, expected):
+    timed = []
+
+    def seconds_at(size):
+        timed.append(size)
+        return waiting + each * size
+
+    assert hours.per_image(seconds_at, 128) == pytest.approx(expected)
+    assert timed == sizes
