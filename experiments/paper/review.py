@@ -28,7 +28,10 @@ from utilities.settings.flags import Parser
 from utilities.store.run import Run
 
 HERE = Path(__file__).parent
-SIZES = ("digits", "fashion_mnist", "resnet20", "resnet56", "cifar10", "cifar100", "imagenet")
+SIZES = (
+    *("digits", "fashion_mnist", "resnet20", "resnet20_short", "resnet56"),
+    *("cifar10", "cifar100", "imagenet"),
+)
 VERDICTS = "verdicts.md"
 
 
