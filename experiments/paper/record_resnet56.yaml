@@ -1,6 +1,6 @@
 # How near 18 epochs come to iterative rate rewinding, which loses nothing at this sparsity in 1,820
-# (Renda et al., arXiv 2003.02389). LLR is the recipe, since none beat it on a ResNet-20 beyond
-# the shortest budgets; nothing was tuned on this model (akamaster/pytorch_resnet_cifar10).
+# (Renda et al., arXiv 2003.02389). LLR is the recipe, since the fast one leads on a ResNet-20 only
+# at the shortest budgets; nothing was tuned on this model (akamaster/pytorch_resnet_cifar10).
 settings:
   strategy: IMP
   dataset: cifar10
