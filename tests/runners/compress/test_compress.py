@@ -155,10 +155,10 @@ def test_a_holdout_chooses_and_the_final_figure_leaves_it_out(cli, command, scri
 
 
 def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, script):
-    script(RUINOUS, Candidate(route=SPARSE, kept=0.01))
-    report = cli.json(f"{command} --goal size --max_drop 8")["compression"]
+    script(RUINOUS, Candidate(route=SPARSE, kept=0.005))
+    report = cli.json(f"{command} --goal size --max_drop 5")["compression"]
     limit = report["candidates"][1]["limit"]
-    assert f"The nearest was 99.0% sparse, which may lose up to {limit:.3g}." in report["notes"][1]
+    assert f"The nearest was 99.5% sparse, which may lose up to {limit:.3g}." in report["notes"][1]
 
 
 def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, command, monkeypatch):
