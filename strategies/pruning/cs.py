@@ -5,10 +5,15 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from strategies.pruning.masks import included_weights
 from strategies.pruning.reweighted import PenalisedTraining, Reweighted
 from strategies.pruning.rival_settings import CSSettings
+
+# A gate below exp(-30) of its start is shut. Smaller ones change no float32 sum, but they make
+# subnormal weights, which slow a layer down several times on Intel processors.
+SHUT_BELOW = -30.0
 
 
 class Gated(Reweighted):
@@ -18,10 +23,14 @@ class Gated(Reweighted):
         super().__init__(model, keys)
         self.logits = nn.ParameterList(torch.full_like(w, s_initial) for w in self.weights)
         self.scale = 1 + math.exp(-s_initial)  # so that training starts from the plain model
+        self.shut_below = SHUT_BELOW - math.log(self.scale)
         self.register_buffer("beta", self.weights[0].new_ones(()))
 
     def gates(self) -> list[Tensor]:
-        return [(self.beta * logits).sigmoid() for logits in self.logits]
+        return [
+            functional.threshold(self.beta * logits, self.shut_below, -math.inf).sigmoid()
+            for logits in self.logits
+        ]
 
     def effective_weights(self) -> list[Tensor]:
         return [self.scale * w * gate for w, gate in zip(self.weights, self.gates(), strict=True)]
