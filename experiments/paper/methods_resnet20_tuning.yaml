@@ -8,7 +8,7 @@ settings:
   test_interval: 10
   threads: 1
 grid:
-  learning_rate: ["(Linear, 0.08)", "(Linear, 0.2)", "(Linear, 0.5)"]
+  learning_rate: ["(Linear, 0.03)", "(Linear, 0.08)", "(Linear, 0.2)"]
 cases:
   - {grid: {strategy: [BIMP, GMP, DPF, DNW, GSM, LC, STR]}}
   - {grid: {strategy: [CS, DST]}, aim: True}
