@@ -29,7 +29,7 @@ from runners.resolve.jobs import Job
 from runners.resolve.named_teacher import load_teacher
 from runners.resolve.sources import Source
 from strategies.base import Context, SourceFacts
-from strategies.pruning.coverage import left_alone, rescaling_notices
+from strategies.pruning.coverage import left_alone, lost_class_warning, rescaling_notices
 from strategies.pruning.options import AllocationSettings, layers_of
 from strategies.settings import RunSettings
 from strategies.spellings import SPELLINGS
@@ -187,6 +187,9 @@ class Runner:
                 spared = self.strategy.context.spared
                 tensors = left_alone(self.strategy.model, layers.exclude, spared)
                 summary["left_alone"] = [asdict(tensor) for tensor in tensors]
+                class_names = self.task.description.class_names
+                if warning := lost_class_warning(self.strategy.model, class_names):
+                    logger.warning("%s", warning)
             self.run.finish(self.strategy.model.state_dict(), self.strategy.final_masks(), summary)
             tracker.summarise()
         finally:

@@ -1,6 +1,6 @@
 """What a pruning method does not reach in a model, and where it acts in an unusual way."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
@@ -8,6 +8,7 @@ from strategies.pruning.masks import included_weights
 from utilities.metrics.layers import LeftAlone, is_large, layer_name, prunable, unprunable_tensors
 from utilities.metrics.reparametrizations import SpectralNormed
 from utilities.names import listing
+from utilities.training.parameters import last_layer_name
 
 
 def left_alone(
@@ -31,3 +32,22 @@ def rescaling_notices(model: nn.Module, exclude: Iterable[str] | None) -> list[s
             "weights there as they are, but any later training rescales them to a norm of 1."
         ]
     return []
+
+
+def lost_class_warning(model: nn.Module, class_names: Sequence[str]) -> str | None:
+    """One class without weights is harmless, since softmax scores the others against it. A last
+    layer without any weight gets the warning of an emptied layer instead.
+    """
+    last_layer = model.get_submodule(last_layer_name(model))
+    head = next((w for w in prunable(model).values() if w.layer is last_layer), None)
+    if head is None or head.form.stored.shape[head.output_axis] != len(class_names):
+        return None
+    has_weights = head.form.stored.movedim(head.output_axis, 0).flatten(1).any(1).tolist()
+    lost = [label for label, is_kept in zip(class_names, has_weights, strict=True) if not is_kept]
+    if not 1 < len(lost) < len(class_names):
+        return None
+    name = layer_name(head.name)
+    return (
+        f"Pruning has left {name} no weight for the classes {listing(lost)}, so that layer cannot "
+        f"tell them apart. --exclude {name} keeps it whole."
+    )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from models.description import build_model
 from runners.resolve.jobs import resolve_job
@@ -84,3 +85,19 @@ def test_resuming_on_another_kind_of_processor_warns(cli, hardware, began_on):
 def test_the_warning_of_an_emptied_layer_names_the_floor_where_there_is_one(cli, flags, has_floor):
     lines = cli(f"{TINY} --strategy {flags}").err.splitlines()
     assert {"--layer_floor" in line for line in lines if "has emptied" in line} == {has_floor}
+
+
+@pytest.mark.parametrize(
+    ("faint_rows", "named"), [([2, 7], "2, 7"), ([4], None), ([], None), (list(range(10)), None)]
+)
+def test_classes_that_lose_all_their_weights_are_named(cli, faint_rows, named):
+    weights = load_file(Path(cli.json(TINY)["run_dir"]) / "model.safetensors")
+    weights["fc2.weight"][faint_rows] *= 1e-6
+    save_file(weights, "faint.safetensors")
+    command = f"{TINY} --strategy IMP --checkpoint faint.safetensors --goal_sparsity 0.3"
+    command += " --n_epochs_per_phase 0"
+    warnings = [line for line in cli(command).err.splitlines() if "tell them apart" in line]
+    assert len(warnings) == bool(named)
+    if named:
+        assert f"left fc2 no weight for the classes {named}," in warnings[0]
+        assert "tell them apart" not in cli(f"{command} --exclude fc2").err
