@@ -1,6 +1,6 @@
 # How near 18 epochs come to iterative rate rewinding, which loses nothing at this sparsity in 1,820
-# (Renda et al., arXiv 2003.02389). LLR is the recipe, since the fast one leads on a ResNet-20 only
-# at the shortest budgets; nothing was tuned on this model (akamaster/pytorch_resnet_cifar10).
+# (Renda et al., arXiv 2003.02389). Nothing was tuned on this model
+# (akamaster/pytorch_resnet_cifar10).
 settings:
   strategy: IMP
   dataset: cifar10
@@ -13,8 +13,11 @@ settings:
   learning_rate: (MultiStepLR, 0.1, [100|150], 0.1)
   weight_decay: 1e-4
   goal_sparsity: 0.89
-  retrain_schedule: LLR
-  n_epochs_per_phase: 18
   test_interval: 18  # that file has seen the validation images, so their accuracy says little
   threads: 1
+cases:
+  - {retrain_schedule: LLR, n_epochs_per_phase: 18}
+  # The teacher's pass adds a third to a step, so 13 epochs with it cost about as much as 18 without.
+  # The rate is the best of recipe_search.sh, and the error allocation gained nothing in equal_time.sh.
+  - {recipe: fast, allocation: global, retrain_schedule_init: 0.01, n_epochs_per_phase: 13}
 seeds: [0]
