@@ -11,6 +11,7 @@ from torch.nn import functional
 from experiments.paper import committed, review
 from experiments.paper.committed import CommittedRun
 from experiments.paper.verdicts import Difference, conclusion
+from runners.sweeps import stale
 from utilities.errors import InputError
 
 TINY = "dataset: digits, limit_train: 64, limit_test: 20, n_epochs: 2"
@@ -47,7 +48,9 @@ def test_a_verdict_needs_its_interval_and_not_only_its_mean():
         ([LEVEL], "is not shown", "holds"),
         ([lead(0.1, 0.4, 0.7)], "is not shown", "holds"),
         ([AHEAD, UNDECIDED], "holds only in part", "holds only in part"),
-        ([LEVEL, BEHIND], "fails", "holds only in part"),
+        ([LEVEL, BEHIND], "fails", "fails in part"),
+        ([AHEAD, BEHIND, BEHIND], "fails in part", "fails in part"),
+        ([lead(-0.38, -0.44, -0.5)], "fails", "is not shown"),  # behind, perhaps within the margin
         ([UNDECIDED, BEHIND], "fails", "fails"),
         ([UNDECIDED, lead(5)], "is not shown", "is not shown"),
     ],
@@ -99,6 +102,8 @@ def test_only_the_same_runs_are_compared_and_phases_are_paired(reviewed):
     assert code == 0 and "Not run now: 5 of the 10" in shown
     code, shown = reviewed("1 --seed 1 --n_phases 1 --weight_decay 0.00011")
     assert code == 1 and "agrees |" not in shown
+    code, shown = reviewed("1 --seed 1 --goal_sparsity 0.8")  # only the source is committed
+    assert code == 1 and "their settings: 4 of 5 figures" in shown
 
     rows[-1]["test_accuracy"] = float(rows[-1]["test_accuracy"]) + 0.05
     with Path("results/schedules_digits/runs.csv").open("w") as file:
@@ -107,6 +112,22 @@ def test_only_the_same_runs_are_compared_and_phases_are_paired(reviewed):
         writer.writerows(rows)
     code, shown = reviewed("1")
     assert code == 1 and shown.count("| DIFFERS |") == 1
+
+
+def test_runs_of_other_code_do_not_pass_for_this_code(reviewed, monkeypatch):
+    Path("schedules_digits.yaml").write_text(f"settings: {{{TINY}, strategy: IMP}}")
+    reviewed("1")
+    shutil.copytree("reports", "results")
+    assert reviewed("1")[0] == 0
+    monkeypatch.setattr(stale, "code_version", lambda: {"sha256": "edited"})
+    code, shown = reviewed("1")
+    assert code == 1 and "add --retrain_stale" in shown
+
+
+def test_the_counts_of_a_conclusion_are_of_what_the_claim_needs():
+    found = [lead(0.1, 0.4, 0.7), UNDECIDED, BEHIND]
+    assert conclusion(found, must_lead=False) == "fails in part (1 met, 1 refuted, 1 open)"
+    assert conclusion(found, must_lead=True) == "fails (1 refuted, 2 open)"
 
 
 def test_a_source_with_other_weights_is_still_compared(reviewed, monkeypatch):

@@ -1,7 +1,7 @@
 """Run one of the paper's claims, and compare each figure with the committed one.
 
 Other flags go to `main.py sweep`, such as --jobs 2 or --data_dir DIR. The exit code is 1 if a
-figure lies outside its tolerance, if a run fails, or if no run has a committed figure.
+figure lies outside its tolerance or has no committed one, or if a run fails or is of other code.
 """
 
 import contextlib
@@ -78,8 +78,11 @@ def print_comparisons(groups: Sequence[Replicates], known: Mapping[Key, Committe
     )
     if not (compared := [found for found in comparisons if found]):
         return ["No figure is committed for these settings and data, so none was checked."]
-    n_off = sum(not found.agrees for found in compared)
-    return [f"Outside the tolerance: {n_off} of {len(compared)} figures."] if n_off else []
+    counts = {
+        "Outside the tolerance": sum(not found.agrees for found in compared),
+        "Not checked, since none is committed for their settings": len(groups) - len(compared),
+    }
+    return [f"{fault}: {n} of {len(groups)} figures." for fault, n in counts.items() if n]
 
 
 def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
@@ -170,10 +173,10 @@ def main(arguments: Sequence[str]) -> None:
     if n_left := len(known.keys() - {key_of(r) for group in groups for r in group.records}):
         print(f"Not run now: {n_left} of the {len(known)} committed runs.")
     if n_stale := sum(map(is_stale, runs)):
-        print(
+        faults.append(
             f"Other code made {counted(n_stale, 'run')}. To check this code, add --retrain_stale."
         )
-    print("\n".join(faults) or "Every figure that was compared agrees with the committed one.")
+    print("\n".join(faults) or "Every figure agrees with the committed one.")
     sys.exit(1 if faults else 0)
 
 

@@ -5,6 +5,7 @@ the accuracies do.
 """
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from utilities.metrics.intervals import margin_of_mean
 
 ACCURACY = "final.test.accuracy"
 AHEAD, BEHIND, LEVEL, UNDECIDED = "ahead", "behind", "level", "undecided"
+MET, REFUTED, OPEN = "met", "refuted", "open"
 LEVEL_WITHIN = 0.5  # points
 
 
@@ -39,9 +41,14 @@ class Difference(NamedTuple):
             return LEVEL
         return AHEAD if low > 0 else BEHIND if high < 0 else UNDECIDED
 
-    @property
-    def is_as_good(self) -> bool:
-        return self.interval is not None and self.interval[0] >= -LEVEL_WITHIN
+    def bearing(self, must_lead: bool) -> str:
+        """On a claim to be ahead, or else on one to be at most `LEVEL_WITHIN` behind."""
+        if self.interval is None:
+            return OPEN
+        if must_lead:
+            return {AHEAD: MET, BEHIND: REFUTED}.get(self.verdict, OPEN)
+        low, high = self.interval
+        return MET if low >= -LEVEL_WITHIN else REFUTED if high < -LEVEL_WITHIN else OPEN
 
 
 def contestant(group: Replicates) -> str:
@@ -74,12 +81,14 @@ def differences(groups: Sequence[Replicates], method: str) -> Iterator[Differenc
 
 
 def conclusion(found: Sequence[Difference], must_lead: bool) -> str:
-    """Against one rival. A claim holds only if it does in every comparison, so that one lucky
-    interval among many cannot carry it.
+    """Against one rival. One refuting comparison outweighs the others, and a claim holds only if
+    all are met, so that one lucky interval among many cannot carry it.
     """
-    verdicts = [difference.verdict for difference in found]
-    counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
-    met = [d.verdict == AHEAD if must_lead else d.is_as_good for d in found]
-    if any(met):
-        return f"{'holds' if all(met) else 'holds only in part'} ({counts})"
-    return f"{'fails' if BEHIND in verdicts else 'is not shown'} ({counts})"
+    counts = Counter(difference.bearing(must_lead) for difference in found)
+    if counts[REFUTED]:
+        outcome = "fails in part" if counts[MET] else "fails"
+    elif counts[MET]:
+        outcome = "holds only in part" if counts[OPEN] else "holds"
+    else:
+        outcome = "is not shown"
+    return f"{outcome} ({', '.join(f'{counts[b]} {b}' for b in (MET, REFUTED, OPEN) if counts[b])})"
