@@ -1,14 +1,15 @@
 """The table that a paper would print: a row for each method, and a column for each sparsity."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from runners.report import tables
 from runners.report.replicates import (
     MIXED_MARK,
     MIXED_NOTE,
+    Cost,
     Replicates,
     best_by_validation,
     gathered,
@@ -30,8 +31,7 @@ class Choices:
 
 
 class Column(NamedTuple):
-    n_epochs: int  # with the source's, if those are known
-    is_total: bool
+    cost: Cost
     sparsity: float
 
 
@@ -43,7 +43,7 @@ class PaperTable(NamedTuple):
 
 def paper_tables(sections: Sequence[Section], choices: Choices) -> list[PaperTable]:
     """One for each section that has sparse runs. Of a method's settings, validation chooses."""
-    fields = [[g for g in best_by_validation(s.groups) if g.is_sparsified] for s in sections]
+    fields = [_contestants(section) for section in sections]
     choices = _checked(choices, [group for groups in fields for group in groups])
     found = []
     for section, groups in zip(sections, fields, strict=True):
@@ -53,17 +53,29 @@ def paper_tables(sections: Sequence[Section], choices: Choices) -> list[PaperTab
     return [
         PaperTable(
             _table(groups, score, choices),
-            choices.caption or _caption(section, groups, score),
+            " ".join([choices.caption or _caption(section, groups, score), *_legend(groups)]),
             (choices.label or "tab:prunelab") + (f"-{number}" if len(found) > 1 else ""),
         )
         for number, (section, groups, score) in enumerate(found, 1)
     ]
 
 
+def _contestants(section: Section) -> list[Replicates]:
+    """Without validation nothing chooses among a method's settings, so each gets its own row."""
+    best = [group for group in best_by_validation(section.groups) if group.is_sparsified]
+    cells = gathered(best, lambda group: (group.method, _column(group)))
+    ambiguous = {method for (method, _), members in cells.items() if len(members) > 1}
+    settings = dict(zip(map(id, section.groups), section.differences, strict=True))
+    return [
+        replace(g, notes=(*g.notes, settings[id(g)] or "defaults")) if g.method in ambiguous else g
+        for g in best
+    ]
+
+
 def _checked(choices: Choices, groups: Sequence[Replicates]) -> Choices:
     methods = dict.fromkeys(group.method for group in groups)
     rows = {canonical(method, methods, "method"): name for method, name in choices.rows.items()}
-    known = sorted({_column(group).sparsity for group in groups})
+    known = sorted({group.goal_or_sparsity for group in groups})
     for sparsity in set(choices.columns) - set(known):
         raise InputError(
             f"No run has a sparsity of {_percent(sparsity)}. Choose from: "
@@ -74,24 +86,23 @@ def _checked(choices: Choices, groups: Sequence[Replicates]) -> Choices:
 
 def _is_chosen(group: Replicates, choices: Choices) -> bool:
     is_row = not choices.rows or group.method in choices.rows
-    return is_row and (not choices.columns or _column(group).sparsity in choices.columns)
+    return is_row and (not choices.columns or group.goal_or_sparsity in choices.columns)
 
 
 def _column(group: Replicates) -> Column:
-    sparsity = round(group.sparsity, 2) if group.goal is None else group.goal
-    return Column(group.total_epochs or group.n_epochs, group.total_epochs is not None, sparsity)
+    return Column(group.cost, group.goal_or_sparsity)
 
 
 def _table(groups: list[Replicates], score: Score, choices: Choices) -> tables.Table:
-    def place(column: Column) -> tuple[float, bool, int]:
+    def place(column: Column) -> tuple[float, Cost]:
         rank = choices.columns.index(column.sparsity) if choices.columns else column.sparsity
-        return rank, column.is_total, column.n_epochs
+        return rank, column.cost
 
     by_column = gathered(groups, _column)
     columns, key = sorted(by_column, key=place), f"final.{score.key}"
     present = [group.method for group in sorted(groups, key=method_order)]
     methods = [method for method in choices.rows or dict.fromkeys(present) if method in present]
-    has_one_budget = len({column[:2] for column in columns}) == 1
+    has_one_budget = len({column.cost for column in columns}) == 1
     header = ["Method"]
     rows = [[choices.rows.get(method) or method] for method in methods]
 
@@ -124,26 +135,32 @@ def _budget(groups: Sequence[Replicates]) -> str:
     first = groups[0]
     if first.source_epochs and all(group.n_epochs == first.n_epochs for group in groups):
         return f"{first.source_epochs} + {first.n_epochs} epochs"
-    return counted(_column(first).n_epochs, "epoch")
+    return counted(first.cost.n_epochs, "epoch")
 
 
 def _caption(section: Section, groups: Sequence[Replicates], score: Score) -> str:
     counts = sorted({len(group.records) for group in groups})
     seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
-    has_one_budget = len({_column(group)[:2] for group in groups}) == 1
+    has_one_budget = len({group.cost for group in groups}) == 1
     budget = f", after {_budget(groups)}" if has_one_budget else ""
     spread = f"Mean ± standard deviation over {seeds} seeds." if seeds != "1" else "One seed."
     sentences = [f"{score.axis_label} of {section.title_in_words} by sparsity{budget}.", spread]
     sentences.append("The best of each column is in bold.")
-    if any(group.misses_goal for group in groups):
-        sentences.append("A method that missed the sparsity shows its own, and does not compete.")
     if len(best_by_validation(section.groups)) < len(section.groups):
         chooser = deciding(section.scores) or score
         sentences.append(f"Each method has its best setting by {chooser.name}.")
     if dense := [group for group in best_by_validation(section.groups) if group.method == "Dense"]:
         longest = max(dense, key=lambda group: group.n_epochs)
         sentences.append(f"The dense model has {tables.score_cell(longest, score)}.")
-    return " ".join([*sentences, *[MIXED_NOTE] * any(group.is_mixed for group in groups)])
+    return " ".join(sentences)
+
+
+def _legend(groups: Sequence[Replicates]) -> Iterator[str]:
+    """The marks in the cells need their explanation under the user's own caption too."""
+    if any(group.misses_goal for group in groups):
+        yield "A method that missed the sparsity shows its own, and does not compete."
+    if any(group.is_mixed for group in groups):
+        yield MIXED_NOTE
 
 
 def _percent(share: float) -> str:

@@ -47,9 +47,9 @@ class _Drawing:
         pruned = [group for group in self.groups if group.is_sparsified]
         if not (pruned and self.section.scores):
             return None
-        if len({(_nominal_sparsity(g), _cost(g)) for g in pruned}) == 1:
+        if len({(_nominal_sparsity(g), g.cost) for g in pruned}) == 1:
             return self._accuracy_by_method(pruned)
-        by_budget = sorted(gathered(pruned, _cost).items())
+        by_budget = sorted(gathered(pruned, lambda group: group.cost).items())
         titles = [_budget_title(groups) for _, groups in by_budget]
         grid = panels(titles, "Achieved sparsity (%)", self.score.axis_label)
         for axes, (_, groups) in zip(grid, by_budget, strict=True):
@@ -187,25 +187,20 @@ def _nominal_sparsity(group: Replicates) -> float:
 
 
 def _by_goal(groups: Sequence[Replicates]) -> dict[str, list[Replicates]]:
-    by_goal = sorted(gathered(groups, lambda g: g.goal or round(g.sparsity, 2)).items())
+    by_goal = sorted(gathered(groups, lambda g: g.goal_or_sparsity).items())
     return {f"{100 * goal:.4g}% sparsity": members for goal, members in by_goal}
 
 
 def _longest(groups: Sequence[Replicates]) -> list[Replicates]:
     """Each method at each goal, with its longest budget."""
-    rivals = gathered(groups, lambda g: (g.method, g.goal or round(g.sparsity, 2)))
+    rivals = gathered(groups, lambda g: (g.method, g.goal_or_sparsity))
     return [max(members, key=lambda group: group.n_epochs) for members in rivals.values()]
-
-
-def _cost(group: Replicates) -> tuple[bool, int]:
-    """Methods share a panel if they trained equally long, their sources included."""
-    return group.total_epochs is not None, group.total_epochs or group.n_epochs
 
 
 def _budget_title(groups: Sequence[Replicates]) -> str:
     if all(group.is_retraining and group.n_epochs == groups[0].n_epochs for group in groups):
         return f"{counted(groups[0].n_epochs, 'epoch')} of retraining"
-    return f"{counted(_cost(groups[0])[1], 'epoch')} in total"
+    return f"{counted(groups[0].cost.n_epochs, 'epoch')} in total"
 
 
 FIGURES = {

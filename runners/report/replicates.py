@@ -31,6 +31,13 @@ MIXED_MARK = "†"
 MIXED_NOTE = f"{MIXED_MARK} More than one version of the code made these runs or their sources."
 
 
+class Cost(NamedTuple):
+    """Methods of equal cost share a column of a paper's table, and a panel of a figure."""
+
+    is_total: bool  # whether the sources' epochs are known, and so included
+    n_epochs: int
+
+
 class Spread(NamedTuple):
     mean: float
     std: float | None  # of the sample; None for a single run
@@ -178,8 +185,8 @@ class Replicates:
         return total
 
     @property
-    def total_epochs(self) -> int | None:
-        return None if self.source_epochs is None else self.source_epochs + self.n_epochs
+    def cost(self) -> Cost:
+        return Cost(self.source_epochs is not None, (self.source_epochs or 0) + self.n_epochs)
 
     @property
     def is_narrowed(self) -> bool:
@@ -195,6 +202,11 @@ class Replicates:
     @property
     def sparsity(self) -> float:
         return self.mean("final.modular_sparsity")
+
+    @property
+    def goal_or_sparsity(self) -> float:
+        """Runs without a goal are compared with those that reached the same whole percent."""
+        return round(self.sparsity, 2) if self.goal is None else self.goal
 
     @property
     def misses_goal(self) -> bool:
@@ -309,8 +321,8 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
     """
 
     def contest(group: Replicates) -> Hashable:
-        sparsity = round(group.sparsity, 2) if group.goal is None else group.goal
-        return (group.method, sparsity, group.n_epochs) if deciding(group.scores) else id(group)
+        place = group.method, group.goal_or_sparsity, group.n_epochs
+        return place if deciding(group.scores) else id(group)
 
     def merit(group: Replicates) -> tuple[float, int, float]:
         off = 0.0 if group.goal is None else miss(group.sparsity, group.goal)

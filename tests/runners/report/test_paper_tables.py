@@ -6,6 +6,7 @@ import pytest
 from runners.report import channel_figures, pruning_figures
 from runners.report.replicates import read_groups
 from runners.report.sections import make_sections
+from tests.support import own_task
 from tests.support.latex import assert_compiles
 from utilities.files import write_json
 from utilities.metrics import latency
@@ -74,6 +75,21 @@ def test_a_method_that_missed_its_sparsity_says_so_and_is_never_the_best(cli):
     assert rows == ["| IMP (ALLR) | 71.00 |", "| DST | 95.00 (at 50.0%) |", "| GMP | **72.00** |"]
     assert "Simple on digits (64 training images, 20 test images) by sparsity" in caption
     assert "does not compete" in caption
+    assert cli("report --output out --caption Mine.").code == 0
+    assert "\nMine. A method that missed the sparsity" in Path("out/by_sparsity.md").read_text()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_settings_that_no_validation_can_choose_between_each_get_a_row(cli):
+    own_task.write('\ndef unvalidated():\n    return classes() | {"validation": None}\n')
+    for decay, accuracy in ((0.01, 0.6), (0.02, 0.7)):
+        result = cli.json(f"{own_task.flags('unvalidated')} --strategy GMP --weight_decay {decay}")
+        with_final(result, test=result["final"]["test"] | {"accuracy": accuracy})
+    assert cli("report --output out").code == 0
+    assert Path("out/by_sparsity.md").read_text().replace("\\", "").splitlines()[2:4] == [
+        "| GMP (weight_decay=0.01) | 60.00 |",
+        "| GMP (weight_decay=0.02) | **70.00** |",
+    ]
 
 
 @pytest.mark.parametrize(
