@@ -23,9 +23,9 @@ from runners.earlier_runs import (
 )
 from runners.loop.journal import Journal
 from runners.loop.trainer import Trainer
-from runners.report.plan import total_steps
 from runners.resolve.checks import check_fit
 from runners.resolve.jobs import Job
+from runners.resolve.lengths import total_steps
 from runners.resolve.named_teacher import load_teacher
 from runners.resolve.sources import Source
 from strategies.base import Context, SourceFacts

@@ -7,9 +7,10 @@ from typing import Any
 from models.description import build_model
 from runners import scratch
 from runners.base import Runner
-from runners.report.plan import announce, total_steps
+from runners.report.plan import announce
 from runners.resolve.intake import intake_of
 from runners.resolve.jobs import Job
+from runners.resolve.lengths import total_steps
 from runners.resolve.sources import Source
 from runners.resolve.stored_sources import RunSource
 from strategies.base import SourceFacts

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from strategies.old_hooks import adopt_old_hooks
 from strategies.settings import SOURCE_OPTIMIZER, RunSettings
-from utilities.data.catalog import info_of
+from utilities.data.catalog import info_of, training_size
 from utilities.errors import InputError
 from utilities.settings.common import LAYOUT_SETTINGS
 from utilities.settings.presets import Preset
@@ -122,7 +122,7 @@ class Planning(Generic[S]):
         """
         if values.get("optimizer", "sgd") != "sgd":
             return None
-        n_samples = values.get(N_SAMPLES) or info_of(values["dataset"]).sizes[0] * 9 // 10
+        n_samples = values.get(N_SAMPLES) or training_size(info_of(values["dataset"]).sizes[0])
         n_samples = n_samples or 1  # a dry run does not look at the data
         n_samples = min(n_samples, values.get("limit_train") or n_samples)
         steps_per_epoch = math.ceil(n_samples / values["batch_size"])

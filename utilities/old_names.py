@@ -97,7 +97,10 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "runners.old_forms": "resolve_settings",
     },
     "runners.inheritance": {"runners.old_forms": "inherited_values refuse_contradictions"},
-    "runners.plan": {"runners.old_forms": "announce"},
+    "runners.plan": {
+        "runners.old_forms": "announce",
+        "runners.resolve.lengths": "total_epochs total_steps",
+    },
     "runners.pretrained": {
         "runners.pretrained": "run>complete",
         "runners.old_forms": "execution>pretrained_execution",

@@ -20,8 +20,8 @@ from torchvision.datasets import VisionDataset
 
 from experiments.printing import run_parser, run_program
 from models.registry import ARCHITECTURES
-from runners.report.plan import total_epochs
 from runners.resolve.jobs import resolve_job
+from runners.resolve.lengths import total_epochs
 from strategies.pruning.retraining import Retraining
 from strategies.settings import RunSettings
 from utilities.data.loading import Data, load_data

@@ -1,21 +1,20 @@
 """The plan that is printed before a run starts."""
 
 import logging
-import math
 
 from models.loading.hubs import card
 from models.loading.user_file import portable_name
 from runners.report.labels import data_name
 from runners.resolve.jobs import Job
+from runners.resolve.lengths import stages_of, total_steps
 from runners.resolve.sources import Source
-from strategies.planning import PlannedStage
 from strategies.registry import STRATEGIES
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, is_own
 from utilities.devices import device_name
 from utilities.names import counted, listing
-from utilities.settings.presets import PRESETS, TRANSFORMERS
+from utilities.settings.presets import PRESETS
 from utilities.terminal.progress import Progress, make_progress
 
 logger = logging.getLogger("prunelab")
@@ -46,7 +45,7 @@ def announce(job: Job, task: Task, source: Source | None = None) -> Progress:
     if source:
         lines.append(("source", source.place().get("file", source.name)))
     elif first := job.source_job:
-        if any(stage.batch_size for stage in _plan(settings)):
+        if any(stage.batch_size for stage in stages_of(settings)):
             n_steps = 0  # a probe's many small steps would swell the source's time left
         n_steps += total_steps(first.settings, task)
         lines.append(("source", f"a {first.settings.strategy} run, which is trained first"))
@@ -63,33 +62,23 @@ def announce(job: Job, task: Task, source: Source | None = None) -> Progress:
 
 
 def _has_medium_preset(settings: RunSettings) -> bool:
-    """Transformers and pretraining have presets of their own, without one."""
-    is_usual = settings.arch not in TRANSFORMERS and not STRATEGIES[settings.strategy].needs_images
+    """Pretraining has presets of its own, without one. A model or a number of epochs that the user
+    chose would override the medium preset, so its promise of time would not hold.
+    """
     presets = PRESETS.get(settings.data.dataset, {})
-    return is_usual and settings.data.preset == "full" and "medium" in presets
-
-
-def total_epochs(settings: RunSettings) -> int:
-    return sum(stage.n_epochs for stage in _plan(settings))
-
-
-def total_steps(settings: RunSettings, task: Task) -> int:
-    def steps_per_epoch(stage: PlannedStage) -> int:
-        size, share = stage.batch_size, STRATEGIES[settings.strategy].epoch_share(settings, stage)
-        whole = math.ceil(len(task.data.train) / size) if size else task.steps_per_epoch
-        return max(1, round(share * whole))
-
-    return sum(s.n_steps or s.n_epochs * steps_per_epoch(s) for s in _plan(settings))
-
-
-def _plan(settings: RunSettings) -> list[PlannedStage]:
-    return STRATEGIES[settings.strategy].plan(settings)
+    if settings.data.preset != "full" or "medium" not in presets:
+        return False
+    return (
+        settings.arch in (presets["full"].arch, presets["medium"].arch)
+        and settings.training.n_epochs in (None, presets["full"].n_epochs)
+        and not STRATEGIES[settings.strategy].needs_images
+    )
 
 
 def _stage_lines(settings: RunSettings) -> list[tuple[str, str]]:
     lines = [
         (name, f"{counted(n_epochs, 'epoch')} {note}" if n_steps is None else note)
-        for name, n_epochs, note, n_steps, _ in _plan(settings)
+        for name, n_epochs, note, n_steps, _ in stages_of(settings)
     ]
     if len(lines) > MOST_STAGES_SHOWN:
         return [*lines[: MOST_STAGES_SHOWN - 2], ("...", ""), lines[-1]]

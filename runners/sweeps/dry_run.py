@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runners.report.plan import total_epochs
 from runners.resolve.jobs import Job
+from runners.resolve.lengths import total_epochs
 from runners.sweeps.assignments import Assignment, source_key
 from runners.sweeps.hours import seconds_of
 from utilities.files import hash_value, to_json
@@ -34,8 +34,9 @@ def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
     print_table(("Strategy", "Run", "Epochs"), rows, stderr=as_json, n_text_columns=2)
     known = [entry["hours"] for entry in entries if entry["hours"] is not None]
     if as_json:
-        totals = {"n_epochs": n_epochs, "most_aiming_epochs": n_search, "hours": sum(known)}
-        print(to_json({"runs": entries, **totals}))
+        epochs = {"n_epochs": n_epochs, "most_aiming_epochs": n_search}
+        hours = {"hours": sum(known), "most_aiming_hours": search_hours}
+        print(to_json({"runs": entries, **epochs, **(hours if known else dict.fromkeys(hours))}))
     else:
         search = f", and up to {n_search:,} more for aiming" if n_search else ""
         print(f"{counted(len(entries), 'run')}, {counted(n_epochs, 'epoch')}{search}.")
@@ -53,7 +54,8 @@ def _time_in_words(hours: Sequence[float], n_unknown: int, search_hours: float) 
 
 def _roughly(hours: float) -> str:
     if hours >= 1:
-        return f"roughly {float(f'{hours:.2g}'):,g} hours"
+        rounded = float(f"{hours:.2g}")
+        return "roughly 1 hour" if rounded == 1 else f"roughly {rounded:,g} hours"
     minutes = round(60 * hours)
     return f"roughly {counted(minutes, 'minute')}" if minutes else "less than a minute"
 

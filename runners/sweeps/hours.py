@@ -11,12 +11,11 @@ from torch.nn import functional
 from models.description import ModelDescription, build_model
 from runners.loop.update import autocast_dtype
 from runners.resolve.jobs import Job
-from utilities.data.catalog import FOLDER, is_own
+from utilities.data.catalog import FOLDER, is_own, training_size
 from utilities.devices import DEFAULT_THREADS, select_device
 from utilities.errors import InputError
 from utilities.seeding import forked
 
-TRAINING_SHARE = 0.9  # of the official training set
 TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
 DISTILLING = 4 / 3  # a teacher's pass, beside a step that costs three
 
@@ -37,7 +36,7 @@ def seconds_of(job: Job) -> float | None:
     classes = tuple(map(str, range(data.info.n_classes)))
     model = settings.arch, data.info.input_shape, classes
     threads = settings.machine.threads or DEFAULT_THREADS
-    n_images = min(TRAINING_SHARE * data.info.sizes[0], data.limit_train or torch.inf)
+    n_images = min(training_size(data.info.sizes[0]), data.limit_train or torch.inf)
     n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
     dtype = autocast_dtype(settings.update, device)
     each = _seconds_per_image(*model, data.forward_size, device, threads, dtype)

@@ -108,6 +108,11 @@ DATASETS = {
 DATASET_FACTORIES: dict[str, Callable[..., object]] = {}
 
 
+def training_size(n_official: int) -> int:
+    """A tenth of an official training set is held out for validation."""
+    return n_official * 9 // 10
+
+
 def is_own(dataset: str) -> bool:
     return dataset not in DATASETS
 

@@ -8,7 +8,7 @@ from typing import Generic, cast
 import torch
 from typing_extensions import TypeVar
 
-from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo
+from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, training_size
 from utilities.data.class_names import paired
 from utilities.data.formats.layout import LayoutChoices
 from utilities.data.pixel_range import PixelRange
@@ -102,5 +102,5 @@ def load_data(
 
 def _nine_to_one(official: Split) -> tuple[Split, Split]:
     order = torch.randperm(len(official), generator=torch.Generator().manual_seed(SPLIT_SEED))
-    n_train = len(official) * 9 // 10
+    n_train = training_size(len(official))
     return official.select(order[:n_train]), official.select(order[n_train:])

@@ -26,6 +26,13 @@ def test_aiming_counts_as_seven_more_runs_of_the_first_seed(cli, monkeypatch):
     )
     shown = cli("sweep grid.yaml --dry_run").out
     assert "takes roughly 30 minutes. At worst, the aiming adds roughly 1.8 hours." in shown
+    assert cli.json("sweep grid.yaml --dry_run")["most_aiming_hours"] == pytest.approx(1.75)
+    assert "takes roughly 1 hour." in cli("sweep grid.yaml --dry_run --n_epochs 20").out
+
+
+def test_hours_that_cannot_be_estimated_are_not_zero(cli):
+    Path("grid.yaml").write_text("settings: {dataset: cifar10, strategy: SimCLR}")
+    assert cli.json("sweep grid.yaml --dry_run")["hours"] is None
 
 
 def test_the_timed_steps_have_the_runs_precision(cli, monkeypatch):
