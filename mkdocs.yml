@@ -18,7 +18,7 @@ plugins:
         python:
           paths: [.]
           options:
-            preload_modules: [runners, strategies, utilities]
+            preload_modules: [main, runners, strategies, utilities]
             extensions: ["docs/site_hooks.py:FencedExamples"]
             heading_level: 3
             show_root_heading: true

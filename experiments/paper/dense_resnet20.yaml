@@ -1,4 +1,4 @@
-# The ResNet-20 that all tuning on CIFAR-10 uses: unlike the public checkpoints, it has not seen the
+# A ResNet-20 to tune the retraining on: unlike the public checkpoints, it has not seen the
 # validation split.
 settings:
   strategy: Dense
