@@ -1,5 +1,5 @@
 # Claim 2's tuning on all of CIFAR-10, with one seed. Every method keeps its defaults and tries the
-# same rates. CS and DST also need their penalty searched to reach the sparsity; STR is steered.
+# same three rates. Many runs use bfloat16 to save time, and GMP's middle rate has both precisions.
 settings:
   dataset: cifar10
   arch: ResNet20
@@ -7,9 +7,21 @@ settings:
   goal_sparsity: 0.9
   test_interval: 10
   threads: 1
-grid:
-  learning_rate: ["(Linear, 0.03)", "(Linear, 0.08)", "(Linear, 0.2)"]
 cases:
-  - {grid: {strategy: [BIMP, GMP, DPF, DNW, GSM, LC, STR]}}
-  - {grid: {strategy: [CS, DST]}, aim: True}
+  - grid:
+      strategy: [BIMP, GMP]
+      learning_rate: ["(Linear, 0.03)", "(Linear, 0.08)", "(Linear, 0.2)"]
+  - {strategy: GMP, learning_rate: "(Linear, 0.08)", precision: bfloat16}
+  - {grid: {strategy: [DPF, DNW, GSM, LC, STR]}, learning_rate: "(Linear, 0.08)"}
+  - grid:
+      strategy: [DPF, DNW, GSM, LC, STR]
+      learning_rate: ["(Linear, 0.03)", "(Linear, 0.2)"]
+    precision: bfloat16
+  # STR is steered to its sparsity. CS and DST search their penalty, from where trials led.
+  - {strategy: CS, learning_rate: "(Linear, 0.03)", penalty: 5.2e-06, precision: bfloat16, aim: True}
+  - {strategy: CS, learning_rate: "(Linear, 0.08)", penalty: 4.5e-06, precision: bfloat16, aim: True}
+  - {strategy: CS, learning_rate: "(Linear, 0.2)", penalty: 3.5e-06, precision: bfloat16, aim: True}
+  - {strategy: DST, learning_rate: "(Linear, 0.03)", penalty: 0.00018, precision: bfloat16, aim: True}
+  - {strategy: DST, learning_rate: "(Linear, 0.08)", penalty: 0.0001, precision: bfloat16, aim: True}
+  - {strategy: DST, learning_rate: "(Linear, 0.2)", penalty: 5.0e-05, precision: bfloat16, aim: True}
 seeds: [0]
