@@ -102,7 +102,7 @@ def _table(groups: list[Replicates], score: Score, choices: Choices) -> tables.T
     columns, key = sorted(by_column, key=place), f"final.{score.key}"
     present = [group.method for group in sorted(groups, key=method_order)]
     methods = [method for method in choices.rows or dict.fromkeys(present) if method in present]
-    has_one_budget = len({column.cost for column in columns}) == 1
+    has_one_budget = _has_one_budget(groups)
     header = ["Method"]
     rows = [[choices.rows.get(method) or method] for method in methods]
 
@@ -131,6 +131,10 @@ def _remarks(group: Replicates) -> str:
     return reached + (f" {MIXED_MARK}" if group.is_mixed else "")
 
 
+def _has_one_budget(groups: Sequence[Replicates]) -> bool:
+    return len({group.cost for group in groups}) == 1
+
+
 def _budget(groups: Sequence[Replicates]) -> str:
     first = groups[0]
     if first.source_epochs and all(group.n_epochs == first.n_epochs for group in groups):
@@ -141,15 +145,15 @@ def _budget(groups: Sequence[Replicates]) -> str:
 def _caption(section: Section, groups: Sequence[Replicates], score: Score) -> str:
     counts = sorted({len(group.records) for group in groups})
     seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
-    has_one_budget = len({group.cost for group in groups}) == 1
-    budget = f", after {_budget(groups)}" if has_one_budget else ""
+    budget = f", after {_budget(groups)}" if _has_one_budget(groups) else ""
     spread = f"Mean ± standard deviation over {seeds} seeds." if seeds != "1" else "One seed."
     sentences = [f"{score.axis_label} of {section.title_in_words} by sparsity{budget}.", spread]
     sentences.append("The best of each column is in bold.")
-    if len(best_by_validation(section.groups)) < len(section.groups):
+    best = best_by_validation(section.groups)
+    if len(best) < len(section.groups):
         chooser = deciding(section.scores) or score
         sentences.append(f"Each method has its best setting by {chooser.name}.")
-    if dense := [group for group in best_by_validation(section.groups) if group.method == "Dense"]:
+    if dense := [group for group in best if group.method == "Dense"]:
         longest = max(dense, key=lambda group: group.n_epochs)
         sentences.append(f"The dense model has {tables.score_cell(longest, score)}.")
     return " ".join(sentences)

@@ -57,11 +57,11 @@ def announce(job: Job, task: Task, source: Source | None = None) -> Progress:
     logger.info("Plan: %s%s", title, "".join(f"\n  {name:{width}}{text}" for name, text in lines))
     has_quicker_preset = settings.data.preset != "quick" and not is_own(dataset)
     return make_progress(
-        n_steps, has_quicker_preset, job.store.is_stored, _has_medium_preset(settings)
+        n_steps, has_quicker_preset, job.store.is_stored, _should_offer_medium(settings)
     )
 
 
-def _has_medium_preset(settings: RunSettings) -> bool:
+def _should_offer_medium(settings: RunSettings) -> bool:
     """Pretraining has presets of its own, without one. A model or a number of epochs that the user
     chose would override the medium preset, so its promise of time would not hold.
     """

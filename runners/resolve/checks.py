@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from runners.resolve.lengths import stages_of
 from strategies.registry import STRATEGIES
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
@@ -22,7 +23,7 @@ def check_fit(model: nn.Module, settings: RunSettings, task: Task) -> None:
         raise InputError(
             f"{settings.arch} has no convolution, linear or recurrent weight to prune."
         )
-    trains = any(stage.n_epochs for stage in STRATEGIES[settings.strategy].plan(settings))
+    trains = any(stage.n_epochs for stage in stages_of(settings))
     if any(parameter.requires_grad for parameter in model.parameters()):
         parameter_groups(model, settings.optimization, model, set())
     elif trains:

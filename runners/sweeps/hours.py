@@ -11,6 +11,7 @@ from torch.nn import functional
 from models.description import ModelDescription, build_model
 from runners.loop.update import autocast_dtype
 from runners.resolve.jobs import Job
+from runners.resolve.lengths import stages_of
 from utilities.data.catalog import FOLDER, is_own, training_size
 from utilities.devices import DEFAULT_THREADS, select_device
 from utilities.errors import InputError
@@ -25,7 +26,7 @@ def seconds_of(job: Job) -> float | None:
     Evaluation, a method's own work and loading images are not counted.
     """
     settings, data = job.settings, job.settings.data
-    stages = job.strategy.plan(settings)
+    stages = stages_of(settings)
     is_plain = not job.strategy.needs_images and all(stage.n_steps is None for stage in stages)
     if not is_plain or is_own(data.dataset) or data.dataset == FOLDER:
         return None

@@ -1,6 +1,6 @@
 import pytest
 
-from runners.report.plan import _has_medium_preset
+from runners.report.plan import _should_offer_medium
 from runners.resolve.jobs import resolve_job
 
 
@@ -20,4 +20,4 @@ from runners.resolve.jobs import resolve_job
 )
 def test_the_medium_preset_is_offered_only_where_its_time_would_hold(given, is_offered):
     job = resolve_job({"dataset": "cifar10", "strategy": "IMP"} | given)
-    assert _has_medium_preset(job.settings) == is_offered
+    assert _should_offer_medium(job.settings) == is_offered
