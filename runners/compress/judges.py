@@ -98,8 +98,8 @@ def deciding_and_final(task: Task, holdout: float | None) -> tuple[Samples, Samp
     if holdout is None:
         if not data.val:
             raise InputError(
-                "compress chooses on data that it does not train on. Pass validation data, which "
-                "needs no labels."
+                "compress chooses on data that it does not train on. Pass validation data (from "
+                "Python, as validation=). It needs no labels."
             )
         return data.val, data.test or None
     if not isinstance(data.test, Split):

@@ -99,11 +99,13 @@ class Search:
             try:
                 with time_limit(self._seconds_left()):
                     if (candidate := self.ledger.pending or self._next()) is None:
+                        findings, left = self.ledger.findings, self._seconds_left()
+                        logger.info("%s", wording.early_end(self.aim, findings, max(left, 0)))
                         return
                     started = self._begin(candidate)
                     outcome = self._outcome_of(candidate)
             except OutOfTime:
-                logger.info("The time is up. With a larger --time_budget, the search goes on.")
+                logger.info("The time is up. A larger --time_budget allows more candidates.")
                 return
             finally:
                 self.ledger.pending_seconds += time.monotonic() - started

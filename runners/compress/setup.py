@@ -36,6 +36,7 @@ from utilities.terminal.output import silenced
 logger = logging.getLogger("prunelab")
 
 USUAL_DROP = 1.0  # in points
+LIKE_A_SHARE = 0.1  # a smaller bound was probably meant as a share, not in points
 SUSPECT_ACCURACY = 99.5  # on validation data; a model that has seen it usually knows it by heart
 LEAST_LEAD = 10.0  # in points, of a sound source over one that gives one answer to everything
 # Drawing the page and unloading the libraries take about this share of the time that starting took.
@@ -164,11 +165,12 @@ class Setup:
             self.aim.max_drop,
             self._least_limit(MOST_PLANNED),
         )
+        unit = " The bound is in points, so 1% is 1." if bound < LIKE_A_SHARE else ""
         return [
             f"The validation set is too small for --max_drop {bound:g}: on {n_samples:,} samples, "
             f"even a model with the source's very answers may lose {least:.2g} points, so little "
             f"can pass. Raise the bound, or give {2 * n_samples * least / bound:,.0f} "
-            "samples or more."
+            f"samples or more.{unit}"
         ]
 
     @property

@@ -11,6 +11,10 @@ from runners.compress.own_metric import METRIC
 from runners.compress.planning import CHANNEL
 from runners.compress.settings import LATENCY
 from strategies.pruning.pattern_settings import BLOCK4
+from utilities.terminal.output import duration, rounded_up
+
+# As shares of a speed-up.
+VISIBLE_DIFFERENCE, USUAL_NOISE = 0.02, 0.2
 
 
 def plan(candidate: Candidate, goal: str) -> str:
@@ -34,8 +38,9 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
         return f"That failed. {finding.failure}"
     comparison, risk, cost = measured.comparison, aim.risk(findings), aim.cost(measured)
     gain = f"{1 / cost:.2f} times as {'fast' if aim.goal == LATENCY else 'small'}"
-    drop = f"{comparison.drop:.3g}{' points' if comparison.counts else ''}"
-    limit = f", and at most {comparison.limit(risk):.3g} on new data" * comparison.has_margin
+    change = f"{'gains' if comparison.drop < 0 else 'loses'} {abs(comparison.drop):.3g}"
+    unit = " points" if comparison.counts else ""
+    limit = f", and loses at most {rounded_up(comparison.limit(risk)):g} on new data"
     is_best = finding == aim.best(findings)
     if aim.is_met(measured, risk):
         end = "It is the best so far" if is_best else "An earlier one is better"
@@ -43,7 +48,19 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
         end = "That misses the target" + (", but is the nearest so far" if is_best else "")
     else:
         end = "That exceeds the bound" if is_gain(cost) else "That is no gain"
-    return f"It is {gain}. It loses {drop} in validation{limit}. {end}."
+    return f"It is {gain}. It {change}{unit} in validation{limit * comparison.has_margin}. {end}."
+
+
+def early_end(aim: Aim, findings: Sequence[Finding], seconds_left: float) -> str:
+    """Why no further candidate is planned, although there is time."""
+    if aim.allows_another(findings):
+        return (
+            f"No new candidate that could win fits into the {duration(seconds_left)} left. "
+            "A larger --time_budget may allow one."
+        )
+    if aim.max_cost is not None:
+        return "The source needs no search."
+    return "The search ends, since one more candidate would widen the winner's margin too far."
 
 
 def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Iterator[str]:
@@ -60,7 +77,7 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
     elif not has_winner:
         yield "The source meets the target as it is."
     if report["is_out_of_time"] and not report["is_met"]:
-        yield "The time ran out. With a larger --time_budget, the search goes on."
+        yield "The time ran out. A larger --time_budget allows more candidates."
     if has_winner and bound and report["goal"] == LATENCY and report["speedup"] < 1 + LEAST_GAIN:
         yield "Timed once more, it is no faster than the source. Search again on an idle machine."
     if has_winner and report["validation"]["measure"] == METRIC and _is_far_better(chosen):
@@ -69,6 +86,7 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
         yield f"On the test set, unlike in validation, the drop exceeds --max_drop {bound:g}."
     if has_winner and (report["target_speedup"] or 0) > report["speedup"] and report["is_met"]:
         yield "Timed once more, it fell short of the target, which it had met in the search."
+    yield from _timing_remarks(report)
     if has_winner and not chosen.has_margin:
         yield (
             "The metric's calls of the model could not be replayed, so the bound has no margin, "
@@ -87,6 +105,26 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
     yield from (f"This failed: {what}. {failure}" for failure, what in failures.items())
 
 
+def _timing_remarks(report: dict[str, Any]) -> Iterator[str]:
+    """Where two figures for the same speed-up would seem to contradict each other."""
+    source_ms, speedup = report["before"]["ms"], report["speedup"]
+    if _differ(source_ms / report["after"]["ms"], speedup, VISIBLE_DIFFERENCE):
+        yield (
+            "The speed-up is not the quotient of the two times, but the median of that quotient "
+            "over several rounds."
+        )
+    winner_ms = next((c["ms"] for c in report["candidates"] if c.get("is_winner")), None)
+    if winner_ms and _differ(source_ms / winner_ms, speedup, USUAL_NOISE):
+        yield (
+            f"The winner's speed-up was {source_ms / winner_ms:.2f} in the search, and "
+            f"{speedup:.2f} at the end. This machine's speed varies, so trust neither exactly."
+        )
+
+
+def _differ(first: float, second: float, share: float) -> bool:
+    return max(first, second) > (1 + share) * min(first, second)
+
+
 def _next_steps(report: dict[str, Any]) -> Iterator[str]:
     """After a search within a bound that found nothing."""
     cost = "ms" if report["goal"] == LATENCY else "bytes"
@@ -95,7 +133,8 @@ def _next_steps(report: dict[str, Any]) -> Iterator[str]:
         nearest = min(gaining, key=lambda candidate: candidate["limit"])
         yield (
             f"The nearest was {nearest['description']}, which may lose up to "
-            f"{nearest['limit']:.3g}. Allow that with --max_drop, or give more validation data."
+            f"{rounded_up(nearest['limit']):g}. Allow that with --max_drop, or give more "
+            "validation data."
         )
     is_rival_faster = report["before"]["runtime"] == ONNXRUNTIME and report["speedup"] < 1
     if cost == "ms" and is_rival_faster and report["runtime"] != ONNXRUNTIME:

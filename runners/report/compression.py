@@ -6,7 +6,7 @@ from typing import Any
 
 from runners.report.tables import Table, html_text, to_html
 from utilities.names import counted, printable
-from utilities.terminal.output import change_by, duration, table_text
+from utilities.terminal.output import change_by, duration, rounded_up, table_text
 
 Report = dict[str, Any]
 
@@ -126,7 +126,7 @@ def _candidates(report: Report) -> Table:
                 found["run"],
                 "winner" if found["is_winner"] else "passes" if found["is_met"] else "",
             ]
-            figures = [_number(found[key], measure) for key in ("drop", "limit")]
+            figures = [_number(found["drop"], measure), f"{rounded_up(found['limit']):g}"]
             figures += [f"{found['bytes']:,}", f"{found['ms']:.4g}" if found["ms"] else ""]
         rows.append(
             [f"{number}. {found['description']}", *words, *figures, f"{found['seconds']:.0f}"]

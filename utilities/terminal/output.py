@@ -4,6 +4,7 @@ terminal's control code.
 
 from __future__ import annotations
 
+import decimal
 import io
 import logging
 import sys
@@ -127,6 +128,11 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes:02} min"
     return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def rounded_up(limit: float) -> float:
+    """To three digits. Rounded down, a limit just over a bound would seem to keep it."""
+    return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(str(limit)))
 
 
 def change_by(ratio: float, better: str, worse: str) -> str:

@@ -1,6 +1,7 @@
 """Whole searches. A scripted plan keeps most of them short, and the same on any machine."""
 
 import html
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -158,7 +159,11 @@ def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, scr
     script(RUINOUS, Candidate(route=SPARSE, kept=0.005))
     report = cli.json(f"{command} --goal size --max_drop 5")["compression"]
     limit = report["candidates"][1]["limit"]
-    assert f"The nearest was 99.5% sparse, which may lose up to {limit:.3g}." in report["notes"][1]
+    advised = re.search(
+        r"The nearest was 99.5% sparse, which may lose up to (\S+)\.", report["notes"][1]
+    )
+    assert limit <= float(advised[1]) < 1.01 * limit
+    assert "No new candidate that could win fits into the" in cli.last.err
 
 
 def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, command, monkeypatch):
@@ -183,6 +188,31 @@ def test_too_few_samples_are_named_and_the_result_is_the_source(cli, command):
     assert "too small for --max_drop 1: on 144 samples" in notes and "No candidate was" in notes
     assert result["compression"]["candidates"] == []
     assert result["weights_sha256"] == cli.json(DENSE)["weights_sha256"]
+
+
+@pytest.mark.parametrize(("bound", "is_explained"), [(0.01, True), (0.5, False)])
+def test_a_bound_that_looks_like_a_share_is_told_its_unit(cli, command, bound, is_explained):
+    notes = cli.json(f"{command} --goal size --max_drop {bound}")["compression"]["notes"]
+    assert ("so 1% is 1" in " ".join(notes)) == is_explained
+
+
+@pytest.mark.parametrize(
+    ("last", "remarks"),
+    [
+        (Latency(1, 1.9, 1.0, 1.9, (1.9, 1.9)), []),
+        (Latency(1, 2.2, 1.0, 1.9, (1.9, 1.9)), ["not the quotient"]),
+        (Latency(1, 1.3, 1.0, 1.3, (1.3, 1.3)), ["was 2.00 in the search, and 1.30 at the end"]),
+    ],
+)
+def test_speed_ups_that_seem_to_disagree_are_explained(
+    cli, command, script, monkeypatch, last, remarks
+):
+    script(Candidate(route=Route(bits=8)))
+    timings = iter([Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)), last])
+    monkeypatch.setattr(bench.Bench, "latency", lambda *_: next(timings))
+    notes = cli.json(f"{command} --max_drop 20")["compression"]["notes"]
+    about_speed = [note for note in notes if "speed-up" in note]
+    assert all(remark in note for remark, note in zip(remarks, about_speed, strict=True))
 
 
 def test_of_the_candidates_that_fit_a_size_the_one_that_loses_least_wins(cli, command, script):
