@@ -98,8 +98,8 @@ def check_covered(model: Any, arch: str) -> None:
 
     if type(model) not in (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled):
         raise InputError(
-            f"{arch} is a {type(model).__name__}, and only timm's VisionTransformer can be sliced. "
-            "Choose a built-in ViT, or one such as timm:deit_small_patch16_224."
+            f"{arch} is of type {type(model).__name__}, and only timm's VisionTransformer can be "
+            "sliced. Choose a built-in ViT, or one such as timm:deit_small_patch16_224."
         )
     known = {
         *(type(model), vision_transformer.Block, layers.Attention, layers.Mlp, layers.LayerScale),

@@ -91,7 +91,7 @@ def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:
 
 def _checked(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
+        raise InputError(f"The model is of type {type(model).__name__}, not a torch.nn.Module.")
     model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("This model is TorchScript. Pass the module that it was made from.")

@@ -91,7 +91,9 @@ def _copy_to_fill(model: object) -> nn.Module:
     if isinstance(model, type):
         raise InputError(f"model takes an instance, as in model={model.__name__}().")
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-        raise InputError(f"The model is a {type(model).__name__}, not a module with parameters.")
+        raise InputError(
+            f"The model is of type {type(model).__name__}, not a module with parameters."
+        )
     if isinstance(model, QuantizedModel):
         raise InputError("This model is quantized. Pass an instance of the float class.")
     if any(map(is_lazy, model.parameters())):

@@ -26,7 +26,7 @@ def check_addition(setting: str, name: str, value: Any) -> None:
             f'register_{setting}(..., name="mine").'
         )
     if not callable(value):
-        raise InputError(f"The {setting} {name} is a {type(value).__name__}, not a function.")
+        raise InputError(f"The {setting} {name} is of type {type(value).__name__}, not a function.")
     if setting != "strategy":
         offered = CRITERION_ARGUMENTS if setting == "criterion" else ("data_dir", "batch_size")
         wanted_arguments(value, dict.fromkeys(offered), f"The {setting} {name}")

@@ -85,13 +85,13 @@ class OwnSplit:
             return cls(name, data, is_batched=False)
         if hasattr(data, "__array__") or isinstance(data, str) or not isinstance(data, Iterable):
             raise InputError(
-                f"The {name} data is a {type(data).__name__}. Pass a DataLoader, a Dataset, "
+                f"The {name} data is of type {type(data).__name__}. Pass a DataLoader, a Dataset, "
                 "tensors, or a list of batches."
             )
         if isinstance(data, Iterator):
             raise InputError(
-                f"The {name} data is a {type(data).__name__}, which can be read only once. Pass "
-                "something that can be iterated again, such as a DataLoader or a list."
+                f"The {name} data is of type {type(data).__name__}, which can be read only once. "
+                "Pass something that can be iterated again, such as a DataLoader or a list."
             )
         return cls(name, data)
 

@@ -231,7 +231,7 @@ def test_other_data_weights_or_losses_are_other_runs():
     [
         (iter([]), {}, "can be read only once"),
         ([], {}, "training data is empty"),
-        ("data.csv", {}, "is a str"),
+        ("data.csv", {}, "is of type str"),
         ((samples()[0], samples()[1][:, None]), {}, r"targets.flatten\(\).long"),
         (loader(), {"loss": nn.CrossEntropyLoss()}, "take outputs and targets"),
         (loader(), {"loss": functional.cross_entropy}, "take outputs and targets"),

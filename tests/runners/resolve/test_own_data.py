@@ -161,7 +161,7 @@ def test_a_bad_command_names_its_cause(cli, command, message):
         ("bare() | {'validaton': ()}", "unknown key 'validaton'. Did you mean"),
         ("bare() | {'loss': 'mse'}", "The loss must be a function"),
         ("bare() | {'num_classes': 2.5}", "num_classes must be a whole number"),
-        ("bare() | {'test': 3}", "The test data is a int"),
+        ("bare() | {'test': 3}", "The test data is of type int"),
         ("{'train': points(8, 0)}", "The default loss is cross-entropy"),
         ("1 / 0", "failed at line LINE: ZeroDivisionError"),
         ("bare() | {'loss': lambda model, batch: batch[2]}", "at line LINE of task.py (IndexError"),
