@@ -94,7 +94,7 @@ def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, pa
 def test_the_tutorial_leads_to_a_smaller_file_that_still_knows_the_digits():
     names = {}
     exec("".join(blocks(ROOT / "docs/tutorial.md", "python")), names)
-    assert (names["logits"].argmax(1) == range(10)).sum() >= 8
+    assert (names["logits"].argmax(1) == names["labels"].numpy()).mean() >= 0.8
     assert (
         Path("small.onnx").stat().st_size
         < names["result"].metrics["compression"]["before"]["bytes"]
