@@ -29,7 +29,7 @@ from utilities.store.run import Run
 
 HERE = Path(__file__).parent
 SIZES = (
-    *("digits", "fashion_mnist", "resnet20", "resnet20_short", "resnet56"),
+    *("digits", "fashion_mnist", "resnet20", "resnet20_short", "resnet20_tuned", "resnet56"),
     *("cifar10", "cifar100", "imagenet"),
 )
 VERDICTS = "verdicts.md"
