@@ -18,9 +18,10 @@ cases:
       strategy: [DPF, DNW, GSM, LC, STR]
       learning_rate: ["(Linear, 0.03)", "(Linear, 0.2)"]
     precision: bfloat16
+  - {strategy: DNW, learning_rate: "(Linear, 0.5)", precision: bfloat16}
   - {strategy: STR, learning_rate: "(Linear, 0.012)", precision: bfloat16}
   # STR is steered to its sparsity. CS and DST search their penalty, from where trials led.
-  - {strategy: CS, learning_rate: "(Linear, 0.03)", penalty: 5.2e-06, precision: bfloat16, aim: True}
+  - {strategy: CS, learning_rate: "(Linear, 0.03)", penalty: 5.6e-06, precision: bfloat16, aim: True}
   - {strategy: CS, learning_rate: "(Linear, 0.08)", penalty: 4.5e-06, precision: bfloat16, aim: True}
   - {strategy: CS, learning_rate: "(Linear, 0.2)", penalty: 3.5e-06, precision: bfloat16, aim: True}
   - {strategy: DST, learning_rate: "(Linear, 0.012)", penalty: 0.00033, precision: bfloat16, aim: True}
