@@ -99,8 +99,8 @@ class Search:
             try:
                 with time_limit(self._seconds_left()):
                     if (candidate := self.ledger.pending or self._next()) is None:
-                        findings, left = self.ledger.findings, self._seconds_left()
-                        logger.info("%s", wording.early_end(self.aim, findings, max(left, 0)))
+                        times = max(self._seconds_left(), 0), self.settings.time_budget
+                        logger.info("%s", wording.early_end(self.aim, self.ledger.findings, *times))
                         return
                     started = self._begin(candidate)
                     outcome = self._outcome_of(candidate)

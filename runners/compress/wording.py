@@ -51,12 +51,12 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
     return f"It is {gain}. It {change}{unit} in validation{limit * comparison.has_margin}. {end}."
 
 
-def early_end(aim: Aim, findings: Sequence[Finding], seconds_left: float) -> str:
+def early_end(aim: Aim, findings: Sequence[Finding], seconds_left: float, budget: float) -> str:
     """Why no further candidate is planned, although there is time."""
     if aim.allows_another(findings):
+        advice = " A larger --time_budget may allow one." if seconds_left < budget / 2 else ""
         return (
-            f"No new candidate that could win fits into the {duration(seconds_left)} left. "
-            "A larger --time_budget may allow one."
+            f"No new candidate is likely to win within the {duration(seconds_left)} left.{advice}"
         )
     if aim.max_cost is not None:
         return "The source needs no search."

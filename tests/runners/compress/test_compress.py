@@ -163,7 +163,7 @@ def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, scr
         r"The nearest was 99.5% sparse, which may lose up to (\S+)\.", report["notes"][1]
     )
     assert limit <= float(advised[1]) < 1.01 * limit
-    assert "No new candidate that could win fits into the" in cli.last.err
+    assert "No new candidate is likely to win within the" in cli.last.err
 
 
 def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, command, monkeypatch):

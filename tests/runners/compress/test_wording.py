@@ -32,8 +32,9 @@ def test_a_better_score_is_called_a_gain():
     assert "It gains 0.55 points in validation" in wording.verdict(found, AIM, [found])
 
 
-def test_a_search_that_ends_for_its_margin_does_not_ask_for_more_time():
+def test_an_early_end_advises_more_time_only_if_time_was_short():
     barely = [finding(drop=0.25, counts=(2000, 32, 27))]
     assert AIM.best(barely)
-    assert "margin" in wording.early_end(AIM, barely, 26)
-    assert "26 s left. A larger --time_budget" in wording.early_end(AIM, [], 26)
+    assert "margin" in wording.early_end(AIM, barely, 26, 90)
+    assert "26 s left. A larger --time_budget" in wording.early_end(AIM, [], 26, 90)
+    assert "--time_budget" not in wording.early_end(AIM, [], 1500, 1800)
