@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from models.export.graphs import weight_names
 from models.structure.batch_size import symbolic_len
 from models.structure.nesting import TENSOR, filled, named_tensors
+from utilities.data.batch_roles import is_label
 from utilities.data.containers import tensors_in
-from utilities.data.own_split import LABEL_KEYS
 from utilities.errors import InputError, RunError
 from utilities.files import sha256
 from utilities.metrics.reparametrizations import plain_copy
@@ -181,7 +181,7 @@ class OnnxModel(nn.Module):
         if len(names) == 1 and len(given) == 1 and isinstance(given[0], Tensor):
             parameters = names  # in a file from elsewhere, it may be `input.1`
         tensors = named_tensors(dict(zip(parameters, given, strict=False)) | keywords)
-        tensors = {key: t for key, t in tensors.items() if key in names or key not in LABEL_KEYS}
+        tensors = {key: t for key, t in tensors.items() if key in names or not is_label(key)}
         if len(given) > len(parameters) or tensors.keys() != set(names):
             found = listing(list(tensors)) if len(given) <= len(parameters) else "more"
             raise InputError(f"This ONNX model takes {listing(names)}, and got {found or 'none'}.")

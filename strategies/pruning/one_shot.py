@@ -15,7 +15,7 @@ from strategies.pruning.one_shot_settings import OneShotSettings
 from strategies.pruning.pattern_choice import make_pattern
 from strategies.pruning.pattern_settings import goal_defaults
 from utilities.calls import copied, feed
-from utilities.data.containers import tensors_in
+from utilities.data.batch_roles import positions_of
 from utilities.metrics.layers import evaluating
 from utilities.metrics.snapshots import Snapshot, nested
 from utilities.settings.presets import Preset
@@ -71,9 +71,10 @@ class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
         with evaluating(self.model), evaluating(dense):
             for batch in samples.evaluation_batches(SMALL_BATCH_SIZE):
                 inputs = task.arguments(self.model, batch)
-                outputs = (tensors_in(feed(m, copied(inputs))) for m in (self.model, dense))
+                counted = positions_of(inputs).in_outputs
+                outputs = (counted(feed(m, copied(inputs))) for m in (self.model, dense))
                 for own, wanted in zip(*outputs, strict=False):
-                    if own.is_floating_point() and own.dim() and own.shape == wanted.shape:
+                    if own.shape == wanted.shape:
                         change += float((own.float() - wanted.float()).square().sum())
                         values = wanted.cpu().double()  # so that a large offset cancels
                         total += float(values.sum())

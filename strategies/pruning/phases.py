@@ -168,7 +168,8 @@ class Phases:
 
     def _stage(self, index: int, schedule: Schedule) -> Stage:
         phase, number = divmod(index, self.settings.soup)
-        objective = self.context.task.objective(self.model, self.settings, self.teacher)
+        task, weight = self.context.task, self.settings.loss.distill_blocks
+        objective = task.objective(self.model, self.settings, self.teacher)
         return Stage(
             self.settings.stage_name(phase, number),
             self.model,
@@ -176,7 +177,7 @@ class Phases:
             self.optimizer,
             schedule,
             self.epochs[phase],
-            with_blocks(objective, self.model, self.teacher, self.settings.loss.distill_blocks),
+            with_blocks(objective, self.model, self.teacher, weight, task.arguments),
             prefix="finetune",
             ends_with_test=phase == len(self.epochs) - 1,
             freezes_batch_norm=self.settings.freeze_batch_norm,

@@ -21,6 +21,7 @@ from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.base import Task
 from strategies.tasks.own_loss import Loss, NoLoss, OwnLoss
 from utilities.calls import Arguments, Inputs
+from utilities.data.batch_roles import BatchInputs, label_keys, without_labels_of_padding
 from utilities.data.containers import mapped
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnBatch, OwnSplit
@@ -32,7 +33,7 @@ from utilities.metrics.layers import evaluating, restoring_modes, tied_to_embedd
 from utilities.metrics.snapshots import Snapshot
 from utilities.seeding import all_forked, reseed_all
 from utilities.tracebacks import users_line
-from utilities.training.objectives import Outcome
+from utilities.training.objectives import Objective, Outcome
 from utilities.training.teachers import LiveTeacher, Teacher
 
 logger = logging.getLogger("prunelab")
@@ -46,14 +47,22 @@ class OwnTask(Task):
     loss: Loss | None = None
     metric: Metric | None = None
     _known: dict[str, bool] = field(default_factory=dict, repr=False)
+    _label_keys: dict[Any, frozenset[str]] = field(default_factory=dict, repr=False)
 
     def example(self, model: nn.Module, n_samples: int = 1) -> Arguments:
         return self.arguments(model, self.data.train.first_batch.part(0, n_samples))
 
     def arguments(self, model: nn.Module, batch: OwnBatch) -> Arguments:
-        """What the model is called with for a batch of the training data."""
+        """Return a batch's inputs without its labels, and with the positions that count."""
         has_form_of_loss = self._batch_for_loss is self.data.train.first_batch
-        return OwnLoss(self.loss if has_form_of_loss else None).arguments(model, batch)
+        call = OwnLoss(self.loss if has_form_of_loss else None).call(model, batch)
+        if (form := (type(model), len(call.positional), *call.keywords)) not in self._label_keys:
+            self._label_keys[form] = label_keys(model, call)
+        return BatchInputs.of(model, call, batch.targets, self._label_keys[form])
+
+    def _without_padding(self, model: nn.Module, content: Any) -> OwnBatch:
+        """A loss of the user's own gets the batch as it is."""
+        return OwnBatch(content if self.loss else without_labels_of_padding(model, content))
 
     @cached_property
     def _batch_for_loss(self) -> OwnBatch:
@@ -92,14 +101,17 @@ class OwnTask(Task):
 
     def plain_loss(self, settings: RunSettings) -> Loss:
         evaluator = self.evaluator(settings)
-        return lambda model, batch: evaluator.outcome(model, OwnBatch(batch)).loss
+        return lambda model, batch: (
+            evaluator.outcome(model, self._without_padding(model, batch)).loss
+        )
 
     def objective(
         self, model: nn.Module, settings: RunSettings, teacher: Teacher | None = None
-    ) -> OwnLoss:
+    ) -> Objective:
         assert isinstance(teacher, LiveTeacher | None)
         taught = teacher.model if teacher else None
-        return OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model))
+        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model))
+        return lambda module, batch: loss(module, self._without_padding(model, batch.content))
 
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> "OwnEvaluator":
         return OwnEvaluator(self, settings, stock_flops or self.description.stock_flops)

@@ -1,8 +1,7 @@
 """The loss of a user's own batch: the user's function, the model's own loss, or cross-entropy."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from utilities.calls import Arguments, feed
-from utilities.data.containers import tensors_in
-from utilities.data.own_split import LABEL_KEYS, OwnBatch
+from utilities.data.batch_roles import (
+    IGNORED_LABEL,
+    OWN_LOSS,
+    Positions,
+    loss_in,
+    named_entry,
+    usual_call,
+)
+from utilities.data.containers import mapped, tensors_in
+from utilities.data.own_split import OwnBatch
 from utilities.errors import InputError
 from utilities.metrics.layers import evaluating
 from utilities.settings.recipe import LossSettings
@@ -25,11 +32,6 @@ from utilities.training.objectives import (
 )
 
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
-IGNORED_LABEL = -100
-
-OWN_LOSS = (
-    "Give a loss of your own, such as loss=lambda model, batch: F.{}(model(batch[0]), batch[1])."
-)
 
 
 class NoLoss(InputError):
@@ -52,14 +54,11 @@ class OwnLoss:
     def __call__(self, module: Forward, batch: OwnBatch) -> Outcome:
         return feed(module, lambda model: self._outcome(model, batch))
 
-    def arguments(self, model: nn.Module, batch: OwnBatch) -> Arguments:
-        """What the model is called with for this batch, without any labels."""
+    def call(self, model: nn.Module, batch: OwnBatch) -> Arguments:
+        """Return what this loss calls the model with, including any labels."""
         if self.function is None:
-            found = _usual_arguments(model, batch.content)
-        else:
-            found = _captured_arguments(self.function, model, batch.content)
-        keywords = {key: value for key, value in found.keywords.items() if key not in LABEL_KEYS}
-        return Arguments(found.positional, keywords, found.through)
+            return usual_call(model, batch.content)
+        return _captured_arguments(self.function, model, batch.content)
 
     def _outcome(self, model: nn.Module, batch: OwnBatch) -> Outcome:
         loss, output = self._loss_and_output(model, batch)
@@ -81,8 +80,8 @@ class OwnLoss:
 
     def _loss_and_output(self, model: nn.Module, batch: OwnBatch) -> tuple[Tensor | None, Any]:
         if self.function is None:
-            output = _usual_arguments(model, batch.content)(model)
-            loss, logits = _entry(output, "loss"), logits_of(output)
+            output = (call := self.call(model, batch))(model)
+            loss, logits = loss_in(output, call), logits_of(output)
             if loss is None and batch.targets is not None:
                 loss = _cross_entropy(logits, batch.targets, self.settings.label_smoothing)
             elif self.settings.label_smoothing:
@@ -90,7 +89,7 @@ class OwnLoss:
             return loss, output
         outputs: list[Any] = []
         with model.register_forward_hook(lambda *call: outputs.append(call[2])):
-            loss = self.function(model, batch.content)
+            loss = self.function(model, _in_new_containers(batch.content))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(f"The loss must return a tensor of one value, and returned a {found}.")
@@ -102,18 +101,24 @@ class OwnLoss:
         """
         if self.teacher is None:
             return None
-        with torch.no_grad():
-            wanted = self.arguments(self.teacher, batch)(self.teacher)
+        with torch.no_grad():  # it gets the labels too, since a decoder may read them
+            wanted = (call := self.call(self.teacher, batch))(self.teacher)
+        positions = Positions.of(self.teacher, call, batch.targets)
         logits, taught = logits_of(output), logits_of(wanted)
         if logits is None or taught is None or logits.shape != taught.shape:
             if self.settings.distill_blocks:
                 return None
             raise InputError("--distill needs a model that gives a tensor, in training as in use.")
         if (axis := self._class_axis(wanted, taught, batch)) is None:
-            pairs = zip(_float_outputs(output), _float_outputs(wanted), strict=False)
-            errors = [relative_error(own, aim) for own, aim in pairs if own.shape == aim.shape]
-            return torch.stack(errors or [relative_error(logits, taught)]).mean()
-        own, aim = (t.movedim(axis, -1).flatten(0, -2) for t in (logits, taught.float()))
+            pairs = zip(positions.in_outputs(output), positions.in_outputs(wanted), strict=False)
+            errors = [relative_error(a, b) for a, b in pairs if a.shape == b.shape and a.numel()]
+            return torch.stack(errors).mean() if errors else logits.sum() * 0
+        own, aim = (
+            positions.in_output(t.movedim(axis, -1)).flatten(0, -2)
+            for t in (logits, taught.float())
+        )
+        if not len(own):  # their mean would be 0 / 0
+            return own.sum()
         return distillation(own, teacher_probabilities(aim, self.settings), self.settings)
 
     def _class_axis(self, output: Any, logits: Tensor, batch: OwnBatch) -> int | None:
@@ -125,7 +130,7 @@ class OwnLoss:
             is_tensor and targets.shape == logits.shape and not _are_probabilities(targets, logits)
         ):
             return None  # several labels a sample, or values to regress on
-        is_named = _entry(output, "logits") is not None
+        is_named = named_entry(output, "logits") is not None
         if not is_named and self.has_accuracy and is_tensor and not targets.is_floating_point():
             axis = 1 if targets.shape[1:] == logits.shape[2:] else -1
         elif is_named or self.settings.distill_mode == "hard":
@@ -135,38 +140,19 @@ class OwnLoss:
         return axis if logits.shape[axis] > 1 else None
 
 
-def _float_outputs(output: Any) -> list[Tensor]:
-    """Without a loss, which the teacher does not give."""
-    return [tensor for tensor in tensors_in(output) if tensor.dim() and tensor.is_floating_point()]
-
-
 def logits_of(output: Any) -> Tensor | None:
     """A model's main output: what it calls `logits`, or else its first tensor of samples."""
-    found = _entry(output, "logits")
+    found = named_entry(output, "logits")
     return next((t for t in tensors_in(output) if t.dim()), None) if found is None else found
-
-
-def _entry(output: Any, name: str) -> Tensor | None:
-    value = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
-    return value if isinstance(value, Tensor) else None
 
 
 def _has_classes(logits: Tensor, n_samples: int) -> bool:
     return logits.dim() == 2 and len(logits) == n_samples and logits.shape[1] > 1
 
 
-def _usual_arguments(model: nn.Module, content: Any) -> Arguments:
-    if isinstance(content, list | tuple):
-        if len(content) > 2:
-            raise InputError(
-                f"A batch has {len(content)} parts, so it is unclear which are inputs. "
-                + OWN_LOSS.format("cross_entropy")
-            )
-        content = content[0]
-    if not isinstance(content, Mapping):
-        return Arguments(tuple(content) if isinstance(content, list | tuple) else (content,))
-    taken = inspect.signature(model.forward).parameters
-    return Arguments((), {k: v for k, v in content.items() if k in taken or k not in LABEL_KEYS})
+def _in_new_containers(content: Any) -> Any:
+    """A loss may take the labels out of its dict, and others still need them."""
+    return mapped(lambda tensor: tensor, content)
 
 
 def _captured_arguments(loss: Loss, model: nn.Module, content: Any) -> Arguments:
@@ -178,7 +164,7 @@ def _captured_arguments(loss: Loss, model: nn.Module, content: Any) -> Arguments
 
     hook = model.register_forward_pre_hook(capture, with_kwargs=True, prepend=True)
     with hook, evaluating(model), contextlib.suppress(_Captured):
-        loss(model, content)
+        loss(model, _in_new_containers(content))
     return found[-1]
 
 

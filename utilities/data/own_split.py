@@ -17,11 +17,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from utilities.data.batch_roles import targets_of
 from utilities.data.containers import leaves, mapped, n_samples_in, sliced, tensors_in
 from utilities.errors import InputError
 from utilities.seeding import CPU, derive_seed, generator_for, reseed_all
-
-LABEL_KEYS = ("labels", "label", "targets", "target")  # of a batch that is a dict
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,7 @@ class OwnBatch:
 
     @property
     def targets(self) -> Any:
-        """None if the batch has none that can be told from its inputs."""
-        if isinstance(self.content, Mapping):
-            return next((self.content[key] for key in LABEL_KEYS if key in self.content), None)
-        is_pair = isinstance(self.content, list | tuple) and len(self.content) > 1
-        return self.content[1] if is_pair else None
+        return targets_of(self.content)
 
     @property
     def labels(self) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Matching the output of each of a model's blocks to that of the same block in its teacher."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from utilities.calls import Inputs
+from utilities.data.batch_roles import positions_of
 from utilities.data.containers import tensors_in
 from utilities.metrics.layers import unfused_transformers, weight_axes
 from utilities.training.objectives import Forward, Objective, Outcome, relative_error
@@ -18,10 +20,15 @@ LISTS = (nn.Sequential, nn.ModuleList)
 
 
 def with_blocks(
-    objective: Objective, model: nn.Module, teacher: Teacher | None, weight: float
+    objective: Objective,
+    model: nn.Module,
+    teacher: Teacher | None,
+    weight: float,
+    arguments: Callable[[nn.Module, Any], Inputs],
 ) -> Objective:
     """The objective, plus `weight` times the blocks' mean relative squared error. The objective
-    must run both models. A block that has lost channels is left out.
+    must run both models. A block that has lost channels is left out, and so is the padding
+    of the `arguments` that a model gets of a batch.
     """
     if not (weight and isinstance(teacher, LiveTeacher)):
         return objective
@@ -34,8 +41,9 @@ def with_blocks(
             _outputs_of(taught_by, names) as taught,
         ):
             outcome = objective(module, batch)
+        counted = positions_of(arguments(taught_by, batch)).in_layer
         errors = [
-            relative_error(output, wanted)
+            relative_error(counted(name, output), counted(name, wanted))
             for name in names
             for output, wanted in zip(own[name], taught[name], strict=False)
             if output.shape == wanted.shape

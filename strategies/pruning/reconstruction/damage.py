@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from strategies.pruning.reconstruction.matrices import as_matrices
 from utilities.calls import Inputs, feed
-from utilities.data.containers import tensors_in
+from utilities.data.batch_roles import positions_of
 from utilities.metrics.layers import prunable
 from utilities.metrics.reparametrizations import plain_copy
 from utilities.seeding import generator_for
@@ -30,7 +30,8 @@ class Damage:
         for number, batch in enumerate(batches):
             # cuDNN has no gradient of a recurrent layer in evaluation mode.
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                outputs = [t for t in tensors_in(feed(plain, batch)) if t.requires_grad]
+                counted = positions_of(batch).in_outputs(feed(plain, batch))
+            outputs = [tensor for tensor in counted if tensor.requires_grad]
             generator = generator_for("signs", number)
             signs = [torch.randn(t.shape, generator=generator).sign_().to(t) for t in outputs]
             if not outputs:

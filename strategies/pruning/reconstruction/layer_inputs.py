@@ -9,6 +9,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from strategies.pruning.reconstruction.matrices import as_matrices, input_rows
 from utilities.calls import Arguments, Inputs
+from utilities.data.batch_roles import positions_of
 from utilities.metrics.layers import evaluating, prunable
 from utilities.paused_passes import PausedPasses
 from utilities.seeding import derive_seed
@@ -27,7 +28,7 @@ class LayerInputs:
     ) -> None:
         """`sites` has each weight's module, in the order in which the weights will be asked for."""
         self.model, self.sites, self.weights = model, sites, prunable(model)
-        self._token_masks = [_token_mask(batch) for batch in batches]
+        self._positions = list(map(positions_of, batches))
         self._passes = PausedPasses(model, batches, sites.values(), restarts=not can_pause)
 
     def batch_numbers(self, key: str) -> list[int]:
@@ -35,7 +36,7 @@ class LayerInputs:
         so the others can start at a later layer, where they take less memory.
         """
         # By reversed bits, the first of these are spread evenly over data that may be sorted.
-        numbers = sorted(range(len(self._token_masks)), key=lambda n: f"{n:032b}"[::-1])
+        numbers = sorted(range(len(self._positions)), key=lambda n: f"{n:032b}"[::-1])
         (call,) = self._calls(key, numbers[:1])
         if not (call and call.tensors):
             return sorted(numbers)
@@ -48,11 +49,10 @@ class LayerInputs:
         weight, site = self.weights[key], self.model.get_submodule(self.sites[key])
         most = math.ceil(self._most_rows(key) / len(numbers))
         for number, call in zip(numbers, self._calls(key, numbers), strict=True):
-            if call and not isinstance(site, _ConvNd | nn.MultiheadAttention | nn.RNNBase):
-                call = call.mapped(partial(_without_padding, self._token_masks[number]))
+            counted = partial(self._positions[number].in_layer, self.sites[key])
             with evaluating(site):
                 seed = derive_seed(key, number)
-                rows = None if call is None else input_rows(weight, site, call, most, seed)
+                rows = None if call is None else input_rows(weight, site, call, most, seed, counted)
             yield rows
 
     def close(self) -> None:
@@ -72,13 +72,3 @@ class LayerInputs:
         if not isinstance(layer := weight.layer, _ConvNd):
             return weight.n_inputs
         return layer.in_channels * (1 if layer.transposed else math.prod(layer.stride))
-
-
-def _token_mask(batch: Inputs) -> Tensor | None:
-    """False at the padding of a batch of text, as Hugging Face's tokenizers mark it."""
-    mask = batch.keywords.get("attention_mask") if isinstance(batch, Arguments) else None
-    return mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
-
-
-def _without_padding(mask: Tensor | None, values: Tensor) -> Tensor:
-    return values[mask] if mask is not None and values.shape[:-1] == mask.shape else values

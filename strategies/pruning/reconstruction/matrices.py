@@ -7,6 +7,7 @@ so that consecutive columns are the runs of an N:M pattern.
 import inspect
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,10 +50,15 @@ def site_of(model: nn.Module, weight: LayerWeight) -> str:
 
 
 def input_rows(
-    weight: LayerWeight, site: nn.Module, call: Arguments, most: int, seed: int
+    weight: LayerWeight,
+    site: nn.Module,
+    call: Arguments,
+    most: int,
+    seed: int,
+    counted: Callable[[Tensor], Tensor] = lambda values: values,
 ) -> Tensor | None:
     """What the weight multiplies in this call of its site, as (groups, rows, inputs); None if that
-    cannot be seen. Of more than `most` rows, the seed picks some.
+    cannot be seen. Of more than `most` rows, the seed picks some. `counted` drops the padding.
     """
     bound = inspect.signature(site.forward).bind(*call.positional, **call.keywords)
     inputs = [*bound.args, *bound.kwargs.values()]
@@ -61,7 +67,7 @@ def input_rows(
     parts = _factors(weight, site, inputs, call)
     if not parts:
         return None
-    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    rows = [counted(part).reshape(-1, part.shape[-1]) for part in parts]
     rows = [part[_some(len(part), most, seed)] for part in rows]
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)  # a row of zeros adds nothing
 

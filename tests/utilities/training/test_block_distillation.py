@@ -24,7 +24,9 @@ def test_the_term_by_hand_and_without_a_block_that_is_narrower():
         return Outcome(torch.tensor(7.0), module(batch), batch)
 
     def loss():
-        return with_blocks(objective, model, teacher, 10)(model, inputs).loss.item()
+        return with_blocks(objective, model, teacher, 10, lambda _, batch: batch)(
+            model, inputs
+        ).loss.item()
 
     model[0].weight.data *= 1.5
     model[1].weight.data *= 2
