@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,6 +30,10 @@ from utilities.seeding import CPU
 
 # In the metadata of a model for the user's own data: the tuples and dicts around its outputs.
 LAYOUT_KEY = "prunelab_outputs"
+
+# A program that imported ONNX Runtime before prunelab has started it without the variable.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    onnxruntime.disable_telemetry_events()
 
 
 def to_onnx(model: nn.Module, input_shape: Sequence[int], metadata: dict[str, str]) -> bytes:
