@@ -228,6 +228,11 @@ class PretrainedSettings(RunSettings):
         None,
         role=Role.OPERATION,
     )
+    set_aside: int | None = setting(
+        "Leave out this many training samples, always the same ones. compress steers by them.",
+        None,
+        ge=1,
+    )
 
 
 class OwnOptimizerSettings(PretrainedSettings):

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 import prunelab
 from experiments.printing import folder_of
 from runners.api.evaluation import named_or_hub, task_for
-from runners.compress.judges import deciding_and_final
+from runners.compress.unseen import deciding_and_final
 from runners.resolve.precedence import resolve_settings
 from strategies.settings import EvaluateSettings
 from utilities.data.batch import Batch

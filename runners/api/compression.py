@@ -7,22 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from models.export.suffixes import SUFFIXES
 from runners.api.call_jobs import plain_keywords
 from runners.api.exporting import refuse_a_runs_file
 from runners.api.process import borrowed_process
 from runners.api.result import Result
-from runners.compress import instructions
 from runners.compress.candidates import POINTS
 from runners.compress.search import Search
-from runners.compress.settings import DEFAULT_STEM, FORMAT_IN, CompressSettings, divided
+from runners.compress.settings import CompressSettings, divided
 from runners.compress.setup import Setup
 from runners.report import compression
 from runners.resolve.known_settings import read_config
 from runners.resolve.own_data import OwnData, naming_users_line
 from strategies.tasks.own import Metric
 from strategies.tasks.own_loss import Loss
-from utilities.files import write_text
 from utilities.terminal.notebook import is_in_notebook
 from utilities.terminal.output import are_notices_shown
 
@@ -53,14 +50,15 @@ def compress(
     Args:
         model: Any module. It is left as it is.
         data: The training data, in any form that `prune` takes. It needs no labels.
-        validation: The data that chooses among the candidates, and that the model has not been
-            trained on. Without labels, what is bounded is the share of answers that change.
+        validation: The data that tests the finalists against the bound, and that the model has not
+            been trained on. Without labels, what is bounded is the share of answers that change,
+            or for an embedding model 100 * (1 - the mean cosine to the source's vectors).
         test: Data of the same kind, on which only the winner is scored, once.
         loss: A function `(model, batch) -> Tensor` to retrain with, as for `prune`.
         metric: A function `model -> float`, higher being better, in place of the accuracy.
         **settings: The flags of the command `compress`, such as `max_drop=1.0`, `goal="latency"`,
             `time_budget="30m"` or `target_speedup=3`. With `output="small.onnx"`, that file always
-            holds the best candidate so far. With `out_dir`, the call resumes. `force=True`
+            holds the best candidate that has passed. With `out_dir`, the call resumes. `force=True`
             replaces an output that something else has written. `verbose=False`
             prints nothing.
 
@@ -100,27 +98,11 @@ def compressed(
         refuse_a_runs_file(file)
     setup = Setup(settings, flags, live, began)
     with naming_users_line(setup.dataset):
-        made, exported, report = Search(setup, began, force).run()
-    output = str(file or DEFAULT_STEM + SUFFIXES[FORMAT_IN[settings.running_in]])
-    page = file and file.with_name(f"{file.name}.html")
-    report = report | {
-        "output": file and str(file),
-        "page": page and str(page),
-        "commands": (instructions.calls if live else instructions.commands)(made, exported, output),
-        "loading": instructions.loading(made, exported, setup.bench.arguments, output),
-    }
-    if page:
-        write_text(page, compression.as_page(report))
+        made, report = Search(setup, began, force).run()
     won = made.result
     metrics = _with_scores(won.metrics, report) | {"compression": report}
     return Compressed(
-        won.model.to(setup.home),
-        won.masks,
-        metrics,
-        won.run,
-        won._inputs,
-        won._stock,
-        exported.has_int8_weights,
+        won.model.to(setup.home), won.masks, metrics, won.run, won._inputs, won._stock
     )
 
 

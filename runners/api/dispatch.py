@@ -1,6 +1,7 @@
 """Handing a job to the runner for its way of starting."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from runners import pretrained, scratch
@@ -11,7 +12,9 @@ from runners.resolve.preparation import prepare
 from runners.resolve.stored_sources import RunSource
 from strategies.settings import PretrainedSettings
 from strategies.tasks.base import Task
+from utilities.data.set_aside import n_batches, set_aside
 from utilities.errors import InputError
+from utilities.files import hash_value
 
 logger = logging.getLogger("prunelab")
 
@@ -57,4 +60,12 @@ def finished_result(job: Job) -> dict[str, Any] | None:
 def prepare_job(job: Job) -> Task:
     source = job.existing_source
     description = intake_of(job.strategy).description(source) if source else None
-    return prepare(job.settings, description, own=job.own_data, is_stored=job.store.is_stored)
+    task = prepare(job.settings, description, own=job.own_data, is_stored=job.store.is_stored)
+    if not (isinstance(job.settings, PretrainedSettings) and job.settings.set_aside):
+        return task
+    if source is None:  # which would be trained on the smaller data, under its usual name
+        raise InputError("--set_aside needs a trained model. Give --checkpoint.")
+    _, train = set_aside(task.data.train, job.settings.set_aside)
+    identity = task.data.identity and hash_value([task.data.identity, job.settings.set_aside])
+    data = replace(task.data, train=train, identity=identity)
+    return replace(task, data=data, steps_per_epoch=n_batches(train, job.settings.data.batch_size))

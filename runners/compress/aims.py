@@ -1,4 +1,4 @@
-"""Which of the measured candidates count, and which of those is the best."""
+"""What the search is after, and which of the measured candidates comes nearest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from runners.compress.candidates import Finding, Measured
 from runners.compress.settings import LATENCY
 
-RISK = 0.05  # that any candidate of the whole search loses more than its limit
-MOST_PLANNED = 10  # candidates, as a usual search has
+RISK = 0.05  # that any finalist of the whole search passes although it loses more than the bound
+PLANNED_RISK = 0.7 * RISK  # about what a finalist gets, for planning
 LEAST_GAIN = 0.05  # as a share of the source's cost; a smaller one may be the timer's noise
 
 
@@ -26,46 +26,39 @@ class Aim:
     source_bytes: int
     max_drop: float | None = None
     max_cost: float | None = None
-    n_planned: int = MOST_PLANNED
-
-    def risk(self, findings: Sequence[Finding], n_more: int = 0) -> float:
-        """Each candidate's. They share `RISK`, by Bonferroni's rule, since every further one is a
-        further chance to pass by luck. The planned ones count from the start, so that an early
-        winner keeps its place.
-        """
-        n_measured = sum(finding.measured is not None for finding in findings)
-        return RISK / max(self.n_planned, n_measured + n_more)
-
-    def allows_another(self, findings: Sequence[Finding]) -> bool:
-        """Not if the source meets the target, or if a wider margin would cost the winner."""
-        if self.max_cost is not None:
-            return self.max_cost < 1
-        best = self.best(findings)
-        return not (best and best.measured) or self.is_met(best.measured, self.risk(findings, 1))
+    least_limit: float = 0.0  # the margin of a candidate that changes nothing
 
     def cost(self, measured: Measured) -> float:
         if self.goal == LATENCY:
             return 1 / (measured.speedup or 1)
         return measured.n_bytes / self.source_bytes
 
-    def is_met(self, measured: Measured, risk: float) -> bool:
+    def spent(self, measured: Measured) -> float:
+        """Return the share that it uses of the room between `least_limit` and the bound."""
+        assert self.max_drop is not None
+        limit = measured.comparison.limit(PLANNED_RISK)
+        return (limit - self.least_limit) / (self.max_drop - self.least_limit)
+
+    def is_met(self, measured: Measured, risk: float = PLANNED_RISK) -> bool:
         if self.max_cost is not None:
             return self.cost(measured) <= self.max_cost
         assert self.max_drop is not None
         return is_gain(self.cost(measured)) and measured.comparison.limit(risk) <= self.max_drop
 
     def best(self, findings: Sequence[Finding]) -> Finding | None:
-        """None for the source. If no candidate reaches `max_cost`, it is the nearest one."""
-        found = {finding.candidate: finding.measured for finding in findings if finding.measured}
-        good = [
-            key for key, measured in found.items() if self.is_met(measured, self.risk(findings))
-        ]
+        """Return the one that looks best, or None for the source. If no candidate reaches
+        `max_cost`, it is the nearest one.
+        """
+        found = [(finding.measured, finding) for finding in findings if finding.measured]
+        good = [pair for pair in found if self.is_met(pair[0])]
         if self.max_cost is not None and good:
-            best = min(good, key=lambda key: found[key].comparison.drop)
-        else:
-            smaller = [key for key in found if is_gain(self.cost(found[key]))]
-            field = good if self.max_cost is None else smaller
-            if not field:
-                return None
-            best = min(field, key=lambda key: self.cost(found[key]))
-        return next(finding for finding in findings if finding.candidate == best)
+            return min(good, key=lambda pair: pair[0].comparison.drop)[1]
+        field = good if self.max_cost is None else [p for p in found if is_gain(self.cost(p[0]))]
+        return min(field, key=lambda pair: self.cost(pair[0]))[1] if field else None
+
+    def winner(self, findings: Sequence[Finding]) -> Finding | None:
+        """Return the one that the user gets. Under a bound, it has to have passed its test."""
+        if self.max_cost is not None:
+            return self.best(findings)
+        passed = [(f.measured, f) for f in findings if f.measured and f.has_passed]
+        return min(passed, key=lambda pair: self.cost(pair[0]))[1] if passed else None

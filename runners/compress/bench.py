@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS
-from models.export.processor import has_exact_int8
+from models.export.formats import FORMATS
 from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment
 from models.runtime.acceleration import accelerate
@@ -30,7 +29,6 @@ class Exported:
     content: bytes
     loaded: nn.Module
     module: nn.Module  # that in its runtime
-    has_int8_weights: bool
     is_tuned: bool
 
 
@@ -67,11 +65,8 @@ class Bench:
 
     def _exported(self, result: Result, is_tuned: bool) -> Exported:
         subject = live_subject(result.model, result.run, result._inputs, result._stock)
-        is_int8 = bool(subject.description.quantization) and self.runtime == ONNXRUNTIME
-        is_int8 = is_int8 and has_exact_int8()
-        format = ONNX_WITH_INT8_WEIGHTS if is_int8 else self.format
-        _, content, loaded, _ = written_and_checked(subject, format, result.run.config())
-        return Exported(content, loaded, self._running(loaded, is_tuned), is_int8, is_tuned)
+        _, content, loaded, _ = written_and_checked(subject, self.format, result.run.config())
+        return Exported(content, loaded, self._running(loaded, is_tuned), is_tuned)
 
     def _running(self, loaded: nn.Module, is_tuned: bool) -> nn.Module:
         return accelerate(loaded, self.arguments, is_tuned) if self.runtime == PRUNELAB else loaded

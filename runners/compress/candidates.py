@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from utilities.metrics.intervals import margin_of_mean, paired_limit
+from utilities.metrics.intervals import paired_limit, skewed_margin
 
 POINTS = 100  # of accuracy, in a share of 1
 
@@ -31,6 +31,16 @@ class Candidate(Value):
     n_steps: int = 0  # of retraining
     optimizer: str | None = None
     rate: float | None = None  # its peak, if an earlier retraining has found one
+    set_aside: int | None = None  # the training samples that its pruning leaves out
+
+
+class Spread(Value):
+    """How uncertain a drop is that is a mean over samples."""
+
+    n_samples: int
+    n_values: int  # the samples, or the parts of the data, that the error was estimated from
+    error: float = 0.0  # the drop's standard error
+    worst: float = 0.0  # the drop if all samples fared as badly as one may
 
 
 class Comparison(Value):
@@ -40,19 +50,22 @@ class Comparison(Value):
     drop: float
     # Where each answer is right or wrong: the samples in all, and those that were lost and gained.
     counts: tuple[int, int, int] | None = None
-    # For the user's metric: the drop as each of several parts of the data shows it.
-    parts: tuple[float, ...] = ()
+    spread: Spread | None = None  # for a cosine, or the user's metric
 
     @property
-    def has_margin(self) -> bool:
-        return bool(self.counts or self.parts)
+    def n_samples(self) -> int | None:
+        """It is None where there is no margin."""
+        return self.counts[0] if self.counts else self.spread.n_samples if self.spread else None
 
     def limit(self, risk: float) -> float:
         """The drop on new data exceeds this only with that chance."""
         if self.counts:
             n_samples, n_lost, n_gained = self.counts
             return POINTS * paired_limit(n_lost, n_gained, n_samples, risk)
-        return self.drop + (margin_of_mean(self.parts, risk) if self.parts else 0)
+        if (spread := self.spread) is None:
+            return self.drop
+        step = spread.worst / spread.n_samples
+        return self.drop + skewed_margin(spread.error, spread.n_values, step, risk)
 
     def interval(self, risk: float) -> tuple[float, float]:
         n_samples, n_lost, n_gained = self.counts or (0, 0, 0)
@@ -60,11 +73,25 @@ class Comparison(Value):
         opposite = self.model_copy(update={"drop": -self.drop, "counts": counts})
         return -opposite.limit(risk), self.limit(risk)
 
+    def scaled_to(self, n_samples: int) -> "Comparison":
+        """Return what that many samples of the same kind are expected to show."""
+        ratio = n_samples / (self.n_samples or n_samples)
+        counts = self.counts and tuple(round(ratio * count) for count in self.counts)
+        spread = self.spread and Spread(
+            n_samples=n_samples,
+            n_values=n_samples,
+            error=self.spread.error / ratio**0.5,
+            worst=self.spread.worst,
+        )
+        return self.model_copy(update={"counts": counts, "spread": spread})
+
 
 class Measured(Value):
     run: str
     description: str
-    comparison: Comparison
+    comparison: Comparison  # on the validation data
+    # What the training samples that were set aside lead one to expect of `comparison`.
+    forecast: Comparison | None = None
     n_bytes: int
     speedup: float | None = None  # over the source; None if time is not the goal
     rate: float | None = None  # the retraining's peak
@@ -78,3 +105,14 @@ class Finding(Value):
     measured: Measured | None = None
     failure: str | None = None
     ends_route: bool = False  # the failure showed that no share on its route would gain anything
+    risk: float | None = None  # at which it was tested against the bound, if it was a finalist
+    has_passed: bool = False
+
+    def sealed(self) -> "Finding":
+        """Return it as the search may see it: with the forecast in place of the validation data's
+        figures, and without the outcome of its test.
+        """
+        measured = self.measured
+        if measured and measured.forecast:
+            measured = measured.model_copy(update={"comparison": measured.forecast})
+        return self.model_copy(update={"measured": measured, "has_passed": False})

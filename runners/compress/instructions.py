@@ -26,7 +26,6 @@ def commands(made: Made, file: Exported, output: str) -> list[str]:
     flags = made.steps[-1][0]
     exporting = {key: flags[key] for key in ("out_dir",) if key in flags} | {"output": output}
     exporting |= {"format": "onnx" if isinstance(file.module, OnnxModel) else "compact"}
-    exporting |= {"int8_weights": True} if file.has_int8_weights else {}
     return [*lines, f"{program('export')} {made.result.run.name} {_as_flags(exporting)} --force"]
 
 
@@ -40,7 +39,6 @@ def calls(made: Made, file: Exported, output: str) -> list[str]:
         function = "quantize" if is_quantizing else "prune"
         lines.append(f"result = prunelab.{function}({model}, ..., {keywords})")
     options = ", 'onnx'" if isinstance(file.module, OnnxModel) else ", 'compact'"
-    options += ", int8_weights=True" if file.has_int8_weights else ""
     return [*lines, f"result.export({output!r}{options})"]
 
 
@@ -53,7 +51,8 @@ def loading(made: Made, file: Exported, example: Arguments, output: str) -> list
         feed = file.module.feeds(*example.positional, **example.keywords)[0]
         arrays = {name: _Code(f"np.zeros({a.shape}, np.{a.dtype})") for name, a in feed.items()}
         return [
-            *("import numpy as np", "import onnxruntime"),
+            'import os; os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")',
+            "import numpy as np, onnxruntime",
             f"session = onnxruntime.InferenceSession({output!r})",
             f"inputs = {arrays!r}{scaling}",
             "outputs = session.run(None, inputs)",

@@ -1,114 +1,177 @@
-"""Comparing a classifier's answers with the source's, sample by sample."""
+"""Comparing a classifier's answers or an embedding with the source's, sample by sample."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from runners.compress.candidates import POINTS, Comparison
+from runners.compress.candidates import POINTS, Comparison, Spread
+from runners.compress.settings import ACCURACY, AGREEMENT, COSINE
 from strategies.tasks.base import Task
 from strategies.tasks.own import OwnTask
 from strategies.tasks.own_loss import logits_of
-from utilities.calls import as_arguments
-from utilities.data.own_split import OwnSplit
-from utilities.data.splits import Samples, Split
+from utilities.calls import Arguments, as_arguments
+from utilities.data.splits import Samples
 from utilities.errors import InputError
-from utilities.seeding import generator_for
 
-ACCURACY, AGREEMENT = "accuracy", "agreement"
 NEEDS_A_METRIC = (
     "so compress cannot count what is lost. Give a metric, a function of the model that is higher "
     "for a better one, and max_drop in its units."
 )
+# What Hugging Face's models call their vectors. The last has one for each token.
+VECTOR_NAMES = ("sentence_embedding", "text_embeds", "image_embeds", "last_hidden_state")
+LEAST_VECTOR_WIDTH = 16
+# The gap between the two highest outputs, in deviations of a row. It is about 0.3 for Gaussian
+# noise, and about 1 for a trained classifier.
+LEAST_CLASS_GAP = 0.6
+UNSEEN_EXCESS = 2.0  # a new sample may lie this many times as far out as the worst one so far
+LEAST_LEAD = 10.0  # in points, of a sound classifier over one that gives one answer to everything
 
 
-class ByAnswers:
-    """Without labels, an answer counts as right if it is the source's."""
+class ByOutputs:
+    """Under `AGREEMENT`, an answer counts as right if it is the source's."""
 
     def __init__(
-        self, task: Task, model: nn.Module, source: nn.Module, samples: Samples, batch_size: int
+        self,
+        task: Task,
+        model: nn.Module,
+        source: nn.Module,
+        samples: Samples,
+        batch_size: int,
+        measure: str | None = None,
     ) -> None:
-        """`source` is the `model` in its runtime."""
+        """`source` is the `model` in its runtime. Without a `measure`, its outputs suggest one."""
         self.task, self.model, self.samples, self.batch_size = task, model, samples, batch_size
-        answers, self._labels = self._answers(source)
-        self.measure = measure_on(samples)
-        self._wanted = answers if self._labels is None else self._labels
-        self._counts = self._wanted >= 0  # PyTorch's losses ignore a label of -100
-        self._was_right = (answers == self._wanted)[self._counts]
-        self.n_samples = len(self._was_right)
-        if not self.n_samples:
+        self._names: set[str] = set()  # of the outputs that were read
+        self._has_other_targets = self._is_regressed = False
+        self._rows, self.labels = self._read(source)
+        wanted = self._rows.argmax(1) if self.labels is None else self.labels
+        if not (counts := wanted >= 0).any():  # PyTorch's losses ignore a label of -100
             raise InputError("Every label of the data to compare on is negative, so none counts.")
-        self.source = self._compared(answers)
         # What a model would score that gives one answer to everything.
-        self.blind_score = (
-            POINTS * int(self._wanted[self._counts].bincount().max()) / self.n_samples
-        )
+        self.blind_score = POINTS * int(wanted[counts].bincount().max()) / int(counts.sum())
+        self.measure = measure or self._fitting_measure()
+        self.source = self._compared(self._rows)
 
     def compare(self, module: nn.Module) -> Comparison:
-        answers, labels = self._answers(module)
-        if labels is not None and not torch.equal(labels, self._wanted):
+        rows, labels = self._read(module)
+        if labels is not None and self.labels is not None and not torch.equal(labels, self.labels):
             raise InputError(
-                "The validation data comes in another order each time, so the models' answers "
-                "cannot be paired. Do not shuffle it."
+                "The data comes in another order each time, so the models' answers cannot be "
+                "paired. Do not shuffle it with a generator of its own."
             )
-        return self._compared(answers)
+        return self._compared(rows)
 
-    def _compared(self, answers: Tensor) -> Comparison:
-        is_right, n_samples = (answers == self._wanted)[self._counts], self.n_samples
-        n_lost = int((self._was_right & ~is_right).sum())
-        n_gained = int((is_right & ~self._was_right).sum())
+    def _fitting_measure(self) -> str:
+        self.measure = AGREEMENT if self.labels is None else ACCURACY
+        lead = self._compared(self._rows).score - self.blind_score
+        is_sound = self.labels is not None and lead > LEAST_LEAD
+        may_embed = isinstance(self.task, OwnTask) and not (is_sound or self._is_regressed)
+        if may_embed and self._has_vectors():
+            return COSINE
+        if self._has_other_targets:
+            raise InputError(f"The loss is not one of class labels, {NEEDS_A_METRIC}")
+        return self.measure
+
+    def _has_vectors(self) -> bool:
+        """Among a classifier's many outputs one stands out, and among an embedding's none does."""
+        rows, width = self._rows, self._rows.shape[1]
+        if self._names:
+            return "logits" not in self._names
+        if torch.allclose(rows.norm(dim=1), torch.ones(()), atol=1e-2) and not _are_shares(rows):
+            return True
+        is_classifier = getattr(self.model, "num_classes", None) == width
+        if (
+            width < LEAST_VECTOR_WIDTH
+            or is_classifier
+            or _are_shares(rows)
+            or _are_shares(rows.exp())
+        ):
+            return False
+        if rows.min() > -rows.max() / 20:  # pooled features, whose activation cuts off negatives
+            return True
+        centred = rows - rows.mean(0)  # a language model's vectors share a few huge entries
+        first, second = centred.topk(2).values.T
+        return bool(((first - second) / centred.std(1)).median() < LEAST_CLASS_GAP)
+
+    def _compared(self, rows: Tensor) -> Comparison:
+        if self.measure == COSINE:
+            return _by_cosine(self._rows, rows)
+        old, new = self._rows.argmax(1), rows.argmax(1)
+        if self.measure == ACCURACY and self.labels is None:
+            # Each class is taken to be right with the probability that the source gives it.
+            shares = self._rows if _are_shares(self._rows) else self._rows.softmax(1)
+            was_right, is_right = (
+                shares.gather(1, answers[:, None])[:, 0] for answers in (old, new)
+            )
+            changed = old != new
+        else:
+            wanted = old if self.labels is None or self.measure == AGREEMENT else self.labels
+            was_right, is_right = ((answers == wanted)[wanted >= 0] for answers in (old, new))
+            changed = was_right != is_right
+        n_lost, n_gained = (round(float(right[changed].sum())) for right in (was_right, is_right))
         return Comparison(
-            score=POINTS * int(is_right.sum()) / n_samples,
-            drop=POINTS * (n_lost - n_gained) / n_samples,
-            counts=(n_samples, n_lost, n_gained),
+            score=POINTS * float(is_right.sum()) / len(is_right),
+            drop=POINTS * (n_lost - n_gained) / len(is_right),
+            counts=(len(is_right), n_lost, n_gained),
         )
 
     @torch.no_grad()
-    def _answers(self, module: nn.Module) -> tuple[Tensor, Tensor | None]:
-        answers, labels = [], []
+    def _read(self, module: nn.Module) -> tuple[Tensor, Tensor | None]:
+        """Return a row of class scores or a vector for each sample, and any labels."""
+        rows, labels = [], []
         for batch in self.samples.evaluation_batches(self.batch_size):
-            logits = logits_of(as_arguments(self.task.arguments(self.model, batch))(module))
-            if logits is None or logits.shape[:-1] != (len(batch),) or logits.shape[1] < 2:
+            arguments = as_arguments(self.task.arguments(self.model, batch))
+            found = self._main_output(arguments(module), arguments)
+            if found is None or found.shape[:-1] != (len(batch),) or found.shape[1] < 2:
                 raise InputError(
-                    f"The model gives no row of class scores a sample, {NEEDS_A_METRIC}"
+                    f"The model gives neither class scores nor a vector a sample, {NEEDS_A_METRIC}"
                 )
-            answers.append(logits.argmax(1))
-            if (found := self._labels_of(batch)) is not None:
-                labels.append(found.cpu())
-        return torch.cat(answers), torch.cat(labels) if labels else None
+            targets = batch.targets
+            self._is_regressed |= isinstance(targets, Tensor) and targets.shape == found.shape
+            rows.append(found.float().cpu())
+            if (own := self._labels_of(batch)) is not None:
+                labels.append(own.cpu())
+        return torch.cat(rows), torch.cat(labels) if labels else None
+
+    def _main_output(self, output: Any, arguments: Arguments) -> Any:
+        """The vectors of a sample's tokens are averaged, without those of padding."""
+        names = [
+            n for n in ("logits", *VECTOR_NAMES) if isinstance(output, Mapping) and n in output
+        ]
+        self._names.update(names[:1])
+        found: Any = output[names[0]] if names else logits_of(output)
+        if names[:1] != ["last_hidden_state"] or found.dim() < 3:
+            return found
+        if found.dim() > 3:  # a convolutional backbone's maps
+            return found.flatten(2).mean(2)
+        mask = arguments.keywords.get("attention_mask")
+        if mask is None or mask.shape != found.shape[:2]:
+            return found.mean(1)
+        return (found * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
     def _labels_of(self, batch: Any) -> Tensor | None:
         if not isinstance(self.task, OwnTask):
             return torch.as_tensor(batch.targets)
-        if batch.targets is None and self.task.loss is None:
-            return None
-        if batch.labels is None or not self.task.reads_labels(self.model):
-            raise InputError(f"The loss is not one of class labels, {NEEDS_A_METRIC}")
-        return torch.as_tensor(batch.labels)
+        if batch.labels is not None and self.task.reads_labels(self.model):
+            return torch.as_tensor(batch.labels)
+        self._has_other_targets |= batch.targets is not None or self.task.loss is not None
+        return None
 
 
-def measure_on(samples: Samples) -> str:
-    is_unlabelled = isinstance(samples, OwnSplit) and samples.first_batch.targets is None
-    return AGREEMENT if is_unlabelled else ACCURACY
+def _by_cosine(old: Tensor, new: Tensor) -> Comparison:
+    if len(old) < 2:
+        raise InputError("One sample gives no margin. Pass more data.")
+    # Half the squared distance of unit vectors is 1 - cosine, and exactly 0 for equal vectors.
+    apart = functional.normalize(old.double()) - functional.normalize(new.double())
+    drops = POINTS * torch.where(new.any(1) == old.any(1), apart.square().sum(1) / 2, 1)
+    drop, n = float(drops.mean()), len(drops)
+    error, worst = float(drops.std()) / n**0.5, UNSEEN_EXCESS * (float(drops.max()) - drop)
+    spread = Spread(n_samples=n, n_values=n, error=error, worst=worst)
+    return Comparison(score=POINTS - drop, drop=drop, spread=spread)
 
 
-def deciding_and_final(task: Task, holdout: float | None) -> tuple[Samples, Samples | None]:
-    """The samples that choose among the candidates, and any that only the winner meets."""
-    data = task.data
-    if holdout is None:
-        if not data.val:
-            raise InputError(
-                "compress chooses on data that it does not train on. Pass validation data (from "
-                "Python, as validation=). It needs no labels."
-            )
-        return data.val, data.test or None
-    if not isinstance(data.test, Split):
-        raise InputError(
-            "--holdout divides the test images of a built-in data set or a folder. With data of "
-            "your own, pass the part to choose on as the validation data."
-        )
-    order = torch.randperm(len(data.test), generator=generator_for("holdout"))
-    if not 0 < (size := round(holdout * len(order))) < len(order):
-        raise InputError(f"--holdout {holdout} leaves a part of {len(order)} test images empty.")
-    deciding, final = (data.test.select(p.sort().values) for p in (order[:size], order[size:]))
-    return deciding, final
+def _are_shares(rows: Tensor) -> bool:
+    return bool(rows.min() >= 0) and torch.allclose(rows.sum(1), torch.ones(()), atol=1e-2)

@@ -68,6 +68,7 @@ class Maker:
     live: tuple[nn.Module, OwnData] | None = None
     source: Made = field(init=False)
     steps_per_epoch: int = field(init=False)
+    steps_beside_aside: int = field(init=False)  # of an epoch without the samples that steer
 
     def source_job(self) -> Job:
         """The source as a run of its own, so that it is exported and measured like a candidate."""
@@ -139,13 +140,17 @@ class Maker:
             blocks = " in blocks" if pattern == BLOCK4 else ""
             parts.append(f"{final['final']['modular_sparsity']:.1%} sparse{blocks}")
         if candidate.n_steps:
-            parts.append(f"retrained for {candidate.n_steps / self.steps_per_epoch:.2g} epochs")
+            parts.append(f"retrained for {self._n_epochs(candidate):.2g} epochs")
         parts += [f"{bits} bits"] if bits else []
         return ", ".join(parts) or "the source"
 
     @property
     def _source(self) -> dict[str, Any]:
         return self.source.result.metrics
+
+    def _n_epochs(self, candidate: Candidate) -> float:
+        is_shorter = bool(candidate.set_aside)
+        return candidate.n_steps / (self.steps_beside_aside if is_shorter else self.steps_per_epoch)
 
     def _quantizing(self, bits: int) -> Flags:
         own = QUANTIZING | {"weight_bits": bits}
@@ -162,6 +167,7 @@ class Maker:
     def _pruning(self, candidate: Candidate) -> Flags:
         pattern, kept = candidate.route.pattern, candidate.kept
         own: Flags = {} if pattern == UNSTRUCTURED else {"pattern": pattern}
+        own |= {"set_aside": candidate.set_aside} if candidate.set_aside else {}
         # The source may have been pruned before, and the flags count from the dense model.
         if pattern == CHANNEL:
             stock = self.source.result.run.description().get("stock_flops") or _flops(self._source)
@@ -174,8 +180,8 @@ class Maker:
             own["goal_sparsity"] = round(1 - kept * density, 4)
         if not candidate.n_steps:
             return self._flags({"strategy": "OneShot", **own, "allocation": "error"}, *FOR_PRUNING)
-        n_epochs = math.ceil(candidate.n_steps / self.steps_per_epoch)
-        share = round(candidate.n_steps / (n_epochs * self.steps_per_epoch), 4)
+        n_epochs = math.ceil(self._n_epochs(candidate))
+        share = round(self._n_epochs(candidate) / n_epochs, 4)
         own |= {"n_epochs_per_phase": n_epochs} | (
             {"retrain_epoch_share": share} if share < 1 else {}
         )

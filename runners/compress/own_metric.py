@@ -5,21 +5,38 @@ stand-in that computes nothing, and that replays the candidate's outputs for a p
 and the source's for the rest. How much the parts' drops differ gives the margin.
 """
 
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runners.compress.candidates import Comparison
+from runners.compress.candidates import Comparison, Spread
+from runners.compress.unseen import sample_hashes
 from strategies.tasks.own import Metric, metric_of
+from utilities.calls import Arguments
 from utilities.data.containers import mapped, tensors_in
+from utilities.seeding import generator_for
 
 METRIC = "metric"
 N_PARTS = 20
 MOST_RECORDED_BYTES = 2**30
+BLENDS = tuple(2.0**power for power in range(-6, 1))  # the shares of another sample's outputs
+
+
+@dataclass
+class Recording:
+    score: float = math.nan
+    outputs: list[Any] = field(default_factory=list)  # of each call, unless they are too large
+    inputs: list[int] = field(default_factory=list)  # a hash of each sample
+    methods: set[str] = field(default_factory=set)  # of the model, which gave those outputs
 
 
 class ByMetric:
@@ -27,60 +44,166 @@ class ByMetric:
 
     def __init__(self, metric: Metric, model: nn.Module) -> None:
         self.metric, self.model = metric, model
-        score, self._outputs = self._recorded(model)
-        self.source = Comparison(score=score, drop=0.0)
+        self._methods = ["forward"]
+        self.recording = self._recorded(model)
+        if not self.recording.inputs:  # a method such as `predict` may call the layers itself
+            names = [name for name, _ in inspect.getmembers(type(model), inspect.isfunction)]
+            self._methods = [n for n in names if not (n.startswith("_") or hasattr(nn.Module, n))]
+            self.recording = self._recorded(model)
+        self.source = Comparison(score=self.recording.score, drop=0.0)
+        n_samples = len(self.recording.inputs)
+        if n_samples > 1 and self._is_replayable(self.recording):
+            spread = Spread(n_samples=n_samples, n_values=N_PARTS, worst=self._hidden_drop())
+            self.source = self.source.model_copy(update={"spread": spread})
 
     def compare(self, model: nn.Module) -> Comparison:
-        """Without `parts` if the calls cannot be replayed, as when each depends on the last."""
-        score, outputs = self._recorded(model)
-        plain = Comparison(score=score, drop=self.source.score - score)
-        if not outputs or len(outputs) != len(self._outputs):
+        """It has no margin if the calls cannot be replayed, as when each depends on the last."""
+        old, new = self.recording, self._recorded(model)
+        plain = Comparison(score=new.score, drop=old.score - new.score)
+        if not (self.source.spread and new.inputs == old.inputs and self._is_replayable(new)):
             return plain
-        try:
-            scores = [self._replayed(outputs, part) for part in range(N_PARTS)]
-        except Exception:  # the user's metric can raise anything on outputs that it did not expect
+        n_parts = min(N_PARTS, sum(map(_n_turns, old.outputs, new.outputs)))
+        mixes = (_mixed_calls(old.outputs, new.outputs, part, n_parts) for part in range(n_parts))
+        drops = [n_parts * self._drop(mix) for mix in mixes]
+        if n_parts < 2 or not all(map(math.isfinite, drops)):
             return plain
-        drops = tuple(N_PARTS * (self.source.score - mixed) for mixed in scores)
-        return plain.model_copy(update={"parts": drops})
+        # The worst part may owe all of its excess to a single sample.
+        observed = (max(drops) - statistics.fmean(drops)) * len(old.inputs) / n_parts
+        spread = Spread(
+            n_samples=len(old.inputs),
+            n_values=n_parts,
+            error=statistics.stdev(drops) / n_parts**0.5,
+            worst=self.source.spread.worst or observed,
+        )
+        return plain.model_copy(update={"spread": spread})
 
-    def _recorded(self, model: nn.Module) -> tuple[float, list[Any]]:
-        """With no outputs if they would take too much memory."""
-        outputs: list[Any] = []
-        n_bytes, own = 0, model.forward
+    def drop_for_each_distance(self, bound: float) -> float | None:
+        """Return the factor that turns `distance` into the metric's units near the bound. It comes
+        from blurring the source's outputs, so no candidate's luck on this data enters it.
+        """
+        for share in BLENDS if self.source.spread else ():
+            if (drop := self._drop(_blended(self.recording.outputs, share))) >= bound:
+                return drop / share**2
+        return bound if self.source.spread else None
 
-        def recording(*positional: Any, **keywords: Any) -> Any:
-            nonlocal n_bytes
-            output = own(*positional, **keywords)
-            n_bytes += sum(tensor.nbytes for tensor in tensors_in(output))
-            if n_bytes <= MOST_RECORDED_BYTES:
-                outputs.append(mapped(lambda tensor: tensor.detach().clone(), output))
+    def _hidden_drop(self) -> float:
+        """A metric that moves in steps, such as an accuracy, shows nothing of the damage until a
+        sample turns wrong. Return what such a sample costs, or 0 for a smooth metric.
+        """
+        outputs = self.recording.outputs
+        if self._drop(_blended(outputs, 1e-3)) != 0 and self._drop(_scaled(outputs, 2)) != 0:
+            return 0.0
+        drops = self._drop(_blended(outputs, 1)), self._drop(_scaled(outputs, -1))
+        return max([abs(self.source.score), *filter(math.isfinite, drops)])
+
+    def _is_replayable(self, recording: Recording) -> bool:
+        """It is not if the metric also uses the model in ways that were not recorded."""
+        score = self.source.score - self._drop(_scaled(recording.outputs, 1))
+        return bool(recording.outputs) and math.isclose(score, recording.score, abs_tol=1e-9)
+
+    def _recorded(self, model: nn.Module) -> Recording:
+        """Only the outermost calls are recorded."""
+        found, depth, n_bytes = Recording(), 0, 0
+
+        def recording(name: str, method: Any, /, *positional: Any, **keywords: Any) -> Any:
+            nonlocal depth, n_bytes
+            inputs = [] if depth else sample_hashes(Arguments(positional, keywords))
+            depth += 1
+            try:
+                output = method(*positional, **keywords)
+            finally:
+                depth -= 1
+            if not depth and (inputs or name == "forward") and tensors_in(output):
+                n_bytes += sum(tensor.nbytes for tensor in tensors_in(output))
+                found.methods.add(name)
+                found.inputs += inputs or [0]
+                if n_bytes <= MOST_RECORDED_BYTES:
+                    found.outputs.append(mapped(lambda tensor: tensor.detach().clone(), output))
             return output
 
-        with _running(model, recording):
-            score = metric_of(self.metric, model)
-        return score, outputs if n_bytes <= MOST_RECORDED_BYTES else []
+        methods = {name: getattr(model, name) for name in self._methods if hasattr(model, name)}
+        with _running(model, {name: partial(recording, name, methods[name]) for name in methods}):
+            found.score = metric_of(self.metric, model)
+        found.outputs = found.outputs if n_bytes <= MOST_RECORDED_BYTES else []
+        return found
 
-    def _replayed(self, outputs: list[Any], part: int) -> float:
-        mixed = _mixed_calls(self._outputs, outputs, part)
-        with _running(self.model, lambda *_positional, **_keywords: next(mixed)):
-            return metric_of(self.metric, self.model)
+    def _drop(self, outputs: Iterable[Any]) -> float:
+        """Return what the metric loses if the model gives these outputs, or NaN if it fails."""
+        calls = iter(outputs)
+        stand_ins = dict.fromkeys(self.recording.methods, lambda *_, **__: next(calls))
+        try:
+            with _running(self.model, stand_ins):
+                return self.source.score - metric_of(self.metric, self.model)
+        except Exception:  # the user's metric can raise anything on outputs that it did not expect
+            return math.nan
 
 
-def _mixed_calls(sources: list[Any], candidates: list[Any], part: int) -> Iterator[Any]:
+def distance(old: Any, new: Any) -> float | None:
+    """Return the squared difference of two models' outputs, as a share of that between two of the
+    first one's samples. Return None if they cannot be compared.
+    """
+    pairs = [pair for pair in zip(tensors_in(old), tensors_in(new), strict=False) if pair[0].dim()]
+    if any(a.shape != b.shape for a, b in pairs):
+        return None
+    floats = [(a.double(), b.double()) for a, b in pairs if a.is_floating_point()]
+    by_shape = {
+        a.shape[1:]: [t for t, _ in floats if t.shape[1:] == a.shape[1:]] for a, _ in floats
+    }
+    stacks = map(torch.cat, by_shape.values())
+    scatter = sum(float((stack - stack.mean(0)).square().sum()) for stack in stacks)
+    return (
+        sum(float((a - b).square().sum()) for a, b in floats) / (2 * scatter) if scatter else None
+    )
+
+
+def _scaled(calls: list[Any], factor: float) -> Iterator[Any]:
+    """Each tensor is a copy, since a metric may change it."""
+    return (mapped(lambda t: t * (factor if t.is_floating_point() else 1), c) for c in calls)
+
+
+def _blended(calls: list[Any], share: float) -> Iterator[Any]:
+    """Move each sample's outputs by that share towards another sample's. Their `distance` from
+    where they were is the share's square.
+    """
+    draws = generator_for("blend")
+
+    def towards(tensor: Tensor, other: Tensor) -> Tensor:
+        if not tensor.dim() or not len(tensor):
+            return tensor.clone()
+        is_alike = other.dim() and len(other) and other.shape[1:] == tensor.shape[1:]
+        other = other if is_alike and other.dtype == tensor.dtype else tensor
+        rows = other[torch.randint(len(other), (len(tensor),), generator=draws)]
+        if tensor.is_floating_point():
+            return tensor.lerp(rows, share)
+        return _with_rows(tensor, rows, torch.rand(len(tensor), generator=draws) < share**2)
+
+    # The data may be sorted by class, so the other samples come from another call.
+    for call, number in zip(calls, torch.randperm(len(calls), generator=draws), strict=True):
+        others = itertools.cycle(tensors_in(calls[number]))
+        yield mapped(lambda tensor, others=others: towards(tensor, next(others)), call)  # type: ignore[misc]
+
+
+def _n_turns(source: Any, candidate: Any) -> int:
     """The samples take turns. Outputs that have no row for each, such as a detector's boxes or a
     batch's loss, take turns as wholes.
     """
+    old, new = ([tensor.shape for tensor in tensors_in(call)] for call in (source, candidate))
+    lengths = {shape[:1] for shape in old}
+    return old[0][0] if old == new and len(lengths) == 1 and old[0] else 1
+
+
+def _mixed_calls(
+    sources: list[Any], candidates: list[Any], part: int, n_parts: int
+) -> Iterator[Any]:
     turns = itertools.count()
     for source, candidate in zip(sources, candidates, strict=True):
-        old, new = tensors_in(source), tensors_in(candidate)
-        lengths = {tensor.shape[:1] for tensor in old}
-        is_alike = [t.shape for t in old] == [t.shape for t in new]
-        if is_alike and len(lengths) == 1 and (length := lengths.pop()):
-            is_new = torch.tensor([next(turns) % N_PARTS == part for _ in range(length[0])])
-            rows = (_with_rows(*pair, is_new) for pair in zip(old, new, strict=True))
+        is_new = [next(turns) % n_parts == part for _ in range(_n_turns(source, candidate))]
+        if len(is_new) > 1:
+            pairs = zip(tensors_in(source), tensors_in(candidate), strict=True)
+            rows = (_with_rows(*pair, torch.tensor(is_new)) for pair in pairs)
             yield mapped(lambda _, rows=rows: next(rows), source)  # type: ignore[misc]
         else:
-            yield mapped(torch.clone, candidate if next(turns) % N_PARTS == part else source)
+            yield mapped(torch.clone, candidate if any(is_new) else source)
 
 
 def _with_rows(old: Tensor, new: Tensor, is_new: Tensor) -> Tensor:
@@ -88,12 +211,13 @@ def _with_rows(old: Tensor, new: Tensor, is_new: Tensor) -> Tensor:
 
 
 @contextmanager
-def _running(model: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """On the model itself, since a metric may use more of it than its call."""
-    own = {name: value for name, value in vars(model).items() if name == "forward"}
-    vars(model)["forward"] = forward
+def _running(model: nn.Module, methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace methods on the model itself, since a metric may use more of it than its call."""
+    own = {name: value for name, value in vars(model).items() if name in methods}
+    vars(model).update(methods)
     try:
         yield
     finally:
-        del vars(model)["forward"]
+        for name in methods:
+            del vars(model)[name]
         vars(model).update(own)

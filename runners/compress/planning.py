@@ -2,7 +2,7 @@
 
 The bits come first, alone, which shows whether they help on this processor. Then each route is
 tried in one shot, and the most promising one is narrowed in on, first in one shot and then with
-retraining.
+retraining. Under a bound, the findings are sealed: they hold forecasts, not validation figures.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 from models.export.runtime_names import PRUNELAB
 from runners.compress import curves
-from runners.compress.aims import Aim
+from runners.compress.aims import PLANNED_RISK, Aim
 from runners.compress.candidates import Candidate, Finding, Measured, Pace, Route
 from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY
 from strategies.pruning.pattern_settings import BLOCK4
@@ -27,8 +27,9 @@ FIRST_KEPT = {CHANNEL: 0.6, LATENCY: 0.5, SIZE: 0.3}
 ONE_SHOT_SHARE = 0.35  # of the time
 MOST_ONE_SHOTS, MOST_FAILURES = 4, 2  # on one route
 RECOVERY = 3.0  # retraining is first guessed to divide the drop by this
-AIMED_SHARE = 0.9  # of the bound, as a guess that is right would else pass only half the time
-AIMED_COST = 0.97  # the same, of a target
+# Shares of the bound's room, for a safe candidate and then bolder ones: a forecast may be off.
+SAFE_AIM, BOLDER_AIMS, NEAR_AIM = 0.75, (1.0, 1.5), 1.2
+AIMED_COST = 0.97  # of a target, as a guess that is right would else pass only half the time
 NEAR = 0.08  # in strength: two candidates that close are one
 LEAST_ADVANCE = 0.15  # in strength, of a retraining over the best candidate so far
 
@@ -56,11 +57,10 @@ class Planner:
     steps_per_epoch: int
     pilot: Callable[[], Pace | None]  # None if the model cannot be trained
     findings: Sequence[Finding]
-    has_exact_int8: bool = True
 
     def next(self, time_left: Callable[[], float]) -> Candidate | None:
         seconds_left = time_left()
-        if not self.aim.allows_another(self.findings):
+        if (self.aim.max_cost or 0) >= 1:  # the source meets the target
             return None
         has_pruned = any(map(self._measured, self.routes()))
         is_early = seconds_left > (1 - ONE_SHOT_SHARE) * self.budget
@@ -94,7 +94,7 @@ class Planner:
         if bits is None:
             return [route]
         ((_, alone),) = self._measured(Route(bits=bits))
-        is_cheap = self._limit(alone, among=()) <= SHARE_FOR_BITS * (self.aim.max_drop or 0)
+        is_cheap = self._limit(alone) <= SHARE_FOR_BITS * (self.aim.max_drop or 0)
         has_failed = self._on(route) and not self._measured(route)
         return [route] if is_cheap and not has_failed else [route, Route(pattern=pattern)]
 
@@ -105,20 +105,19 @@ class Planner:
             alone[first]
         ) > USEFUL_BITS:
             return None
-        # At the first margin, so that the answer stays the same as the search goes on.
-        drops = {bits: self._limit(measured, among=()) for bits, measured in alone.items()}
+        drops = {bits: self._limit(measured) for bits, measured in alone.items()}
         most = max(1.5 * drops[first], SHARE_FOR_BITS * (self.aim.max_drop or 0))
         most = min(most, self.aim.max_drop or math.inf)
         return min((bits for bits, drop in drops.items() if drop <= most), default=None)
 
     @property
     def _bits_to_try(self) -> tuple[int, ...]:
-        """Only a compact file shrinks below 8 bits. Without VNNI, ONNX Runtime's fast kernel could
-        overflow on 8, and cannot on 7.
+        """Only a compact file shrinks below 8 bits. On a processor without VNNI, where the file may
+        run one day, ONNX Runtime's fast kernel could overflow on 8, and cannot on 7.
         """
         if self.runtime == PRUNELAB:
             return (8, 6, 5, 4) if self.aim.goal == SIZE else (8,)
-        return (7,) if self.aim.goal == LATENCY and not self.has_exact_int8 else (8,)
+        return (7,) if self.aim.goal == LATENCY else (8,)
 
     def _next_bits(self, is_early: bool) -> Candidate | None:
         """Fewer, for as long as the last ones did little harm and nothing has been pruned."""
@@ -199,11 +198,8 @@ class Planner:
         return curves.costs([(a.kept, self.aim.cost(m)) for a, m in self._measured(route) + alone])
 
     def _share_to_retrain(self, route: Route) -> float:
-        kept, risk = (
-            self._guess(route, RECOVERY, is_retrained=True).kept,
-            self.aim.risk(self.findings),
-        )
-        passed = [a.kept for a, m in self._measured(route) if self.aim.is_met(m, risk)]
+        kept = self._guess(route, RECOVERY, is_retrained=True).kept
+        passed = [a.kept for a, m in self._measured(route) if self.aim.is_met(m)]
         if self.aim.max_cost is not None or not passed:
             return kept
         advanced = curves.kept_at(curves.strength_of(min(passed)) + LEAST_ADVANCE)
@@ -221,8 +217,8 @@ class Planner:
         is_open &= self._least_kept(route) <= curves.SHARES
         is_open[0] |= not is_open.any()
         if self.aim.max_cost is None:
-            assert self.aim.max_drop
-            ranks = np.maximum(drops - AIMED_SHARE * self.aim.max_drop, 0), costs
+            alike = [m for a, m in measured if bool(a.n_steps) == is_retrained]
+            ranks = np.maximum(drops - self._aimed_limit(alike), 0), costs
         else:
             ranks = np.maximum(costs - AIMED_COST * self.aim.max_cost, 0), drops
         return min(
@@ -230,6 +226,17 @@ class Planner:
             for miss, other, kept, may in zip(*ranks, curves.SHARES, is_open, strict=True)
             if may
         )
+
+    def _aimed_limit(self, earlier: Sequence[Measured]) -> float:
+        """The finalists should range from safe to bold, so aim where none has landed yet."""
+        assert self.aim.max_drop
+        spent, share = [self.aim.spent(measured) for measured in earlier], SAFE_AIM
+        if any(own < 1 for own in spent):
+            free = (
+                a for a in BOLDER_AIMS if not any(a / NEAR_AIM < s < a * NEAR_AIM for s in spent)
+            )
+            share = next(free, BOLDER_AIMS[0])
+        return self.aim.least_limit + share * (self.aim.max_drop - self.aim.least_limit)
 
     def _least_kept(self, route: Route) -> float:
         """Halfway to a share that could not be made, which usually was out of reach."""
@@ -239,11 +246,9 @@ class Planner:
         ]
         return math.sqrt(least * max(failed, default=0.0))
 
-    def _limit(self, measured: Measured, among: Sequence[Finding] | None = None) -> float:
-        """The limit that the next candidate would be judged by, within what a logarithm takes."""
-        limit = measured.comparison.limit(
-            self.aim.risk(self.findings if among is None else among, 1)
-        )
+    def _limit(self, measured: Measured) -> float:
+        """The limit that a finalist would be judged by, within what a logarithm takes."""
+        limit = measured.comparison.limit(PLANNED_RISK)
         scale = self.aim.max_drop or 1e-6
         return min(max(limit, 0.05 * scale), 1e12 * scale)
 

@@ -5,18 +5,20 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
-from models.export.processor import has_exact_int8
 from runners.compress import wording
-from runners.compress.aims import LEAST_GAIN, Aim
+from runners.compress.aims import LEAST_GAIN, RISK, Aim
 from runners.compress.bench import Exported
 from runners.compress.candidates import Candidate, Comparison, Finding, Measured, Pace
+from runners.compress.finalists import finalists, risk_of_next
 from runners.compress.ledger import FOLDER, Ledger
 from runners.compress.making import Made
-from runners.compress.outcome import final_report
+from runners.compress.outcome import final_report, with_instructions
 from runners.compress.planning import Planner
 from runners.compress.setup import Setup
+from runners.report.compression import as_page
 from strategies.pruning.speed import OutOfReach, for_any_target
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.files import sha256, write_bytes
@@ -41,18 +43,19 @@ class Search:
         # Only what may still win, since each holds copies of the model.
         self._kept: dict[Candidate, tuple[Made, Exported]] = {}
 
-    def run(self) -> tuple[Made, Exported, dict[str, Any]]:
-        """The winner, its file and the report."""
+    def run(self) -> tuple[Made, dict[str, Any]]:
+        """Return the winner and the report."""
         with self.setup.store.locked(Run(self.path)) if self.path else nullcontext():
             self._open()
             try:
                 self._write_best()
                 if not self._has_ended():
                     self._try_all()
+                    self._test_finalists(is_at_end=True)
                 return self._conclude()
             except (Stopped, KeyboardInterrupt):
                 if file := self.settings.file:
-                    logger.info("%s holds the best so far: %s.", file, self._written)
+                    logger.info("%s %s.", file, self._written)
                 raise
             finally:
                 self._save()
@@ -60,8 +63,7 @@ class Search:
     def _open(self) -> None:
         self.ledger = Ledger.read(self.path)
         file = self.settings.file
-        is_guarded = file and file.exists() and not self.force
-        if file and is_guarded and sha256(file.read_bytes()) not in self.ledger.written:
+        if file and not self._may_replace(file):
             raise InputError(
                 f"{file} exists. Choose another --output, or replace it with --force "
                 "(from Python, force=True)."
@@ -69,12 +71,15 @@ class Search:
         self._forget_deleted_runs()
         if self.ledger.seconds:  # which include one measurement of the source already
             self.began = time.monotonic() - self.ledger.seconds
-        self._written = "nothing yet"
+        self._written = "is as it was"
         if self.ledger.findings or self.ledger.pending:
             logger.info(
                 "Going on after candidate %d; %s of the budget are used.",
                 *(len(self.ledger.findings), duration(self.ledger.seconds)),
             )
+
+    def _may_replace(self, file: Path) -> bool:
+        return self.force or not file.exists() or sha256(file.read_bytes()) in self.ledger.written
 
     def _forget_deleted_runs(self) -> None:
         """Made again, they might not be the models that were measured."""
@@ -93,14 +98,16 @@ class Search:
         return self.settings.time_budget - used - self.setup.closing_seconds
 
     def _try_all(self) -> None:
-        self.ledger.report = None
-        while self._seconds_left() > 0 and self._can_still_pass():
+        self.ledger.report, bound = None, self.aim.max_drop
+        if bound and self.setup.judge.source.limit(risk_of_next([])) > bound:
+            return  # the margin alone exceeds the bound
+        while self._seconds_left() > 0:
             started = time.monotonic()
             try:
                 with time_limit(self._seconds_left()):
                     if (candidate := self.ledger.pending or self._next()) is None:
                         times = max(self._seconds_left(), 0), self.settings.time_budget
-                        logger.info("%s", wording.early_end(self.aim, self.ledger.findings, *times))
+                        logger.info("%s", wording.early_end(self.aim, *times))
                         return
                     started = self._begin(candidate)
                     outcome = self._outcome_of(candidate)
@@ -112,13 +119,23 @@ class Search:
             finding = Finding(candidate=candidate, seconds=self.ledger.pending_seconds, **outcome)
             self.ledger.findings.append(finding)
             self.ledger.pending = None
-            logger.info("  %s", wording.verdict(finding, self.aim, self.ledger.findings))
+            logger.info("  %s", wording.verdict(finding.sealed(), self.aim, self._sealed()))
+            self._test_finalists(is_at_end=False)
             self._write_best()
 
-    def _can_still_pass(self) -> bool:
-        """Not if the margin alone exceeds the bound."""
-        risk = self.aim.risk(self.ledger.findings, n_more=1)
-        return self.aim.max_drop is None or self.setup.judge.source.limit(risk) <= self.aim.max_drop
+    def _sealed(self) -> list[Finding]:
+        return [finding.sealed() for finding in self.ledger.findings]
+
+    def _test_finalists(self, is_at_end: bool) -> None:
+        """Each candidate was scored while its model was at hand. Only here is that score read."""
+        findings, outcomes = self.ledger.findings, self.ledger.outcomes
+        for number in finalists(self.aim, self._sealed(), is_at_end):
+            measured, risk = findings[number].measured, risk_of_next(outcomes)
+            assert measured
+            test = {"risk": risk, "has_passed": self.aim.is_met(measured, risk)}
+            outcomes.append(bool(test["has_passed"]))
+            findings[number] = findings[number].model_copy(update=test)
+            logger.info("%s", wording.finalists_outcome(number + 1, findings[number]))
 
     def _next(self) -> Candidate | None:
         planner = Planner(
@@ -128,10 +145,10 @@ class Search:
             budget=self.settings.time_budget,
             steps_per_epoch=self.setup.task.steps_per_epoch,
             pilot=self._pilot,
-            findings=self.ledger.findings,
-            has_exact_int8=has_exact_int8(),
+            findings=self._sealed(),
         )
-        return planner.next(self._seconds_left)
+        candidate = planner.next(self._seconds_left)
+        return candidate and candidate.model_copy(update={"set_aside": self.setup.n_aside})
 
     def _pilot(self) -> Pace | None:
         if self.ledger.pace is None:
@@ -174,12 +191,14 @@ class Search:
         self, candidate: Candidate, made: Made, exported: Exported, comparison: Comparison
     ) -> Measured:
         bench, pruning = self.setup.bench, made.steps[0][1].metrics
-        if not all(map(math.isfinite, (comparison.score, *comparison.parts))):
-            raise RunError("Its metric is not finite.")
+        forecast = self.setup.forecast(made, exported)
+        if not all(math.isfinite(found.drop) for found in (comparison, forecast) if found):
+            raise RunError("Its score is not finite.")
         return Measured(
             run=made.result.run.name,
             description=self.setup.maker.describe(candidate, made),
             comparison=comparison,
+            forecast=forecast,
             n_bytes=len(exported.content),
             speedup=bench.latency(exported).speedup if bench.is_timing else None,
             rate=pruning["phases"][0].get("peak_learning_rate") if candidate.n_steps else None,
@@ -199,36 +218,47 @@ class Search:
                 self._kept[candidate] = made, bench.exported(made.result)
         return self._kept[candidate]
 
-    def _write_best(self) -> None:
+    def _write_best(self, is_at_end: bool = False) -> tuple[Made, Exported]:
+        """Until the search has ended, only a winner replaces a file that is there."""
         findings = self.ledger.findings
-        best = self.aim.best(findings)
-        _, exported = self._made(best.candidate if best else SOURCE)
-        # The margin only grows, so a candidate that fails now will never win.
-        passing = [
-            t
-            for t in findings
-            if t.measured and self.aim.is_met(t.measured, self.aim.risk(findings))
-        ]
-        may_win = {finding.candidate for finding in (*passing, *filter(None, [best]))}
-        self._kept = {key: value for key, value in self._kept.items() if key in may_win}
-        if (digest := sha256(exported.content)) not in self.ledger.written:
-            self.ledger.written.append(digest)
-        self._save()
-        if file := self.settings.file:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(file, exported.content)
-        self._written = best.measured.description if best and best.measured else "the source"
-
-    def _conclude(self) -> tuple[Made, Exported, dict[str, Any]]:
-        best = self.aim.best(self.ledger.findings)
+        best = self.aim.winner(findings)
         made, exported = self._made(best.candidate if best else SOURCE)
+        # No finalist gets more than the whole risk, and none is tested twice.
+        untested = [(f.candidate, f.measured) for f in findings if f.measured and f.risk is None]
+        may_win = {key for key, found in untested if self.aim.is_met(found, RISK)}
+        may_win |= {best.candidate} if best else set()
+        self._kept = {key: value for key, value in self._kept.items() if key in may_win}
+        if (file := self.settings.file) and (best or is_at_end or not file.exists()):
+            self._write(file, exported.content)
+            what = best.measured.description if best and best.measured else "the source"
+            self._written = f"holds the best so far: {what}"
+        self._save()
+        return made, exported
+
+    def _write(self, file: Path, content: bytes) -> None:
+        if (digest := sha256(content)) not in self.ledger.written:
+            self.ledger.written.append(digest)
+            self._save()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(file, content)
+
+    def _conclude(self) -> tuple[Made, dict[str, Any]]:
+        made, exported = self._write_best(is_at_end=True)
         if not self._has_ended():
             self.ledger.report = final_report(
                 self.setup, self.ledger, made, exported, self._seconds_left() <= 0
             )
             self.ledger.report["seconds"] = time.monotonic() - self.began
         assert self.ledger.report is not None
-        return made, exported, self.ledger.report
+        report = with_instructions(self.ledger.report, self.setup, made, exported)
+        if file := self.settings.file:
+            page = file.with_name(f"{file.name}.html")
+            if self._may_replace(page):
+                report["page"] = str(page)
+                self._write(page, as_page(report).encode())
+            else:
+                report["notes"] = [*report["notes"], wording.kept_page(page)]
+        return made, report
 
     def _save(self) -> None:
         if not self._has_ended():

@@ -20,6 +20,7 @@ from utilities.settings.fields import Names, PathText, Settings, Share, one_of, 
 
 LATENCY, SIZE = "latency", "size"
 CHANNELS, SPARSITY, BITS = METHODS = "channels", "sparsity", "bits"
+ACCURACY, AGREEMENT, COSINE = "accuracy", "agreement", "cosine"
 FORMAT_IN = {ONNXRUNTIME: "onnx", PRUNELAB: "compact"}
 RUNTIME_BY_ENDING = {".onnx": ONNXRUNTIME, ".safetensors": PRUNELAB}
 DEFAULT_STEM = "compressed"
@@ -69,7 +70,8 @@ def _as_drop(value: object) -> object:
 class CompressSettings(Settings):
     max_drop: Annotated[float, BeforeValidator(_as_drop)] | None = setting(
         "The most that may be lost on new data: in points of accuracy, without labels in percent "
-        "of the answers that change, or in the units of your own metric. Unset: 1 point.",
+        "of the answers that change, for embeddings in hundredths of the cosine, or in the units "
+        "of your own metric. Unset: 1 point.",
         None,
         gt=0,
     )
@@ -97,11 +99,16 @@ class CompressSettings(Settings):
     )
     speed_batch_size: int = setting("The batch size at which latency counts.", 1, ge=1)
     holdout: Share | None = setting(
-        "Choose on this share of the test set, which the final figure then leaves out. Use it if "
-        "the model was trained on the validation data.",
+        "Choose on this share of the test set, which the final figure then leaves out. Unset: 0.5 "
+        "if the model may have been trained on the validation data.",
         None,
         gt=0,
         lt=1,
+    )
+    measure: Annotated[str, one_of((AGREEMENT, COSINE), "measure")] | None = setting(
+        "Compare with the source's outputs, and ignore any labels: agreement for class scores, or "
+        "cosine for embeddings. Unset: the accuracy, or without labels what suits the outputs.",
+        None,
     )
     methods: Annotated[Names, some_of(METHODS, "method")] = setting(
         f"What may be tried: any of {', '.join(METHODS)}.", tuple(sorted(METHODS))

@@ -3,33 +3,43 @@
 import logging
 import math
 import time
+from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import nn
 
 from models.export.runtime_names import PRUNELAB
 from models.runtime.native import kernels
 from runners.api.dispatch import prepare_job
-from runners.compress.aims import MOST_PLANNED, RISK, Aim
+from runners.compress import wording
+from runners.compress.aims import PLANNED_RISK, Aim
 from runners.compress.bench import Bench, Exported
 from runners.compress.candidates import Comparison
-from runners.compress.judges import (
+from runners.compress.finalists import risk_of_next
+from runners.compress.judges import LEAST_LEAD, NEEDS_A_METRIC, ByOutputs
+from runners.compress.making import Flags, Made, Maker
+from runners.compress.own_metric import ByMetric, distance
+from runners.compress.settings import (
     ACCURACY,
     AGREEMENT,
-    NEEDS_A_METRIC,
-    ByAnswers,
-    deciding_and_final,
-    measure_on,
+    FOR_PRUNING,
+    FOR_RETRAINING,
+    CompressSettings,
 )
-from runners.compress.making import Flags, Made, Maker
-from runners.compress.own_metric import ByMetric
-from runners.compress.settings import FOR_PRUNING, FOR_RETRAINING, CompressSettings
+from runners.compress.unseen import TrainingInputs, deciding_and_final, deciding_data
+from runners.resolve.jobs import Job
 from runners.resolve.own_data import OwnData
 from runners.resolve.sources import LiveSource
-from strategies.tasks.own import OwnTask
-from utilities.data.splits import Samples, Split
+from strategies.tasks.own import Metric, OwnTask
+from utilities.calls import feed
+from utilities.data.own_split import OwnSplit
+from utilities.data.set_aside import n_batches, set_aside
+from utilities.data.splits import Samples
 from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.files import hash_value
+from utilities.metrics.layers import evaluating
 from utilities.seeding import CPU
 from utilities.terminal.output import silenced
 
@@ -38,7 +48,9 @@ logger = logging.getLogger("prunelab")
 USUAL_DROP = 1.0  # in points
 LIKE_A_SHARE = 0.1  # a smaller bound was probably meant as a share, not in points
 SUSPECT_ACCURACY = 99.5  # on validation data; a model that has seen it usually knows it by heart
-LEAST_LEAD = 10.0  # in points, of a sound source over one that gives one answer to everything
+# The training samples that steer: as many as validate, within these numbers and this share.
+LEAST_ASIDE, MOST_ASIDE, MOST_ASIDE_SHARE = 2000, 5000, 0.2
+N_FOR_A_DISTANCE = 256  # which varies far less than a count of changed answers
 # Drawing the page and unloading the libraries take about this share of the time that starting took.
 LEAVING_SHARE, MOST_LEAVING_SECONDS = 0.35, 10.0
 # The final pass of the winner, beside the source's. Simulated quantizers may be slower than floats.
@@ -59,15 +71,14 @@ class Setup:
         self.store, self.task = job.store, prepare_job(job)
         self.home = job.source.device if isinstance(job.source, LiveSource) else CPU
         self.dataset, self.batch_size = job.settings.data.dataset, job.settings.data.forward_size
+        self.full_batch_size = job.settings.data.batch_size
         metric = self.task.metric if isinstance(self.task, OwnTask) else None
         if metric and not (settings.max_drop or settings.has_target):
             raise InputError("With a metric of your own, give max_drop in its units.")
-        if metric and settings.holdout:
-            raise InputError("A metric chooses its own data. Leave holdout out.")
-        deciding: Samples | None = None
-        self.final: Samples | None = None
+        if metric and (settings.holdout or settings.measure):
+            raise InputError("A metric chooses its own data and measure. Leave those settings out.")
         if not metric:
-            deciding, self.final = deciding_and_final(self.task, settings.holdout)
+            deciding_and_final(self.task, settings.holdout)  # so that missing data shows at once
         self.maker.check_flags()
         if settings.running_in == PRUNELAB:
             kernels()  # so that a missing compiler shows at once
@@ -76,52 +87,98 @@ class Setup:
         with silenced():
             self.maker.begin(job, self.task.steps_per_epoch)
             self.bench = Bench(settings, self.maker.source.result)
-        started = time.monotonic()
-        self.judge: ByAnswers | ByMetric = (
-            ByMetric(metric, self._on_device(self.maker.source))
-            if metric
-            else self.by_answers(deciding)
-        )
+        leaving = min(MOST_LEAVING_SECONDS, LEAVING_SHARE * (time.monotonic() - began))
+        self.closing_seconds = self.bench.closing_seconds + leaving
+        self.model = self._on_device(self.maker.source)
+        self.final: Samples | None = None
+        self.holdout: float | None = None
+        self.doubts: list[str] = []  # why a winner cannot be said to keep the bound
+        known = TrainingInputs(self.task, self.model, self.batch_size)
+        self.judge = self._by_metric(metric, known) if metric else self._by_outputs(job, known)
         self.measure = self.judge.measure
-        self.final_measure = measure_on(self.final) if self.final else self.measure
-        if isinstance(self.judge, ByMetric) and not math.isfinite(self.judge.source.score):
-            raise InputError("The metric of the source is not finite.")
-        final_share = len(self.final) / len(deciding) if self.final and deciding else 0
-        passes = CLOSING_PASSES * final_share * (time.monotonic() - started)
-        leaving = min(MOST_LEAVING_SECONDS, LEAVING_SHARE * (started - began))
-        self.closing_seconds = passes + self.bench.closing_seconds + leaving
         self.aim = self._aim()
-        if self.measure == AGREEMENT:
-            logger.info("There are no labels, so its highest output is taken for the right class.")
-        else:
-            logger.info("Its validation %s is %.4g.", self.measure, self.judge.source.score)
-        self.notes = [*self._too_few_samples(), *self._no_better_than_guessing()]
+        self._prepare_steering()
+        logger.info("%s", wording.source_score(self.measure, self.judge.source.score, self.holdout))
+        self.notes = [*self._too_few_samples(), *self._suspect_score()]
         if metric and self.task.data.test:
             self.notes.append("A metric brings its own data, so the test data is not scored.")
-        assert job.existing_source
-        if job.existing_source.may_have_seen_validation(self.task) and not settings.holdout:
-            self.notes += self._seen_validation()
-        for note in self.notes:
+        for note in (*self.notes, *map(wording.no_claim, self.doubts if self.aim.max_drop else ())):
             logger.warning("%s", note)
         options = {key: str(given[key]) for key in (*FOR_PRUNING, *FOR_RETRAINING) if key in given}
-        asked = settings.model_dump(
-            mode="json", exclude={"time_budget", "output", "runtime", "goal"}
-        )
+        unnamed = {"time_budget", "output", "runtime", "goal"}
+        unnamed |= set() if settings.measure else {"measure"}  # which earlier searches lack
+        asked = settings.model_dump(mode="json", exclude=unnamed) | {"max_drop": self.aim.max_drop}
         machine = device_name(CPU), job.settings.machine.threads
         facts = [self.maker.source.result.run.name, settings.minimised, settings.running_in]
-        self.name = hash_value([facts, asked | {"max_drop": self.aim.max_drop}, options, machine])[
-            :16
-        ]
+        self.name = hash_value([facts, asked, options, machine])[:16]
 
-    def by_answers(self, samples: Samples | None) -> ByAnswers:
-        assert samples is not None
-        model = self._on_device(self.maker.source)
-        return ByAnswers(self.task, model, self.bench.rival, samples, self.batch_size)
+    def by_outputs(self, samples: Samples, measure: str | None) -> ByOutputs:
+        return ByOutputs(self.task, self.model, self.bench.rival, samples, self.batch_size, measure)
 
     def compare(self, made: Made, file: Exported) -> Comparison:
         """A metric may need more of a model than a runtime has, so it gets the PyTorch module."""
         is_metric = isinstance(self.judge, ByMetric)
         return self.judge.compare(self._on_device(made) if is_metric else file.module)
+
+    def forecast(self, made: Made, file: Exported) -> Comparison | None:
+        """Return what `compare` is expected to give, judging by the samples that were set aside.
+        Return None if they cannot tell.
+        """
+        source = self.judge.source
+        if self._steering and source.n_samples:
+            return self._steering.compare(file.module).scaled_to(source.n_samples)
+        if self._factor is None:
+            return None
+        found = distance(self._source_outputs, self._outputs_aside(self._on_device(made)))
+        return None if found is None else source.model_copy(update={"drop": self._factor * found})
+
+    def _by_metric(self, metric: Metric, known: TrainingInputs) -> ByOutputs | ByMetric:
+        judge = ByMetric(metric, self.model)
+        if not math.isfinite(judge.source.score):
+            raise InputError("The metric of the source is not finite.")
+        if known.include(judge.recording.inputs):
+            self.doubts.append("the metric reads training samples. Let it read others")
+        if not judge.source.spread:
+            self.doubts.append(wording.NO_MARGIN)
+        return judge
+
+    def _by_outputs(self, job: Job, known: TrainingInputs) -> ByOutputs | ByMetric:
+        deciding = deciding_data(job, self.task, known, self.settings.holdout)
+        self.final, self.holdout = deciding.final, deciding.holdout
+        self.doubts += [deciding.doubt] if deciding.doubt else []
+        started = time.monotonic()
+        judge = self.by_outputs(deciding.samples, self.settings.measure)
+        final_share = len(self.final) / len(deciding.samples) if self.final else 0
+        self.closing_seconds += CLOSING_PASSES * final_share * (time.monotonic() - started)
+        return judge
+
+    def _prepare_steering(self) -> None:
+        """A target needs no steering samples, since no claim depends on the validation data."""
+        self.n_aside: int | None = None
+        self._steering: ByOutputs | None = None
+        self._factor: float | None = None
+        train, n_deciding = self.task.data.train, self.judge.source.n_samples
+        if self.aim.max_drop is None or n_deciding is None or len(train) < 2 / MOST_ASIDE_SHARE:
+            return
+        wanted = min(max(n_deciding, LEAST_ASIDE), MOST_ASIDE)
+        wanted = N_FOR_A_DISTANCE if self.measure not in (ACCURACY, AGREEMENT) else wanted
+        self.n_aside = min(wanted, int(MOST_ASIDE_SHARE * len(train)))
+        self._aside, rest = set_aside(train, self.n_aside)
+        if isinstance(aside := self._aside, OwnSplit) and not aside.is_repeatable:
+            batches = [batch.content for batch in aside.evaluation_batches(self.batch_size)]
+            self._aside = replace(aside, source=batches, is_batched=True)
+        self.maker.steps_beside_aside = n_batches(rest, self.full_batch_size)
+        if isinstance(self.judge, ByMetric):
+            self._source_outputs = self._outputs_aside(self.model)
+            self._factor = self.judge.drop_for_each_distance(self.aim.max_drop)
+        else:
+            self._steering = self.by_outputs(self._aside, self.measure)
+
+    @torch.no_grad()
+    def _outputs_aside(self, model: nn.Module) -> list[Any]:
+        batches = self._aside.evaluation_batches(self.batch_size)
+        with evaluating(model):
+            return [feed(model, self.task.arguments(self.model, batch)) for batch in batches]
 
     def _on_device(self, made: Made) -> nn.Module:
         return made.result.model.to(self.task.device)
@@ -132,64 +189,43 @@ class Setup:
             return Aim(settings.minimised, n_bytes, max_cost=1 / speedup)
         if size := settings.target_size:
             return Aim(settings.minimised, n_bytes, max_cost=size / n_bytes)
-        bound = settings.max_drop or USUAL_DROP
-        # With few samples, fewer are planned, so that the first candidates can still pass.
-        affordable = (n for n in range(1, MOST_PLANNED + 1) if self._least_limit(n) <= bound / 2)
-        return Aim(settings.minimised, n_bytes, bound, n_planned=max(affordable, default=1))
-
-    def _least_limit(self, n_candidates: int) -> float:
-        """That of a candidate that changes no answer."""
-        return self.judge.source.limit(RISK / n_candidates)
-
-    def _no_better_than_guessing(self) -> list[str]:
-        """Then any wreck would keep the bound."""
-        if not isinstance(self.judge, ByAnswers):
-            return []
-        lead = self.judge.source.score - self.judge.blind_score
-        if self.measure == AGREEMENT and lead <= (self.aim.max_drop or USUAL_DROP):
-            raise InputError(f"Nearly all inputs have the same highest output, {NEEDS_A_METRIC}")
-        if self.measure == AGREEMENT or lead > LEAST_LEAD:
-            return []
-        return [
-            f"The source gets {self.judge.source.score:.1f}% right, and one answer to everything "
-            f"would get {self.judge.blind_score:.1f}%, so the bound says little. Are the data and "
-            "its preprocessing, such as --mean and --std, those of the training?"
-        ]
+        bound, least = settings.max_drop or USUAL_DROP, self.judge.source.limit(PLANNED_RISK)
+        return Aim(settings.minimised, n_bytes, bound, least_limit=least)
 
     def _too_few_samples(self) -> list[str]:
-        if self.aim.n_planned == MOST_PLANNED:
+        bound, n_samples = self.aim.max_drop, self.judge.source.n_samples
+        least = self.judge.source.limit(risk_of_next([]))
+        if not (bound and n_samples) or least <= bound / 2:
             return []
-        assert isinstance(self.judge, ByAnswers) and self.aim.max_drop
-        n_samples, bound, least = (
-            self.judge.n_samples,
-            self.aim.max_drop,
-            self._least_limit(MOST_PLANNED),
-        )
-        unit = " The bound is in points, so 1% is 1." if bound < LIKE_A_SHARE else ""
+        is_like_a_share = self.measure != ByMetric.measure and bound < LIKE_A_SHARE
         return [
             f"The validation set is too small for --max_drop {bound:g}: on {n_samples:,} samples, "
-            f"even a model with the source's very answers may lose {least:.2g} points, so little "
-            f"can pass. Raise the bound, or give {2 * n_samples * least / bound:,.0f} "
-            f"samples or more.{unit}"
+            f"even a model with the source's very answers may lose {least:.2g}, so little can "
+            f"pass. Raise the bound, or give {2 * n_samples * least / bound:,.0f} samples or more."
+            + " The bound is in points, so 1% is 1."
+            * is_like_a_share
         ]
 
-    @property
-    def holdout_advice(self) -> str:
-        if isinstance(self.task.data.test, Split):
-            return "--holdout 0.5 chooses on half of the test set instead."
-        return "Validate on samples that it has not seen."
-
-    def _seen_validation(self) -> list[str]:
-        score = self.judge.source.score
-        if self.measure != ACCURACY:
+    def _suspect_score(self) -> list[str]:
+        """Beside a source that only guesses, any wreck would keep the bound."""
+        if not isinstance(self.judge, ByOutputs):
             return []
-        if score < SUSPECT_ACCURACY:
-            if isinstance(self.task.data.test, Split):
-                logger.info(
-                    "If the source was trained on the validation images, %s", self.holdout_advice
-                )
-            return []
-        return [
-            f"The source gets {score:.2f}% of the validation samples right. If it was trained on "
-            f"them, they do not show what is lost on new data. {self.holdout_advice}"
-        ]
+        score, blind = self.judge.source.score, self.judge.blind_score
+        if self.measure == AGREEMENT and score - blind <= (self.aim.max_drop or USUAL_DROP):
+            raise InputError(f"Nearly all inputs have the same highest output, {NEEDS_A_METRIC}")
+        if self.measure == ACCURACY and score - blind <= LEAST_LEAD:
+            return [
+                f"The source gets {score:.1f}% right, and one answer to everything would get "
+                f"{blind:.1f}%, so the bound says little. Are the data and its preprocessing, such "
+                "as --mean and --std, those of the training?"
+            ]
+        if (
+            self.measure == ACCURACY
+            and score >= SUSPECT_ACCURACY
+            and isinstance(self.task, OwnTask)
+        ):
+            return [
+                f"The source gets {score:.2f}% of the validation samples right. If it was trained "
+                "on them, they do not show what is lost on new data."
+            ]
+        return []

@@ -1,20 +1,42 @@
 """What a search says of its candidates and of its result."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from models.export.runtime_names import ONNXRUNTIME
 from runners.compress.aims import LEAST_GAIN, Aim, is_gain
-from runners.compress.bench import Exported
 from runners.compress.candidates import Candidate, Comparison, Finding
 from runners.compress.own_metric import METRIC
 from runners.compress.planning import CHANNEL
-from runners.compress.settings import LATENCY
+from runners.compress.settings import AGREEMENT, COSINE, LATENCY
 from strategies.pruning.pattern_settings import BLOCK4
 from utilities.terminal.output import duration, rounded_up
 
 # As shares of a speed-up.
 VISIBLE_DIFFERENCE, USUAL_NOISE = 0.02, 0.2
+NO_MARGIN = (
+    "the metric's calls of the model cannot be replayed, so there is no margin. Let it call the "
+    "model on the same inputs each time, and get tensors back"
+)
+
+
+def source_score(measure: str, score: float, holdout: float | None) -> str:
+    if measure == AGREEMENT:
+        text = "Its highest output is taken for the right class. For embeddings: --measure cosine."
+    elif measure == COSINE:
+        text = "Its outputs are taken for embeddings. For class scores: --measure agreement."
+    else:
+        text = f"Its validation {measure} is {score:.4g}."
+    return text + (f" The validation data is {holdout:.0%} of the test set." if holdout else "")
+
+
+def no_claim(doubt: str) -> str:
+    return f"The bound may not hold on new data, since {doubt}."
+
+
+def kept_page(page: Path) -> str:
+    return f"{page} is not this search's, so it was kept. --force replaces it."
 
 
 def plan(candidate: Candidate, goal: str) -> str:
@@ -34,36 +56,41 @@ def plan(candidate: Candidate, goal: str) -> str:
 
 
 def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
+    """The findings are sealed, so that whoever reads along cannot steer by validation either."""
     if (measured := finding.measured) is None:
         return f"That failed. {finding.failure}"
-    comparison, risk, cost = measured.comparison, aim.risk(findings), aim.cost(measured)
+    comparison, cost = measured.comparison, aim.cost(measured)
     gain = f"{1 / cost:.2f} times as {'fast' if aim.goal == LATENCY else 'small'}"
-    change = f"{'gains' if comparison.drop < 0 else 'loses'} {abs(comparison.drop):.3g}"
-    unit = " points" if comparison.counts else ""
-    limit = f", and loses at most {rounded_up(comparison.limit(risk)):g} on new data"
+    change = f"{'gain' if comparison.drop < 0 else 'lose'}{'s' * (not measured.forecast)}"
+    change += f" {abs(comparison.drop):.3g}{' points' * bool(comparison.counts)}"
+    change = f"is expected to {change}" if measured.forecast else f"{change} in validation"
     is_best = finding == aim.best(findings)
-    if aim.is_met(measured, risk):
-        end = "It is the best so far" if is_best else "An earlier one is better"
+    if aim.is_met(measured):
+        end = "It looks the best so far" if is_best else "An earlier one looks better"
     elif aim.max_cost is not None:
         end = "That misses the target" + (", but is the nearest so far" if is_best else "")
     else:
-        end = "That exceeds the bound" if is_gain(cost) else "That is no gain"
-    return f"It is {gain}. It {change}{unit} in validation{limit * comparison.has_margin}. {end}."
+        end = "With its margin, that exceeds the bound" if is_gain(cost) else "That is no gain"
+    return f"It is {gain}. It {change}. {end}."
 
 
-def early_end(aim: Aim, findings: Sequence[Finding], seconds_left: float, budget: float) -> str:
+def finalists_outcome(number: int, finalist: Finding) -> str:
+    assert finalist.measured and finalist.risk
+    comparison = finalist.measured.comparison
+    limit = f"{rounded_up(comparison.limit(finalist.risk)):g}"
+    loss = f"at most {limit} on new data" if comparison.n_samples else f"{limit}, with no margin"
+    return f"Candidate {number} {'passes' if finalist.has_passed else 'fails'}: it loses {loss}."
+
+
+def early_end(aim: Aim, seconds_left: float, budget: float) -> str:
     """Why no further candidate is planned, although there is time."""
-    if aim.allows_another(findings):
-        advice = " A larger --time_budget may allow one." if seconds_left < budget / 2 else ""
-        return (
-            f"No new candidate is likely to win within the {duration(seconds_left)} left.{advice}"
-        )
-    if aim.max_cost is not None:
+    if (aim.max_cost or 0) >= 1:
         return "The source needs no search."
-    return "The search ends, since one more candidate would widen the winner's margin too far."
+    advice = " A larger --time_budget may allow one." if seconds_left < budget / 2 else ""
+    return f"No new candidate is likely to win within the {duration(seconds_left)} left.{advice}"
 
 
-def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Iterator[str]:
+def caveats(report: dict[str, Any], chosen: Comparison) -> Iterator[str]:
     bound, has_winner = report["max_drop"], report["winner"] is not None
     better = "faster" if report["goal"] == LATENCY else "smaller"
     if not report["candidates"] and not report["is_met"]:
@@ -71,12 +98,12 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
     elif bound and not has_winner:
         yield f"Nothing within the bound was {better} than the source, so the result is the source."
         yield from _next_steps(report)
-    elif not report["is_met"]:
+    elif not (bound or report["is_met"]):
         result = "the nearest one" if has_winner else "the source"
         yield f"No candidate reached the target, so the result is {result}."
     elif not has_winner:
         yield "The source meets the target as it is."
-    if report["is_out_of_time"] and not report["is_met"]:
+    if report["is_out_of_time"] and not (report["is_met"] or (bound and has_winner)):
         yield "The time ran out. A larger --time_budget allows more candidates."
     if has_winner and bound and report["goal"] == LATENCY and report["speedup"] < 1 + LEAST_GAIN:
         yield "Timed once more, it is no faster than the source. Search again on an idle machine."
@@ -87,20 +114,8 @@ def caveats(report: dict[str, Any], chosen: Comparison, file: Exported) -> Itera
     if has_winner and (report["target_speedup"] or 0) > report["speedup"] and report["is_met"]:
         yield "Timed once more, it fell short of the target, which it had met in the search."
     yield from _timing_remarks(report)
-    if has_winner and not chosen.has_margin:
-        yield (
-            "The metric's calls of the model could not be replayed, so the bound has no margin, "
-            "and may not hold on new data."
-        )
-    if has_winner and chosen.parts.count(0) > len(chosen.parts) / 2:
-        yield (
-            "The metric did not change on most parts of its data, so its margin is unreliable. "
-            "More data would mend that."
-        )
     if has_winner and report["scored_on"] == "validation":
         yield "These figures are from the data that chose the winner, so they flatter it a little."
-    if file.has_int8_weights:
-        yield "Its int8 weights need VNNI or ARM. For other x86 processors, compress there."
     failures = {c["failure"]: c["description"] for c in report["candidates"] if "failure" in c}
     yield from (f"This failed: {what}. {failure}" for failure, what in failures.items())
 

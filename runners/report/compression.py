@@ -18,6 +18,7 @@ RUNTIME_TITLES = {
 MEASURE_TITLES = {
     "accuracy": "accuracy (%)",
     "agreement": "agreement with the source (%)",
+    "cosine": "cosine to the source (%)",
     "metric": "metric",
 }
 PASSING, FAILING = "#0072B2", "#999999"
@@ -91,9 +92,11 @@ def _sentences(report: Report) -> list[str]:
     samples = f", from {counted(report['n_samples'], 'sample')}" if report["n_samples"] else ""
     samples += " outside the holdout" if report["holdout"] else ""
     has_intervals = report["drop_interval"] or report["before"]["interval"]
+    is_claimed = report["is_met"] and any(c.get("risk") for c in report["candidates"])
     return [
         f"The search for {_wish(report)} tried {tried} in {duration(report['seconds'])}.",
         *([f"The winner: {report['winner']}."] if report["winner"] else []),
+        *(["With a confidence of 95%, it keeps the bound on new data."] if is_claimed else []),
         *([f"In brackets are 95% intervals{samples}."] if has_intervals else []),
         f"Timed {runtimes}, on {hardware['name']} with {counted(hardware['threads'], 'thread')}.",
         *report["notes"],
@@ -122,10 +125,8 @@ def _candidates(report: Report) -> Table:
         if "failure" in found:
             words, figures = ["", f"Failed. {found['failure']}"], [""] * 4
         else:
-            words = [
-                found["run"],
-                "winner" if found["is_winner"] else "passes" if found["is_met"] else "",
-            ]
+            verdict = "passes" if found["is_met"] else "finalist" if found.get("risk") else ""
+            words = [found["run"], "winner" if found["is_winner"] else verdict]
             figures = [_number(found["drop"], measure), f"{rounded_up(found['limit']):g}"]
             figures += [f"{found['bytes']:,}", f"{found['ms']:.4g}" if found["ms"] else ""]
         rows.append(

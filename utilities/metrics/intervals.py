@@ -1,9 +1,10 @@
 """Confidence limits. A `risk` is the chance that the true value lies beyond one limit."""
 
+import functools
 import math
 from collections.abc import Sequence
 
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 USUAL_RISK = 0.025  # on each side of a 95% interval
 
@@ -14,12 +15,14 @@ def share_interval(n_hits: int, n_samples: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+@functools.lru_cache(4096)  # a search asks for the same limits again and again
 def paired_limit(n_lost: int, n_gained: int, n_samples: int, risk: float) -> float:
     """The most by which a second model's share of hits lies below a first's, if on the same samples
     it lost and gained this many. This is Tango's score limit (Statistics in Medicine 17, 1998),
-    which unlike the normal one holds when few answers change.
+    which unlike the normal one holds when few answers change. Counts come in steps, so without the
+    continuity correction of half a sample the true risk can be 1.07 times the stated one.
     """
-    z, observed = stats.norm.isf(risk), (n_lost - n_gained) / n_samples
+    z, observed = -special.ndtri(risk), (n_lost - n_gained + 0.5) / n_samples
 
     def excess(drop: float) -> float:
         linear = (2 * n_samples - n_lost + n_gained) * drop - n_lost - n_gained
@@ -34,3 +37,15 @@ def paired_limit(n_lost: int, n_gained: int, n_samples: int, risk: float) -> flo
 def margin_of_mean(values: Sequence[float], risk: float = USUAL_RISK) -> float:
     """Student's, for two or more independent values."""
     return float(stats.t.isf(risk, len(values) - 1) * stats.sem(values))
+
+
+def skewed_margin(error: float, n_values: int, step: float, risk: float) -> float:
+    """Return Student's upper margin, widened for a mean that rare samples raise by `step` each.
+
+    `error` is the mean's standard error, from `n_values` independent values. If the true mean is
+    higher by m because too few such samples were drawn, its variance is higher by m * step. So the
+    margin solves m = t * sqrt(error^2 + m * step), which for rare events is Wilson's limit.
+    """
+    t = stats.t.isf(risk, n_values - 1)
+    half = t**2 * step / 2
+    return float(half + math.hypot(half, t * error))

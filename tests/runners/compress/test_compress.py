@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
-from runners.compress import bench, planning
+from runners.compress import bench
 from runners.compress.candidates import Candidate, Route
 from runners.compress.making import Maker
 from runners.compress.search import Search
@@ -28,22 +28,6 @@ DENSE = "--dataset digits --n_epochs 5"
 SPARSE = Route(pattern="unstructured")
 MILD, RUINOUS = Candidate(route=SPARSE, kept=0.4), Candidate(route=SPARSE, kept=0.002)
 RETRAINED = Candidate(route=SPARSE, kept=0.2, n_steps=30, optimizer="adamw", rate=0.003)
-
-
-@pytest.fixture(autouse=True)
-def _brief_timings(monkeypatch):
-    monkeypatch.setattr(bench, "MOST_SECONDS", 0.01)
-
-
-@pytest.fixture
-def script(monkeypatch):
-    def follow(*candidates):
-        def following(planner, _time_left):
-            return [*candidates, None][len(planner.findings)]
-
-        monkeypatch.setattr(planning.Planner, "next", following)
-
-    return follow
 
 
 @pytest.fixture

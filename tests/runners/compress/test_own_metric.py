@@ -15,7 +15,7 @@ class Shifted(nn.Module):
         return {"values": self.shifts[rows]}
 
 
-def test_a_mean_over_samples_gets_the_limit_of_a_paired_t_test():
+def test_a_mean_over_samples_gets_the_error_of_a_paired_t_test_and_a_wider_limit():
     old, new = torch.randn(20), torch.randn(20)
 
     def metric(model):
@@ -23,15 +23,16 @@ def test_a_mean_over_samples_gets_the_limit_of_a_paired_t_test():
 
     source = Shifted(old)
     comparison = ByMetric(metric, source).compare(Shifted(new))
-    expected = stats.ttest_rel(old, new).confidence_interval(0.95)
-    assert comparison.interval(0.025) == pytest.approx(tuple(expected), rel=1e-4)
+    test = stats.ttest_rel(old, new)
+    assert comparison.drop / comparison.spread.error == pytest.approx(test.statistic, rel=1e-4)
+    assert comparison.limit(0.025) > test.confidence_interval(0.95).high
     assert "forward" not in vars(source)
 
 
 def test_outputs_without_rows_take_turns_by_call():
     old, new = torch.randn(20), torch.randn(20)
     judge = ByMetric(lambda model: sum(model(n)["values"] for n in range(20)) / 20, Shifted(old))
-    assert judge.compare(Shifted(new)).parts == pytest.approx((old - new).tolist(), abs=1e-5)
+    assert judge.compare(Shifted(new)).spread.error == pytest.approx(stats.sem(old - new), rel=1e-4)
 
 
 def test_calls_that_depend_on_earlier_outputs_give_no_margin():
@@ -40,4 +41,32 @@ def test_calls_that_depend_on_earlier_outputs_give_no_margin():
 
     judge = ByMetric(n_until_negative, Shifted(torch.tensor([1.0, 1, -1])))
     comparison = judge.compare(Shifted(torch.tensor([1.0, -1, -1])))
-    assert (comparison.drop, comparison.has_margin) == (1, False)
+    assert (comparison.drop, comparison.spread) == (1, None)
+
+
+class Scores(Shifted):
+    def forward(self, rows):
+        return self.shifts[rows]
+
+
+@pytest.mark.parametrize(("sign", "offset", "unit"), [(1, 0, 1), (1, 0, 100), (-1, 1, 1)])
+@pytest.mark.parametrize("n_lost", [0, 3])
+def test_an_accuracy_gets_at_least_the_exact_binomial_limit(sign, offset, unit, n_lost):
+    """As a share, in percent, and as an error with a minus sign, on a rare second class."""
+    labels = (torch.arange(200) < 4).long()
+    right = nn.functional.one_hot(labels).float() - 0.5
+    wrong = torch.where((torch.arange(200) >= 200 - n_lost)[:, None], -right, right)
+
+    def metric(model):
+        accuracy = (model(torch.arange(200)).argmax(1) == labels).double().mean()
+        return unit * sign * (offset + sign * accuracy)
+
+    limit = ByMetric(metric, Scores(right)).compare(Scores(wrong)).limit(0.025) / unit
+    exact = stats.binomtest(n_lost, 200).proportion_ci(0.95).high
+    assert exact <= limit < 1.25 * exact
+
+
+def test_a_metric_that_also_reads_the_weights_gets_no_margin():
+    old, new = map(Scores, torch.randn(2, 30))
+    judge = ByMetric(lambda model: model(torch.arange(30)).mean() - model.shifts.std(), old)
+    assert judge.compare(new).spread is None

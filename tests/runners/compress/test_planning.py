@@ -1,6 +1,5 @@
 """The planner, in a world where each candidate's loss, cost and time follow a formula."""
 
-import numpy as np
 import pytest
 
 from runners.compress.aims import Aim
@@ -15,7 +14,7 @@ def true_drop(candidate, int8_drop=0.02):
     pruning = (
         0.15 * (1 / candidate.kept - 1) ** 1.7 * (4 if candidate.route.pattern == "channel" else 1)
     )
-    rounding = {None: 0, 8: int8_drop, 6: 0.1, 5: 0.9, 4: 3}[candidate.route.bits]
+    rounding = {None: 0, 8: int8_drop, 7: int8_drop, 6: 0.1, 5: 0.9, 4: 3}[candidate.route.bits]
     return min(80, pruning / (1 + candidate.n_steps / 200) + rounding)
 
 
@@ -67,18 +66,12 @@ def test_it_ends_near_the_bound_with_a_retrained_candidate():
     assert sum(finding.seconds for finding in findings if finding.candidate.n_steps) > 900
 
 
-@pytest.mark.parametrize(("int8_cost", "bits"), [(0.5, 8), (1.3, None)])
-def test_eight_bits_are_used_only_where_they_were_faster(int8_cost, bits):
+@pytest.mark.parametrize(("int8_cost", "bits"), [(0.5, 7), (1.3, None)])
+def test_bits_are_used_only_where_they_were_faster(int8_cost, bits):
     findings = searched(Aim("latency", SOURCE_BYTES, max_drop=1.0), "onnxruntime", int8_cost)
     assert {finding.candidate.route for finding in findings[1:]} == {
         Route(pattern="channel", bits=bits)
     }
-
-
-def test_without_vnni_onnx_runtime_gets_seven_bits():
-    aim = Aim("latency", SOURCE_BYTES, max_drop=1.0)
-    planner = Planner(aim, "onnxruntime", METHODS, 100, 1, lambda: None, [], has_exact_int8=False)
-    assert planner.next(lambda: 100).route == Route(bits=7)
 
 
 def test_a_compact_file_gets_the_fewest_bits_that_leave_room_for_pruning():
@@ -99,7 +92,7 @@ def test_a_target_is_reached_narrowly_and_with_the_longest_retraining():
 def test_what_fails_is_left_and_the_rest_goes_on():
     aim = Aim("latency", SOURCE_BYTES, max_drop=5.0)
     findings = searched(aim, "onnxruntime", fails=lambda a: a.route.bits or a.kept < 0.4)
-    assert [finding.candidate.route.bits for finding in findings].count(8) == 1
+    assert [finding.candidate.route.bits for finding in findings].count(7) == 1
     assert 0.4 <= aim.best(findings).candidate.kept < 0.6
     assert len(searched(aim, "onnxruntime", fails=lambda candidate: True)) == 3
 
@@ -128,9 +121,9 @@ def test_a_target_that_the_source_meets_needs_no_search():
 
 def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
     """Figures of a ResNet-56 in ONNX Runtime, where 42% fewer FLOPs save a sixth of the time."""
-    route, findings = Route(pattern="channel", bits=8), []
+    route, findings = Route(pattern="channel", bits=7), []
     for candidate, seconds, n_lost, n_gained, speedup in [
-        (Candidate(route=Route(bits=8)), 30, 13, 10, 1.54),
+        (Candidate(route=Route(bits=7)), 30, 13, 10, 1.54),
         (Candidate(route=route, kept=0.6), 44, 150, 70, 1.77),
         (Candidate(route=route, kept=0.58, n_steps=419, rate=0.003), 430, 125, 71, 1.85),
     ]:
@@ -146,21 +139,7 @@ def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
     assert following.route == route and following.n_steps and 0.65 < following.kept < 0.9
 
 
-def with_counts(number, n_lost, n_gained, n_samples):
-    comparison = Comparison(score=0, drop=0, counts=(n_samples, n_lost, n_gained))
-    measured = Measured(run="", description="", comparison=comparison, n_bytes=1)
-    return Finding(candidate=Candidate(n_steps=number), seconds=1, measured=measured)
-
-
-def test_among_many_candidates_that_lose_too_much_one_rarely_passes_by_luck():
-    """Each loses 1.05 points. Judged by its own 95% limit, one of twelve would often pass."""
-    aim, draws = Aim("size", SOURCE_BYTES, max_drop=1.0), np.random.default_rng(0)
-    n_chosen = n_passing_alone = 0
-    for _ in range(100):
-        counts = draws.multinomial(2000, [0.0305, 0.02, 0.9495], 12)
-        findings = [
-            with_counts(n, lost, gained, 2000) for n, (lost, gained, _) in enumerate(counts)
-        ]
-        n_chosen += aim.best(findings) is not None
-        n_passing_alone += any(aim.is_met(t.measured, 0.05) for t in findings)
-    assert n_chosen <= 8 and n_passing_alone > 25
+def test_the_retrained_candidates_range_from_safe_to_beyond_the_forecast_bound():
+    aim = Aim("size", SOURCE_BYTES, max_drop=1.0)
+    drops = [true_drop(f.candidate) for f in searched(aim, "prunelab") if f.candidate.n_steps]
+    assert min(drops) < 0.75 and max(drops) > 1

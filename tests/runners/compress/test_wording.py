@@ -2,9 +2,9 @@ import pytest
 
 from runners.compress import wording
 from runners.compress.aims import Aim
-from runners.compress.candidates import Candidate, Comparison, Finding, Measured
+from runners.compress.candidates import Candidate, Comparison, Finding, Measured, Spread
 
-AIM = Aim("size", 1000, max_drop=1.0, n_planned=1)
+AIM = Aim("size", 1000, max_drop=1.0)
 
 
 def finding(**comparison):
@@ -17,14 +17,15 @@ def finding(**comparison):
 @pytest.mark.parametrize(
     ("limit", "words"),
     [
-        (0.9996, "at most 1 on new data. It is the best"),
-        (1.0004, "at most 1.01 on new data. That exceeds the bound"),
+        (0.9996, "passes: it loses at most 1 on new data"),
+        (1.0004, "fails: it loses at most 1.01 on new data"),
         (0.33, "at most 0.33 on new data"),
     ],
 )
 def test_a_printed_limit_is_on_the_same_side_of_the_bound_as_the_real_one(limit, words):
-    found = finding(drop=limit, parts=(limit, limit))
-    assert words in wording.verdict(found, AIM, [found])
+    found = finding(drop=limit, spread=Spread(n_samples=2, n_values=2))
+    test = {"risk": 0.05, "has_passed": AIM.is_met(found.measured)}
+    assert words in wording.finalists_outcome(1, found.model_copy(update=test))
 
 
 def test_a_better_score_is_called_a_gain():
@@ -33,8 +34,5 @@ def test_a_better_score_is_called_a_gain():
 
 
 def test_an_early_end_advises_more_time_only_if_time_was_short():
-    barely = [finding(drop=0.25, counts=(2000, 32, 27))]
-    assert AIM.best(barely)
-    assert "margin" in wording.early_end(AIM, barely, 26, 90)
-    assert "26 s left. A larger --time_budget" in wording.early_end(AIM, [], 26, 90)
-    assert "--time_budget" not in wording.early_end(AIM, [], 1500, 1800)
+    assert "26 s left. A larger --time_budget" in wording.early_end(AIM, 26, 90)
+    assert "--time_budget" not in wording.early_end(AIM, 1500, 1800)
