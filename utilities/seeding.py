@@ -33,10 +33,12 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
 
 
 def reseed_all(seed: int) -> None:
-    """Seed every generator that a user's code is likely to draw from on the CPU."""
+    """Seed every generator that a user's code is likely to draw from, and any GPU in use."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     reseed(seed)
+    for generator in torch.cuda.default_generators:  # there is none until CUDA has started
+        generator.manual_seed(seed)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """From the keywords of a call to a job, and from that job to a `Result`."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from models.quantized.model import QuantizedModel
 from runners.api.dispatch import prepare_job, run_job
+from runners.api.handover import confirm_own_weights, confirm_scores, confirm_zeros
 from runners.api.result import Result
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config, refuse_unknown, strategy_named
@@ -18,6 +20,7 @@ from runners.resolve.stored_sources import RunSource
 from strategies.pruning.held_zeros import unwrapped
 from strategies.pruning.recipes import recipe_for_call
 from utilities.data.catalog import OWN
+from utilities.eager import eagerly
 from utilities.errors import InputError
 from utilities.seeding import CPU
 from utilities.settings.flags import normalise
@@ -63,20 +66,36 @@ def job_for(given: dict[str, Any], live: tuple[nn.Module, OwnData] | None = None
 
 
 def finished(job: Job, force: bool = False) -> Result:
-    """A model that was passed in comes back on its own device, and any other on the CPU."""
+    """The model comes back in evaluation mode, on its source's device if that was passed in, and
+    else on the CPU.
+    """
+    with nullcontext() if job.settings.update.compile else eagerly():
+        return _checked_result(job, force)
+
+
+def _checked_result(job: Job, force: bool) -> Result:
     live = job.source if isinstance(job.source, LiveSource) else None
     task = prepare_job(job)
+    if live:  # before the run too, so that a refusal costs no training
+        task.check(copy := live.model(task), job.settings, trains=False)
+        confirm_own_weights(copy, live.original, task)
+        del copy
     metrics = run_job(job, force, task=task)
     record = RunSource(job.store.holding(metrics))
     # Loaded from the record, the model is the same whether it was trained now or found.
     model = record.load(record.described(), task.device, live.copy() if live else None)
+    model.eval()
+    if live:
+        confirm_own_weights(model, live.original, task)
+        confirm_scores(model, metrics["final"], task.evaluator(job.settings))
     inputs, stock = task.model_inputs(model), live.copy().cpu() if live else None
     model = model.to(device := live.device if live else CPU)
     # The masks come from their file in an order that changes from one reading to the next.
     stored, places = record.run.masks(), {key: n for n, key in enumerate(model.state_dict())}
     keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
     masks = {key: stored[key].to(device) for key in keys}
-    return Result(model if live else model.eval(), masks, metrics, record.run, inputs, stock)
+    confirm_zeros(model, masks, metrics["final"])
+    return Result(model, masks, metrics, record.run, inputs, stock)
 
 
 def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:

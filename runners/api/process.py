@@ -4,7 +4,8 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from PIL import Image
@@ -42,6 +43,7 @@ def borrowed_process(verbose: bool) -> Iterator[None]:
         restoring.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         if torch.cuda.is_available():
             restoring.enter_context(_cuda_restored())
+        restoring.enter_context(_precision_in_old_terms())
         restoring.enter_context(all_forked())
         restoring.enter_context(plugins.temporary())
         restoring.enter_context(warnings.catch_warnings())
@@ -64,8 +66,39 @@ def _cuda_restored() -> Iterator[None]:
             restoring.callback(os.environ.pop, workspace, None)
         if torch.cuda.is_initialized():
             restoring.callback(torch.cuda.set_device, torch.cuda.current_device())
-        restoring.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        restoring.callback(
-            setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32
-        )
         yield
+
+
+@contextmanager
+def _precision_in_old_terms() -> Iterator[None]:
+    """PyTorch has two interfaces to TF32, and the old one raises once the new one has been used, as
+    by Hugging Face's `TrainingArguments`. PyTorch's own exporter still reads the old one.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    parents = (backends, cudnn)
+    owners = (*parents, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)
+    effective, own = [owner.fp32_precision for owner in owners], []
+    for owner in owners:  # an owner shows its own value only while its parents have none
+        own.append(owner.fp32_precision)
+        if owner in parents:
+            owner.fp32_precision = "none"
+    products, convolutions = "highest", True
+    with suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        convolutions = cudnn.allow_tf32
+
+    def set_old_values() -> None:
+        torch.set_float32_matmul_precision(products)
+        cudnn.allow_tf32 = convolutions
+
+    set_old_values()
+    try:
+        yield
+    finally:
+        set_old_values()
+        for owner, value, wanted in zip(owners, own, effective, strict=True):
+            owner.fp32_precision = value
+            if owner.fp32_precision != wanted:
+                owner.fp32_precision = wanted

@@ -6,6 +6,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from models.loading.hubs import card
 from models.registry import LIVE
 from strategies.base import SourceFacts
 from strategies.planning import Planning, Values
+from strategies.pruning.masks import blank_weights
+from strategies.pruning.options import layers_of
 from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.base import Task
 from utilities.errors import InputError
@@ -79,6 +82,8 @@ class Source(ABC):
     def facts(self, model: nn.Module, settings: RunSettings, task: Task) -> SourceFacts:
         """Without masks of its own, a model's zeros stand for them."""
         masks = {key: weight != 0 for key, weight in effective_weights(model).items()}
+        for key in blank_weights(model) if layers_of(settings) else ():
+            masks[key] = ~masks[key]
         return SourceFacts(masks, self.history(settings, task.steps_per_epoch))
 
     def history(self, settings: RunSettings, steps_per_epoch: int) -> RateHistory | None:
@@ -121,16 +126,16 @@ class LiveSource(Source):
     """A model that was passed to a function. Only copies of it are ever run or changed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.name, self._model = f"{LIVE}{type(model).__qualname__}", model
+        self.name, self.original = f"{LIVE}{type(model).__qualname__}", model
 
     @property
     def device(self) -> torch.device:
-        return next(self._model.parameters()).device
+        return next(self.original.parameters()).device
 
     def copy(self) -> nn.Module:
         try:
-            model = copy_of(self._model)
-        except (RuntimeError, TypeError) as error:
+            model = copy_of(self.original)
+        except (RuntimeError, TypeError, PicklingError) as error:
             raise InputError(
                 f"The model cannot be copied ({str(error).partition('.')[0]}). Keep no open files "
                 "or activations in it."

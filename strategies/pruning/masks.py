@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from strategies.pruning.options import AimedSettings, AllocationSettings
 from strategies.pruning.selection import block_norms, choose
 from utilities.errors import InputError
-from utilities.metrics.layers import prunable, prunable_weights
+from utilities.metrics.layers import effective_weights, prunable, prunable_weights
 from utilities.metrics.reparametrizations import WeightNormed
-from utilities.metrics.weights import n_to_prune
+from utilities.metrics.weights import l2_norm, n_to_prune
 from utilities.training.optimizers import gradient, mask_state
 from utilities.training.parameters import select_parameters
+
+STILL_TO_LEARN = "all zeros, so it has yet to learn"
 
 
 def included_weights(model: nn.Module, exclude: Iterable[str] | None) -> dict[str, nn.Parameter]:
@@ -163,6 +165,21 @@ class Masks:
         for key, mask in zip(self.keys, self.tensors, strict=True):
             if key in state:
                 mask.copy_(state[key])
+
+
+def blank_weights(model: nn.Module) -> list[str]:
+    """List the trainable weights that are all zeros. That is an initial value, as in a new LoRA
+    adapter or a residual branch, and no mask.
+    """
+    table = prunable(model).items()
+    return [key for key, w in table if w.form.stored.requires_grad and not w.form.value().any()]
+
+
+def unmasked_norm(model: nn.Module, masks: Mapping[str, Tensor]) -> float:
+    """Return the norm of the weights that the model has where these masks are False."""
+    weights = effective_weights(model)
+    pairs = ((weights[key], mask) for key, mask in masks.items() if key in weights)
+    return l2_norm(weight[mask.to(weight.device) == 0] for weight, mask in pairs)
 
 
 def aimed_masks(model: nn.Module, settings: AimedSettings) -> Masks:

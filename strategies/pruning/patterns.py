@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from strategies.base import Context
-from strategies.pruning.masks import Masks, included_weights
+from strategies.pruning.imp_settings import IMPSettings
+from strategies.pruning.masks import STILL_TO_LEARN, Masks, blank_weights, included_weights
 from strategies.pruning.one_shot_settings import OneShotSettings
 from strategies.pruning.pattern_settings import BLOCK_SIZE
 from strategies.pruning.phase_settings import (
@@ -113,7 +114,16 @@ class Unstructured(Pattern):
             self.scorer.try_out(self.included)
 
     def choose_weights(self) -> dict[str, Any]:
-        return included_weights(self.model, self.settings.layers.exclude)
+        """Any ranking would remove a new adapter whole, before the retraining could use it."""
+        included = included_weights(self.model, self.settings.layers.exclude)
+        if not (isinstance(self.settings, IMPSettings) and any(self.settings.phase_epochs())):
+            return included
+        masks = self.masks.state_dict()
+        blank = [key for key in blank_weights(self.model) if key in included and masks[key].all()]
+        if len(blank) == len(included):
+            return included
+        self.spared |= dict.fromkeys(blank, STILL_TO_LEARN)
+        return {key: weight for key, weight in included.items() if key not in blank}
 
     def cut(self, phase: int) -> Cut:
         masks = self.included
@@ -148,6 +158,9 @@ class Unstructured(Pattern):
         elif masks.allocation == "error" and sum(counts) < sum(most):
             ladders, least = survey.ladders(before, self.block), list(map(min, masks.least, most))
             ordered = [ladders[key] for key in masks.keys]
+            for number, key in enumerate(masks.keys):
+                if not survey.damage.reaches(key):  # its share is then that of magnitude pruning
+                    least[number] = most[number] = counts[number]
             counts = least_damaging(ordered, sum(counts), least, most, self.block)
         return dict(zip(masks.keys, counts, strict=True))
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,7 @@ from utilities.data.containers import mapped
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnBatch, OwnSplit
 from utilities.data.training_batches import OwnBatches
+from utilities.eager import eagerly
 from utilities.errors import InputError, memory_advice
 from utilities.files import hash_value
 from utilities.metrics.evaluation import TRAINING_SAMPLE_SIZE, Evaluator
@@ -248,7 +250,9 @@ def metric_of(metric: Metric, model: nn.Module) -> float:
 def _refusing_another_model(model: nn.Module, function: str) -> Iterator[None]:
     """A function that runs the user's original would report its figures for the pruned copy."""
     called: set[nn.Module] = set()
-    with register_module_forward_pre_hook(lambda module, _inputs: called.add(module)):
+    hook = register_module_forward_pre_hook(lambda module, _inputs: called.add(module))
+    with hook, eagerly(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
         yield
     if called.isdisjoint(model.modules()) and any(
         next(m.parameters(), None) is not None for m in called

@@ -4,7 +4,6 @@ The effective weight is the one that the layer multiplies with. Weight and spect
 scale one stored parameter, so that parameter's zeros are the effective weight's zeros.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
@@ -21,6 +20,8 @@ from torch.nn.utils.spectral_norm import (
     SpectralNormStateDictHook,
 )
 from torch.nn.utils.weight_norm import WeightNorm
+
+from utilities.copying import independent_copy
 
 N_POWER_ITERATIONS = 50
 
@@ -288,7 +289,7 @@ def copy_of(model: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Module:
             for tensor in held if isinstance(held, list) else [held]:
                 if isinstance(tensor, Tensor) and not tensor.is_leaf:
                     memo[id(tensor)] = tensor.detach().clone()
-    return copy.deepcopy(model, memo)
+    return independent_copy(model, memo)
 
 
 def fold_foreign_masks(model: nn.Module) -> None:

@@ -44,6 +44,10 @@ class Damage:
                 else:
                     kept[number % MOST_GRADIENTS] = kept[number % MOST_GRADIENTS] + matrices
 
+    def reaches(self, key: str) -> bool:
+        """A weight that acts only in training, or feeds a layer of zeros, shows no damage."""
+        return any(gradient.any() for gradient in self._gradients[key])
+
     def of(self, key: str, change: Tensor, group: int | slice = slice(None)) -> float:
         """For a change of the weight's matrices, or of those of one group."""
         moves = ((gradient[group] * change).sum(-1) for gradient in self._gradients[key])

@@ -71,7 +71,7 @@ def test_the_model_is_written_as_it_is_now_and_stays_so(capsys):
     original = net()
     result = prunelab.prune(original, loader(), pattern="channel", **UNTRAINED)
     original.head = nn.Identity()
-    result.model.head.bias.detach().fill_(7)
+    result.model.train().head.bias.detach().fill_(7)
     before, state = weights_sha256(result.model.state_dict()), torch.get_rng_state()
     capsys.readouterr()
     result.export("a.safetensors", verbose=False)
