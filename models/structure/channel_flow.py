@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from models.structure.widths import is_channelwise, layer_widths
+from models.structure.widths import channels_together, is_channelwise, layer_widths
 from utilities.metrics.cost import unfused_attention
 
 INPUTS, OUTPUTS = 0, 1  # as in `Widths`
@@ -54,6 +54,8 @@ class ChannelFlow(TorchDispatchMode):
                 self.numbers[name, side] = numbers = self._fresh(widths[side])
                 if not is_channelwise(layer) and (n_groups := getattr(layer, "groups", 1)) > 1:
                     self._note_parts(numbers.chunk(n_groups))
+                if (size := channels_together(layer)) > 1:
+                    self._tie(numbers.view(-1, size), numbers[::size, None])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -207,7 +209,8 @@ class ChannelFlow(TorchDispatchMode):
         if self._depth == 1 and isinstance(output, Tensor):
             self.called.add(name)
             axis = _channel_axis(layer, source)
-            if twin is None or others or twin.numel() > twin.shape[axis]:
+            is_unfit = others or source.shape[axis] != len(inputs)  # as an InstanceNorm may be
+            if twin is None or is_unfit or twin.numel() > twin.shape[axis]:
                 self.hold(twin, f"{name} works along another axis")
                 self.hold(inputs, f"{name} reads a tensor of a fixed width")
             else:

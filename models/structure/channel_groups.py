@@ -141,6 +141,10 @@ class ChannelTracer:
             for layer in self.model.modules():
                 if isinstance(layer, _BatchNorm):  # by batch, which keeps the signal alive
                     layer.running_mean = layer.running_var = None
+                elif is_channelwise(layer):  # a frozen norm keeps its weights as buffers
+                    for name, buffer in layer.named_buffers(recurse=False):
+                        if buffer.is_floating_point():
+                            buffer.uniform_(0.8, 1.2).sub_(float(name in ("bias", "running_mean")))
             self.logits = _run(self.model, self.images, training=False)[0]
             self.modes = [False, True] if training_only_layers(self.model, self.images) else [False]
             self.outputs = self._outputs(self.model)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from utilities.metrics.layers import is_transposed_linear, weight_axes
@@ -23,12 +23,26 @@ Widths = dict[str, tuple[int, int]]
 
 
 def is_channelwise(layer: nn.Module) -> bool:
-    """Whether each output channel comes from its own input channel alone."""
+    """Whether each output channel comes from its own input channel alone, or in a GroupNorm from
+    its own group. A frozen BatchNorm has no common class, so it is known by its statistics.
+    """
     if isinstance(layer, _ConvNd):
         return 1 < layer.groups == layer.in_channels == layer.out_channels
-    return isinstance(layer, _BatchNorm) or (
-        isinstance(layer, nn.PReLU) and layer.num_parameters > 1
-    )
+    if isinstance(layer, nn.GroupNorm):  # without weights, no saved file would show its width
+        return layer.num_groups > 1 and layer.affine
+    if isinstance(layer, nn.PReLU):
+        return layer.num_parameters > 1
+    return isinstance(layer, _NormBase) or is_frozen_norm(layer)
+
+
+def is_frozen_norm(layer: nn.Module) -> bool:
+    own = (layer._buffers.get(name) for name in ("running_mean", "running_var", "weight", "bias"))
+    return all(isinstance(tensor, Tensor) and tensor.dim() == 1 for tensor in own)
+
+
+def channels_together(layer: nn.Module) -> int:
+    """Return how many neighbouring channels can only stay or go as one."""
+    return layer.num_channels // layer.num_groups if isinstance(layer, nn.GroupNorm) else 1
 
 
 def makes_channels(layer: nn.Module) -> bool:
@@ -57,6 +71,8 @@ def layer_widths(model: nn.Module) -> Widths:
         if makes_channels(layer) or is_channelwise(layer):
             if is_transposed_linear(layer):  # whose copies often lack `nx`
                 widths[name] = widths_for(layer, form_of(layer).stored.shape)
+            elif is_frozen_norm(layer):  # which often lacks `num_features`
+                widths[name] = widths_for(layer, layer.get_buffer("weight").shape)
             else:
                 inputs, *_, outputs = _width_attributes(layer)
                 widths[name] = (getattr(layer, inputs), getattr(layer, outputs))
@@ -83,8 +99,8 @@ def widths_for(layer: nn.Module, shape: Sequence[int]) -> tuple[int, int]:
 
 def can_become(layer: nn.Module, old: Sequence[int], new: Sequence[int]) -> bool:
     """Whether narrowing can give the layer these widths."""
-    n_groups = getattr(layer, "groups", 1) if makes_channels(layer) else 1
-    return all(n <= most and n % n_groups == 0 for n, most in zip(new, old, strict=True))
+    step = getattr(layer, "groups", 1) if makes_channels(layer) else channels_together(layer)
+    return all(n <= most and n % step == 0 for n, most in zip(new, old, strict=True))
 
 
 def keep_channels(layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
@@ -114,6 +130,8 @@ def keep_channels(layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
             part = part_of(tensor, _layout(tensor))
             is_parameter = isinstance(tensor, nn.Parameter)
             setattr(layer, name, nn.Parameter(part, tensor.requires_grad) if is_parameter else part)
+    if isinstance(layer, nn.GroupNorm):
+        layer.num_groups = len(outputs) // channels_together(layer)
     for number, attribute in enumerate(_width_attributes(layer)):
         setattr(layer, attribute, len(inputs if is_mixing and number == 0 else outputs))
 
@@ -157,6 +175,8 @@ def _width_attributes(layer: nn.Module) -> tuple[str, ...]:
         return "in_channels", *(["groups"] if is_channelwise(layer) else []), "out_channels"
     if is_transposed_linear(layer):
         return "nx", "nf"
+    if isinstance(layer, nn.GroupNorm):
+        return ("num_channels",) * 2
     return ("num_parameters" if isinstance(layer, nn.PReLU) else "num_features",) * 2
 
 

@@ -1,11 +1,13 @@
 """Which channels go together, and what removing them does to a model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torchvision.models.swin_transformer import SwinTransformer
+from torchvision.ops import FrozenBatchNorm2d
 
 import prunelab
 from models.description import ModelDescription, build_model
@@ -166,7 +168,7 @@ def test_each_layer_that_stays_whole_is_named_with_its_cause(caplog):
     class Awkward(nn.Module):
         def __init__(self):
             super().__init__()
-            self.normed, self.norm = nn.Conv2d(3, 12, 1), nn.GroupNorm(3, 12)
+            self.normed, self.norm = nn.Conv2d(3, 12, 1), nn.GroupNorm(1, 12)
             self.left, self.right = nn.Conv2d(12, 16, 1), nn.Conv2d(12, 16, 1)
             self.scale, self.viewed = nn.Parameter(torch.ones(16, 1, 1)), nn.Conv2d(16, 4, 1)
             self.hidden, self.head = nn.Linear(1024, 64), nn.Linear(64, 3)
@@ -241,3 +243,49 @@ def test_a_narrower_mlp_leaves_the_heads_beside_it_and_a_reshape_in_place_is_fol
     assert [group.name for group in groups] == ["qkv", "fc1"]
     remove_channels(model, [(groups[1], torch.arange(8))])
     assert model.num_heads == 4
+
+
+class Scaled(nn.Module):
+    """A frozen BatchNorm as detection libraries write it, with no base class and no width."""
+
+    def __init__(self, width):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.ones(width))
+
+    def forward(self, maps):
+        scale = (self.weight * self.running_var.rsqrt()).reshape(1, -1, 1, 1)
+        return (maps - self.running_mean.reshape(1, -1, 1, 1)) * scale + self.bias[:, None, None]
+
+
+NORMS = {
+    "instance": nn.InstanceNorm2d,
+    "affine instance": partial(nn.InstanceNorm2d, affine=True, track_running_stats=True),
+    "frozen": FrozenBatchNorm2d,
+    "own frozen": Scaled,
+    "group": partial(nn.GroupNorm, 8),
+}
+
+
+@pytest.mark.filterwarnings("ignore:input's size at dim=1")  # bare weights do not show its width
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_channels_go_through_a_norm_that_keeps_them_apart(norm):
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 32, 3), norm(32), nn.ReLU(), nn.Conv2d(32, 4, 3)).eval()
+
+    model, images = build(), torch.randn(16, 3, 8, 8)
+    for tensor in model[1].state_dict().values():
+        tensor.copy_(0.5 + torch.rand(tensor.shape))
+    settings = {"pattern": "channel", "target_flops": 0.5, "n_epochs_per_phase": 0}
+    result = prunelab.prune(
+        model, (images, torch.randint(4, (16, 4, 4))), recipe="paper", **settings
+    )
+    is_kept = torch.isin(model[0].bias, result.model[0].bias)
+    model[3].weight.data[:, ~is_kept] = 0
+    assert is_kept.sum() == 16
+    torch.testing.assert_close(result.model(images), model(images))
+    result.export("small.safetensors")
+    torch.save(result.model.state_dict(), "bare.pt")
+    for file in ("small.safetensors", "bare.pt"):
+        loaded = prunelab.load(file, model=build())
+        torch.testing.assert_close(loaded(images), model(images))
