@@ -283,8 +283,8 @@ def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...
 
 
 def with_notes(groups: Sequence[Replicates]) -> list[Replicates]:
-    """Retraining in other phases, or from another kind of source, is another method: it must
-    neither compete with this one nor share its line.
+    """Retraining in other phases, from another kind of source or from another epoch's weights is
+    another method: it must neither compete with this one nor share its line.
     """
     describers: tuple[Callable[[Replicates], str], ...] = (
         lambda group: counted(group.settings.get("n_phases", 1), "phase"),
@@ -298,7 +298,11 @@ def with_notes(groups: Sequence[Replicates]) -> list[Replicates]:
         strategy = group.settings["strategy"]
         peers = [g for g in groups if g.is_retraining and g.settings["strategy"] == strategy]
         telling = (describe for describe in describers if len(set(map(describe, peers))) > 1)
-        return replace(group, notes=tuple(describe(group) for describe in telling))
+        notes = [describe(group) for describe in telling]
+        epochs = {peer.settings.get("rewind_epoch") for peer in peers} - {None}
+        if len(epochs) > 1 and "rewind_epoch" in group.settings:
+            notes.insert(0, f"to epoch {group.settings['rewind_epoch']}")
+        return replace(group, notes=tuple(notes))
 
     def with_version(group: Replicates) -> Replicates:
         """An edited plugin is another method too."""

@@ -140,3 +140,13 @@ def test_channel_runs_are_drawn_against_their_costs(cli, monkeypatch):
     assert list(size.lines[0].get_xdata()) == [Path("small.safetensors").stat().st_size / 1000]
     assert list(time.lines[0].get_xdata()) == [exported["latency"][-1]["export_ms"]]
     assert pruning_figures.FIGURES["accuracy_by_sparsity"][0](section()) is None
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_each_epoch_that_a_grid_rewinds_to_has_its_own_row(cli):
+    for epoch in (0, 1):
+        cli.json(f"{IMP} --rewind_epoch {epoch}")
+    assert cli("report --output out --select val").code == 0
+    for table in ("by_sparsity.md", "results.md"):
+        text = Path("out", table).read_text()
+        assert all(f"IMP (ALLR, rewound, to epoch {epoch})" in text for epoch in (0, 1))
