@@ -220,3 +220,14 @@ def test_folders_and_a_table_that_disagree_are_refused():
     (ROOT / "labels.csv").write_text(CLEAN)
     with pytest.raises(InputError, match=r"--class_folders or --label_table labels\.csv"):
         scan(ROOT)
+
+
+@pytest.mark.parametrize("folder", ["", "train/", "images/", "pets/"])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), (",\n\n", "is empty"), ("id,y\n", "has only a header")]
+)
+def test_a_table_without_rows_is_named_as_the_cause(cli, folder, text, cause):
+    write(*(f"{folder}{number}.ppm" for number in range(8)))
+    (ROOT / "labels.csv").write_text(text)
+    message = cli.refusal(TRAIN)
+    assert f"mine/labels.csv {cause}" in message and "split" not in message

@@ -37,17 +37,22 @@ def read_layout(root: Node, choices: LayoutChoices, table_paths: list[Path]) -> 
             layout.notes.append(f"{listing(names)} are no classes, unless --class_folders says so.")
             return layout
         _compare_with_tables(layout, tables)
+    elif problems and (len(names) < 2 or are_no_classes) and not choices.class_folders:
+        raise InputError(
+            f"{problems.strip()} The images need a table of their labels, since {root.path} has no "
+            "folder for each class. If its folders are classes, pass --class_folders."
+        )
     elif not names:
         raise InputError(
             f"{root.path} has no images in class folders. It should hold CLASS/IMAGE, or "
             "train/CLASS/IMAGE with any of val/ and test/ beside it, or images and a table of "
-            f"their labels. Check --data_dir.{problems}"
+            "their labels. Check --data_dir."
         )
-    elif are_no_classes and (problems or all(map(is_split_like, names))):
+    elif are_no_classes and all(map(is_split_like, names)):
         raise InputError(
             f"{listing(names)} in {root.path} look like splits or parts, not classes. Give each a "
             "folder for each class, or add a table of labels; if they are classes, pass "
-            f"--class_folders.{problems}"
+            "--class_folders."
         )
     elif are_no_classes:
         layout.warnings.append(f"The classes are {listing(names)}, for want of a table of labels.")

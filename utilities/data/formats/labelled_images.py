@@ -77,6 +77,9 @@ class Tables:
             return table
         if path.suffix.lower() == ".txt" and not self.choices.label_table:
             return None  # a README or a licence
+        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(" \t,;")]
+        if len(lines) < 2:
+            raise InputError(f"{path} {'has only a header' if lines else 'is empty'}.")
         raise InputError(f"No cell of {path} names an image in {self.root.path}.")
 
     def layout(self) -> Layout:
