@@ -2,14 +2,23 @@
 
 import importlib
 import importlib.util
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
+from strategies.pruning.held_zeros import unwrapped
+from strategies.pruning.masks import unmasked_norm
 from strategies.pruning.pruner import Pruner
 from strategies.pruning.pruner_settings import PrunerSettings
-from utilities.errors import InputError
+from utilities.errors import InputError, RunError
+from utilities.keywords import naming_keywords
+from utilities.metrics.layers import prunable
 from utilities.names import suggestion
 from utilities.training.optimizers import optimized_parameters
 
@@ -30,10 +39,22 @@ else:
         pass
 
 
+class _TrainersPruner(Pruner):
+    """The trainer counts the steps, also under manual optimisation and loss scaling."""
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        self._zeros.zero_weights()
+
+    def step(self) -> None:
+        self._count_step()
+        self._set_rates()
+
+
 class PruningCallback(Callback):
     """Prunes a LightningModule while it is fitted, and logs its `sparsity`.
 
-    The state goes into the trainer's checkpoints, so `fit(..., ckpt_path=...)` resumes it.
+    The state goes into the trainer's checkpoints, so `fit(..., ckpt_path=...)` resumes it. Averaged
+    weights get the same zeros, and early stopping and the best checkpoint wait for the goal.
 
     Args:
         module: The name of the submodule to prune, such as "student". By default, all of it.
@@ -48,11 +69,12 @@ class PruningCallback(Callback):
         trainer.fit(model, train_loader)
     """
 
+    @naming_keywords()
     def __init__(self, module: str = "", **settings: Any) -> None:
         PrunerSettings.check_keywords(settings)
         PrunerSettings.parsed(settings)
         self.module, self.settings = module, settings
-        self.pruner: Pruner | None = None
+        self.pruner: _TrainersPruner | None = None
         self._resumed: Mapping[str, Any] | None = None
         self._n_counted = 0
 
@@ -70,19 +92,28 @@ class PruningCallback(Callback):
         if n_steps is None:
             # A plan that has begun stays as it is, even if the trainer now has more epochs.
             n_steps = resumed["settings"]["n_steps"] if resumed else _n_steps_left(trainer)
-        self.pruner = Pruner(model, optimizers, **self.settings | {"n_steps": n_steps})
+        self.pruner = _TrainersPruner(model, optimizers, **self.settings | {"n_steps": n_steps})
         if resumed:
             self.pruner.load_state_dict(resumed)
         self.pruner.start()
+        self._prune_averages(trainer)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any
     ) -> None:
         assert self.pruner
-        n_taken = _n_steps_taken(trainer)
+        n_taken, sparsity = _n_steps_taken(trainer), self.pruner.sparsity
         for _step in range(self._n_counted, n_taken):  # none while gradients accumulate
             self.pruner.step()
         self._n_counted = n_taken
+        if has_pruned := self.pruner.sparsity != sparsity:
+            self._prune_averages(trainer)
+        is_early = self.pruner.n_steps_done < self.pruner.settings.pruning_steps[-1]
+        for callback in _callbacks(trainer):
+            if has_pruned and hasattr(callback, "best_k_models"):
+                _forget_best_checkpoints(callback)
+            if (has_pruned or is_early) and hasattr(callback, "wait_count"):  # EarlyStopping
+                callback.wait_count, callback.best_score = 0, _worst_score(callback)
         name = f"sparsity/{self.module}" if self.module else "sparsity"
         pl_module.log(name, self.pruner.sparsity, batch_size=1)
 
@@ -90,10 +121,22 @@ class PruningCallback(Callback):
         if self.pruner:
             self.pruner.finish()
 
+    def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """By now, every other callback has put its weights into the model."""
+        if self.pruner and unmasked_norm(
+            unwrapped(self._chosen_module(pl_module)), self.pruner.masks
+        ):
+            raise RunError(
+                f"The fit pruned {self.pruner.sparsity:.2%} of the weights, and something has "
+                "since replaced them by weights without those zeros. Does a callback restore an "
+                "earlier checkpoint, or keep an average of its own kind?"
+            )
+
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
-        self.on_train_end(trainer, pl_module)
+        with suppress(InputError):  # which would hide the exception
+            self.on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         if self._resumed:
@@ -104,6 +147,16 @@ class PruningCallback(Callback):
         """Lightning calls this before the optimizers exist, so the state waits for the pruner."""
         self._resumed = state_dict
 
+    def _prune_averages(self, trainer: "Trainer") -> None:
+        """An average remembers the pruned weights. Once they are 0 in both models, they stay so."""
+        assert self.pruner
+        for callback in _callbacks(trainer):
+            if (average := getattr(callback, "_average_model", None)) is not None:
+                twin = average.module if isinstance(average, AveragedModel) else average
+                weights = prunable(unwrapped(self._chosen_module(twin)))
+                for key, mask in self.pruner.masks.items():
+                    weights[key].form.zero(~mask.to(weights[key].form.stored.device))
+
     def _chosen_module(self, pl_module: nn.Module) -> nn.Module:
         modules = dict(pl_module.named_modules(remove_duplicate=False))
         if self.module not in modules:
@@ -112,6 +165,22 @@ class PruningCallback(Callback):
                 f"{suggestion(self.module, modules)}"
             )
         return modules[self.module]
+
+
+def _callbacks(trainer: Any) -> list[Any]:
+    """Only attributes tell them apart, since each of the two packages has its own classes."""
+    return list(trainer.callbacks)
+
+
+def _worst_score(callback: Any) -> Tensor:
+    return torch.tensor(math.inf if callback.mode == "min" else -math.inf)
+
+
+def _forget_best_checkpoints(callback: Any) -> None:
+    """A denser model scores better, and would else be kept for the best."""
+    if callback.best_k_models:
+        callback.kth_value = callback.best_model_score = worst = _worst_score(callback)
+        callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
 
 
 def _n_steps_taken(trainer: "Trainer") -> int:
@@ -130,4 +199,8 @@ def _n_steps_left(trainer: "Trainer") -> int:
             "The trainer cannot tell how many steps it will take. Give it max_steps, or give "
             "PruningCallback n_steps."
         )
+    for callback in _callbacks(trainer):
+        # StochasticWeightAveraging adds an epoch in which only BatchNorm's statistics are updated.
+        if getattr(callback, "_model_contains_batch_norm", False) and n_steps != trainer.max_steps:
+            n_steps = n_steps // (callback._max_epochs + 1) * callback._max_epochs
     return int(n_steps) - _n_steps_taken(trainer)

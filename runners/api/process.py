@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,10 +13,13 @@ from PIL import Image
 
 from runners.resolve import plugins
 from runners.resolve.kept_data import forgetting_data
+from utilities.keywords import naming_keywords
 from utilities.seeding import all_forked
 from utilities.terminal.output import hide_notices, show_notices
 
 logger = logging.getLogger("prunelab")
+
+_ONE_CALL_AT_A_TIME = threading.RLock()  # the generators and flags are the whole process's
 
 # What a run sets: each owner with its attribute.
 ATTRIBUTES = (
@@ -35,7 +39,7 @@ def borrowed_process(verbose: bool) -> Iterator[None]:
     With `verbose`, notices and progress are printed, unless the caller has given prunelab's logger
     a handler. Otherwise they go only to the handlers that the caller has set up in `logging`.
     """
-    with ExitStack() as restoring:
+    with _ONE_CALL_AT_A_TIME, ExitStack() as restoring:
         for owner, name in ATTRIBUTES:
             restoring.callback(setattr, owner, name, getattr(owner, name))
         restoring.callback(logger.setLevel, logger.level)
@@ -51,6 +55,7 @@ def borrowed_process(verbose: bool) -> Iterator[None]:
         restoring.enter_context(torch.inference_mode(False))
         restoring.enter_context(torch.enable_grad())
         restoring.enter_context(forgetting_data())
+        restoring.enter_context(naming_keywords())
         if not verbose:
             hide_notices()
         elif not logger.handlers:

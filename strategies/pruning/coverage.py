@@ -34,15 +34,19 @@ def rescaling_notices(model: nn.Module, exclude: Iterable[str] | None) -> list[s
     return []
 
 
-def lost_class_warning(model: nn.Module, class_names: Sequence[str]) -> str | None:
+def lost_class_warning(model: nn.Module, class_names: Sequence[str] = ()) -> str | None:
     """One class without weights is harmless, since softmax scores the others against it. A last
-    layer without any weight gets the warning of an emptied layer instead.
+    layer without any weight gets the warning of an emptied layer instead. Unnamed classes are
+    numbered.
     """
     last_layer = model.get_submodule(last_layer_name(model))
     head = next((w for w in prunable(model).values() if w.layer is last_layer), None)
-    if head is None or head.form.stored.shape[head.output_axis] != len(class_names):
+    if head is None:
         return None
-    has_weights = head.form.stored.movedim(head.output_axis, 0).flatten(1).any(1).tolist()
+    n_outputs = head.form.stored.shape[head.output_axis]
+    if len(class_names := class_names or [str(n) for n in range(n_outputs)]) != n_outputs:
+        return None
+    has_weights = head.form.value().movedim(head.output_axis, 0).flatten(1).any(1).tolist()
     lost = [label for label, is_kept in zip(class_names, has_weights, strict=True) if not is_kept]
     if not 1 < len(lost) < len(class_names):
         return None

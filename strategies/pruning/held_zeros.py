@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from strategies.pruning.coverage import rescaling_notices
-from strategies.pruning.masks import Masks, included_weights
+from strategies.pruning.masks import STILL_TO_LEARN, Masks, included_weights, unmasked_norm
 from strategies.pruning.pattern_settings import BLOCK4, BLOCK_SIZE
 from strategies.pruning.pruner_settings import PrunerSettings
 from strategies.pruning.selection import largest_of_runs
@@ -19,6 +19,8 @@ from utilities.errors import Diverged, InputError
 from utilities.metrics.layers import layer_name, prunable, tied_to_embeddings, unprunable_tensors
 from utilities.metrics.weights import l2_norm
 from utilities.names import listing
+
+NEGLIGIBLE = 1e-3  # of the weights' norm, as what a moving average remembers of pruned weights
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -53,10 +55,46 @@ class HeldZeros:
         if not self.table:
             raise InputError(f"No weight of this model is left to prune: {self._reasons()}.")
         self.weights = {key: included[key] for key in self.table}
-        self.n_weights = sum(weight.numel() for weight in self.weights.values())
+        self.blank: list[str] = []  # the keys that `spare` has taken out
+        self.version_at_gradient: int | None = None  # the first gradient since this was cleared
         self._is_pruned: dict[str, Tensor] = {}
         self.adopt()
         self._masks().check_floor(settings.goal_sparsity)
+
+    @property
+    def n_weights(self) -> int:
+        return sum(weight.numel() for weight in self.weights.values())
+
+    @property
+    def version(self) -> int:
+        """This number grows whenever a weight is written to."""
+        return sum(weight._version for weight in self.weights.values())
+
+    def spare(self, blank: Sequence[str]) -> bool:
+        """Stop covering these weights of zeros, which any ranking would remove whole. Returns
+        whether there was one.
+        """
+        keys = [key for key in blank if key in self.table]
+        if len(keys) in (0, len(self.table)):
+            return False
+        for key in keys:
+            self.left_alone[self.table.pop(key).name] = STILL_TO_LEARN
+            del self.weights[key]
+        self.blank += keys
+        self.load_state_dict(self.state_dict())
+        return True
+
+    def check_held(self) -> None:
+        """Raise InputError if the model's weights are not those that the masks were chosen for."""
+        stray = unmasked_norm(self.model, self.state_dict())
+        if stray > NEGLIGIBLE * l2_norm(weight.form.value() for weight in self.table.values()):
+            raise InputError(
+                f"The pruner has removed {self.sparsity:.2%} of the weights, but the model now has "
+                "values in their places. Was an earlier checkpoint or an average loaded? The last "
+                "masks would damage it, so it is left as it is. Call finish() before you load "
+                "other weights, and choose among checkpoints from after the last pruning. To "
+                "apply the masks all the same, call step() first."
+            )
 
     def notices(self) -> list[str]:
         left = [f"These are not pruned: {self._reasons()}."] if self.left_alone else []
@@ -129,10 +167,15 @@ class HeldZeros:
     def hook_gradients(self) -> list[RemovableHandle]:
         """Mask each gradient as it arrives, so that clipping sees only the weights that remain."""
         return [
-            weight.register_post_accumulate_grad_hook(partial(self._zero_gradient, key))
+            weight.register_post_accumulate_grad_hook(partial(self._on_gradient, key))
             for key, weight in self.weights.items()
             if weight.requires_grad
         ]
+
+    def _on_gradient(self, key: str, weight: Tensor) -> None:
+        if self.version_at_gradient is None:
+            self.version_at_gradient = self.version
+        self._zero_gradient(key, weight)
 
     def _zero_gradient(self, key: str, weight: Tensor) -> None:
         if key in self._sparse_keys and weight.grad is not None:

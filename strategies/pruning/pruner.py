@@ -1,19 +1,24 @@
 """Pruning inside a training loop of the user's own."""
 
 import logging
+import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from strategies.pruning.coverage import lost_class_warning
 from strategies.pruning.held_zeros import HeldZeros, unwrapped
+from strategies.pruning.masks import blank_weights
 from strategies.pruning.phase_settings import pruned_fraction
 from strategies.pruning.pruner_settings import PrunerSettings
 from strategies.pruning.restarts import Restarts
 from utilities.errors import InputError
+from utilities.keywords import naming_keywords, with_keywords
 from utilities.metrics.weights import n_to_prune, parameter_norm
 from utilities.names import listing
 from utilities.training.optimizers import optimized_parameters
@@ -31,7 +36,7 @@ class Pruner:
     Args:
         model: The module, bare or wrapped by DistributedDataParallel or `torch.compile`.
         optimizer: Its optimizer, or a list of them.
-        n_steps: How often the loop will call `step`.
+        n_steps: How many steps the optimizer will take.
         **settings: `strategy` ("GMP"), `goal_sparsity` (0.9), `pattern`, `allocation`,
             `layer_floor` and `exclude`, as on the command line, and `n_steps_dense`, the steps
             before any pruning. For GMP, `pruning_interval`, in steps. For IMP, `n_phases`,
@@ -51,6 +56,7 @@ class Pruner:
         pruner.finish()
     """
 
+    @naming_keywords()
     def __init__(
         self,
         model: nn.Module,
@@ -71,17 +77,16 @@ class Pruner:
         self.n_steps_done = 0
         self._start_sparsity: float | None = None  # None until `start`
         self._said: set[str] = set()
+        # What has happened since the last step was counted.
+        self._stepping: set[Optimizer] = set()
+        self._stepped: set[Optimizer] = set()
+        self._is_called_between_steps = False
         for notice in self._zeros.notices():
-            logger.warning(notice)
+            self._say(notice)
 
-        # No hook keeps the pruner alive, so one that is dropped unfinished stops acting.
-        before_step = weakref.WeakMethod(self._before_step)
-
-        def hook(*_: Any) -> None:
-            if method := before_step():
-                method()
-
-        hooks = [each.register_step_pre_hook(hook) for each in self._optimizers]
+        before, after = _weak_hook(self._before_step), _weak_hook(self._after_step)
+        hooks = [each.register_step_pre_hook(before) for each in self._optimizers]
+        hooks += [each.register_step_post_hook(after) for each in self._optimizers]
         self._unhook = weakref.finalize(self, _remove, hooks + self._zeros.hook_gradients())
 
     @property
@@ -112,6 +117,8 @@ class Pruner:
             self._restarts.check_rates()
         zeros = self._zeros
         zeros.adopt()
+        if self.settings.pruning_steps[0] == 0 and zeros.spare(blank_weights(zeros.model)):
+            self._say(zeros.notices()[0])
         self._start_sparsity = zeros.sparsity
         n_zeros = n_to_prune(zeros.sparsity, zeros.n_weights)
         if n_zeros > n_to_prune(self.settings.goal_sparsity, zeros.n_weights):
@@ -120,18 +127,52 @@ class Pruner:
                 "keeps its zeros."
             )
         self._prune_if_due()
+        self._set_rates()
         zeros.zero_gradients()
 
-    def _before_step(self) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
         self.start()
+        self._stepping.add(optimizer)
         if self._restarts:
             self._restarts.before_step(self.n_steps_done)
 
-    def step(self) -> None:
-        """Call this after each `optimizer.step()`, also after one that a GradScaler skipped."""
-        self.start()
-        self.n_steps_done += 1
+    def _after_step(self, optimizer: Optimizer) -> None:
         self._zeros.zero_weights()
+        if optimizer in self._stepping:  # the hooks run twice if `step` calls its parent class's
+            self._stepping.remove(optimizer)
+            self._stepped.add(optimizer)
+        if self._stepped.issuperset(self._optimizers):
+            self._count_step()
+
+    def step(self) -> None:
+        """Call this after each `optimizer.step()`. Steps are counted at the optimizer, so further
+        calls do no harm. It adds those that no hook sees, such as one that a GradScaler skipped.
+        """
+        is_uncounted = bool(self._stepped) or self._has_ended_step()
+        self.start()
+        self._zeros.zero_weights()  # a wrapper of the optimizer may have moved them since
+        self._zeros.version_at_gradient = None
+        if is_uncounted:
+            self._count_step()
+        self._set_rates()
+
+    def _has_ended_step(self) -> bool:
+        """Tell a step that was skipped, or taken by another optimizer, from a micro-batch."""
+        if self._zeros.version_at_gradient is None:
+            return False
+        if self._zeros.version_at_gradient != self._zeros.version:
+            return True
+        if not self._is_called_between_steps:
+            parameters = (p for each in self._optimizers for p in optimized_parameters(each))
+            gradients = [p.grad for p in parameters if p.grad is not None and not p.grad.is_sparse]
+            largest = float(nn.utils.get_total_norm(gradients, math.inf))
+            self._is_called_between_steps = 0 < largest < math.inf
+        return not self._is_called_between_steps
+
+    def _count_step(self) -> None:
+        self.n_steps_done += 1
+        self._stepped.clear()
+        self._zeros.version_at_gradient = None
         self._prune_if_due()
         if self._restarts and self.n_steps_done > self.settings.n_steps:
             self._say(
@@ -151,11 +192,15 @@ class Pruner:
                 peak = self._restarts.restart(event, norm_drop / norm if norm else 0.0, fraction)
                 message = "Phase %d: pruned to %.2f%%. The rate restarts at %.3g."
                 logger.info(message, event + 1, 100 * self.sparsity, peak)
+            if is_last and (warning := lost_class_warning(self._zeros.model)):
+                self._say(warning)
             if emptied := self._zeros.emptied_layers():
                 self._say(
                     f"Pruning has emptied {listing(emptied)}: no signal passes there. A lower "
                     "sparsity avoids that, and so does --layer_floor."
                 )
+
+    def _set_rates(self) -> None:
         if self._restarts:
             self._restarts.set_rates(self.n_steps_done)
 
@@ -164,16 +209,22 @@ class Pruner:
 
         The model is then a plain module with zeros, which further training would fill again. If
         the goal is not reached yet, this warns and prunes no more, as no retraining would follow.
+
+        Raises:
+            InputError: If other weights have been loaded since the last step. They stay as they
+                are, and the pruner stays unfinished.
         """
         if not self._unhook.alive:
             return
+        if self._start_sparsity is not None:
+            self._zeros.check_held()
         self._unhook()
         if self._restarts:
             self._restarts.finish()
         settings, n_done = self.settings, self.n_steps_done
         if self._start_sparsity is not None:
             self._zeros.zero_weights()
-        early = f"finish() came after {n_done} of {settings.n_steps} calls of step()."
+        early = f"finish() came after {n_done} of {settings.n_steps} steps."
         if self._start_sparsity is None or n_done < settings.pruning_steps[-1]:
             self._say(
                 f"{early} The model stays {self.sparsity:.2%} sparse; --goal_sparsity is "
@@ -190,14 +241,16 @@ class Pruner:
             "start_sparsity": self._start_sparsity,
             "masks": self.masks,
             "restarts": self._restarts.state_dict() if self._restarts else None,
+            "blank": list(self._zeros.blank),
         }
 
+    @naming_keywords()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue where `state_dict` was taken. This changes no weight, so the model and the
         optimizer may be loaded before or after.
         """
         self._check_unfinished()
-        if missing := sorted(self.state_dict().keys() - state.keys()):
+        if missing := sorted(self.state_dict().keys() - state.keys() - {"blank"}):
             raise InputError(f"This is not the state of a Pruner: it lacks {listing(missing)}.")
         saved, own = state["settings"], self._identity()
         if changed := [name for name in own if name in saved and saved[name] != own[name]]:
@@ -206,6 +259,7 @@ class Pruner:
                 f"The saved pruner had {changes}. Resume with the same settings, or load only "
                 "the model: a new pruner keeps its zeros."
             )
+        self._zeros.spare(state.get("blank", ()))
         self._zeros.load_state_dict(state["masks"])
         if self._restarts:
             self._restarts.load_state_dict(state["restarts"])
@@ -234,7 +288,7 @@ class Pruner:
         weights = self._zeros.weights.items()
         if frozen := [key for key, w in weights if w not in optimized or not w.requires_grad]:
             logger.warning(
-                "The optimizer does not train %s. They are pruned all the same, unless --exclude "
+                "The optimizer does not train %s. They are pruned all the same, unless exclude "
                 "names them.",
                 listing(frozen),
             )
@@ -246,7 +300,7 @@ class Pruner:
     def _say(self, warning: str) -> None:
         if warning not in self._said:
             self._said.add(warning)
-            logger.warning(warning)
+            logger.warning("%s", with_keywords(warning))
 
 
 def _bare_optimizer(optimizer: object) -> Optimizer:
@@ -257,6 +311,17 @@ def _bare_optimizer(optimizer: object) -> Optimizer:
         kind = type(optimizer).__name__
         raise InputError(f"The optimizer should be a torch.optim.Optimizer, not {kind}.")
     return optimizer
+
+
+def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+    """No hook keeps the pruner alive, so one that is dropped unfinished stops acting."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        if alive := reference():
+            alive(optimizer)
+
+    return torch.compiler.disable(hook)  # or a compiled step would be traced anew for each count
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

@@ -64,6 +64,6 @@ def test_a_frozen_model_is_named_as_the_cause():
 
 def test_settings_that_do_less_than_they_seem_to_get_a_notice(capsys):
     prunelab.prune(net(), loader(), n_epochs=5, **UNTRAINED)
-    assert "give --n_epochs_per_phase" in capsys.readouterr().err
+    assert "give n_epochs_per_phase" in capsys.readouterr().err
     prunelab.run(dataset="digits", n_epochs=1, goal_sparsity=0.5)
     assert "Dense, the default strategy, prunes nothing" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,3 +173,20 @@ def test_a_stored_call_whose_loss_draws_on_the_gpu_is_found_again():
             result = prunelab.prune(net(), loader(), loss=loss, out_dir="runs", **UNTRAINED)
             reused.append(result.metrics["reused"])
     assert reused == [False, True]
+
+
+def test_calls_from_two_threads_give_what_each_gives_alone():
+    def weights(model):
+        options = {"strategy": "GMP", "n_epochs": 4, "verbose": False}
+        return prunelab.prune(model, loader(shuffle=True), **options).metrics["weights_sha256"]
+
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(weights, [net(), net()]))
+    assert found == [weights(net())] * 2
+
+
+def test_messages_name_keywords_and_no_flags(capsys):
+    with pytest.raises(prunelab.InputError, match="so batch_size=8 has no effect"):
+        prunelab.prune(net(), loader(), batch_size=8)
+    prunelab.prune(net(), loader(), n_epochs=5, **UNTRAINED)
+    assert "--" not in capsys.readouterr().err

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from prunelab import InputError, Pruner
+from prunelab import InputError, Pruner, RunError
 from tests.support import ROOT
 from tests.support.own_loop import assert_same_weights, batch, n_zeros, network, sgd, train
 
@@ -21,14 +21,17 @@ def callback(**settings):
     return importlib.import_module("prunelab.lightning").PruningCallback(**settings)
 
 
-def classifier(package="lightning.pytorch", seed=0, has_scheduler=False):
+def classifier(package="lightning.pytorch", seed=0, has_scheduler=False, has_norm=False):
     class Classifier(importlib.import_module(package).LightningModule):
         def __init__(self):
             super().__init__()
             self.net, self.seen = network(seed), []
+            if has_norm:
+                self.net.insert(1, nn.BatchNorm1d(10))
 
         def training_step(self, batch, number):
             self.seen.append(n_zeros(self.net))
+            self.log("rising", float(self.global_step))
             return functional.cross_entropy(self.net(batch[0]), batch[1])
 
         def configure_optimizers(self):
@@ -133,3 +136,37 @@ def test_without_lightning_the_import_names_the_remedy(monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ModuleNotFoundError, match="pip install lightning"):
         runpy.run_path(ROOT / "runners/api/lightning.py")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("kind", "has_norm"), [("EMA", False), ("SWA", False), ("SWA", True)])
+def test_averaged_weights_and_their_checkpoint_have_the_logged_zeros(kind, has_norm, order):
+    from lightning.pytorch import callbacks
+
+    averaging = callbacks.EMAWeightAveraging(decay=0.99)
+    if kind == "SWA":
+        averaging = callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2)
+    model = classifier(has_norm=has_norm)
+    trainer = fit(model, *[callback(), averaging][::order], max_epochs=4)
+    assert trainer.callback_metrics["sparsity"].item() == pytest.approx(0.9)
+    assert n_zeros(model) == 180
+    model.load_state_dict(torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"])
+    assert n_zeros(model) == 180
+
+
+def test_early_stopping_and_the_best_checkpoint_wait_for_the_goal():
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+    stopping, saving = EarlyStopping("rising", patience=1), ModelCheckpoint(monitor="rising")
+    trainer = fit(model := classifier(), callback(n_steps=24), stopping, saving, max_epochs=9)
+    assert (trainer.current_epoch, n_zeros(model)) == (5, 180)
+    model.load_state_dict(torch.load(saving.best_model_path)["state_dict"])
+    assert n_zeros(model) == 180
+
+
+def test_a_fit_that_ends_with_other_weights_says_so():
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    restoring = LambdaCallback(on_train_end=lambda _, model: model.net[0].reset_parameters())
+    with pytest.raises(RunError, match="without those zeros"):
+        fit(classifier(), callback(), restoring)

@@ -202,7 +202,7 @@ def halved(width, **settings):
 
 
 def test_a_model_as_narrow_as_the_multiple_is_told_of_the_flag():
-    with pytest.raises(prunelab.InputError, match=r"no channels.*--channel_multiple.*is 8"):
+    with pytest.raises(prunelab.InputError, match=r"no channels.*channel_multiple.*is 8"):
         halved(8)
 
 
@@ -211,7 +211,7 @@ def test_a_cost_far_below_the_target_is_explained(caplog):
     halved(16, channel_multiple=1)
     assert "well below" not in caplog.text
     halved(16)  # 4 x 8 + 8 x 8 + 8 x 2 = 112 of 352, since a single step leaves 192 or more
-    assert "32% of the FLOPs remain, well below --target_flops 0.5" in caplog.text
+    assert "32% of the FLOPs remain, well below target_flops=0.5" in caplog.text
 
 
 def test_a_grouped_convolution_never_turns_depthwise_and_loads_back():

@@ -125,7 +125,7 @@ def test_zeros_that_the_model_has_by_the_first_step_are_kept(goal, count, caplog
     assert n_zeros(model) == max(100, round(100 + (count - 100) * 7 / 8))
     train(model, optimizer, pruner, range(1, 3))
     assert n_zeros(model) == count and not model[0].weight[:, :10].any()
-    assert ("past --goal_sparsity" in caplog.text) == (goal < 0.5)
+    assert ("past goal_sparsity" in caplog.text) == (goal < 0.5)
 
 
 def test_a_layer_that_starts_as_zeros_is_free_to_learn():
@@ -153,8 +153,8 @@ def test_weights_that_are_not_finite_are_not_ranked():
 @pytest.mark.parametrize(
     ("n_done", "count", "warning"),
     [
-        (0, 0, "after 0 of 8 calls of step(). The model stays 0.00% sparse"),
-        (2, 113, "after 2 of 8 calls of step(). The model stays 56.50% sparse"),
+        (0, 0, "after 0 of 8 steps. The model stays 0.00% sparse"),
+        (2, 113, "after 2 of 8 steps. The model stays 56.50% sparse"),
         (6, 160, "its retraining was cut short"),
         (8, 160, None),
     ],
@@ -182,7 +182,7 @@ def test_nothing_stays_of_a_pruner_that_is_finished_or_dropped(is_dropped):
         assert vars(ours).keys() == vars(stock).keys()
     assert list(model.state_dict()) == ["0.weight", "0.bias", "2.weight", "2.bias"]
     assert not any(vars(p) or p._post_accumulate_grad_hooks for p in model.parameters())
-    assert not optimizer._optimizer_step_pre_hooks
+    assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
     assert optimizer.param_groups[0].keys() == sgd(model).param_groups[0].keys()
 
 
@@ -249,9 +249,74 @@ def test_a_resumed_loop_equals_an_unbroken_one(settings, is_pruner_loaded_first,
 
 def test_the_state_of_another_pruner_is_refused():
     state = pruning()[2].state_dict()
-    with pytest.raises(InputError, match="had --n_steps 20, not 30"):
+    with pytest.raises(InputError, match="had n_steps=20, not 30"):
         pruning(n_steps=30)[2].load_state_dict(state)
     with pytest.raises(InputError, match=r"another model. They differ at 2\.weight"):
         pruning(network()[:1])[2].load_state_dict(state)
     with pytest.raises(InputError, match="not the state of a Pruner"):
         pruning()[2].load_state_dict(network().state_dict())
+
+
+@pytest.mark.parametrize("calls", ["on each micro-batch", "never", "twice"])
+@pytest.mark.parametrize("settings", [{}, {"strategy": "IMP", "n_phases": 3}])
+def test_steps_are_counted_at_the_optimizer(settings, calls):
+    def trained(n_between, n_after):
+        model, optimizer, pruner = pruning(n_steps=9, **settings)
+        pruner.start()
+        for step in range(9):
+            for part in range(3):
+                loss(model, 3 * step + part).backward()
+                for _ in range(n_between):
+                    pruner.step()
+            optimizer.step()
+            optimizer.zero_grad()
+            for _ in range(n_after):
+                pruner.step()
+        pruner.finish()
+        assert (pruner.n_steps_done, n_zeros(model)) == (9, 180)
+        return model
+
+    counts = {"on each micro-batch": (1, 0), "never": (0, 0), "twice": (0, 2)}
+    assert_same_weights(trained(*counts[calls]), trained(0, 1))
+
+
+def test_the_steps_of_an_optimizer_that_the_pruner_does_not_know_count_too():
+    model, _, pruner = pruning()
+    train(model, sgd(model), pruner, range(20))
+    assert (pruner.n_steps_done, n_zeros(model)) == (20, 180)
+
+
+def test_an_earlier_checkpoint_is_not_damaged_by_the_last_masks():
+    model, optimizer, pruner = pruning()
+    train(model, optimizer, pruner, range(2))
+    early = copy.deepcopy(model)
+    train(model, optimizer, pruner, range(2, 20))
+    last = copy.deepcopy(model)
+    model.load_state_dict(early.state_dict())
+    with pytest.raises(InputError, match="earlier checkpoint"):
+        pruner.finish()
+    assert_same_weights(model, early)
+    model.load_state_dict(last.state_dict())
+    pruner.finish()
+    assert_same_weights(model, last)
+
+
+def test_imp_leaves_a_layer_of_zeros_to_learn_also_after_a_resume():
+    model = network()
+    nn.init.zeros_(model[2].weight)
+    model, optimizer, pruner = pruning(model, strategy="IMP", n_phases=2, goal_sparsity=0.5)
+    train(model, optimizer, pruner, range(5))
+    state = pruner.state_dict()
+    model, optimizer, pruner = pruning(model, strategy="IMP", n_phases=2, goal_sparsity=0.5)
+    pruner.load_state_dict(state)
+    train(model, optimizer, pruner, range(5, 20))
+    assert model[2].weight.all() and n_zeros(model) == 80
+    assert list(pruner.left_alone) == ["2.weight"]
+
+
+def test_classes_that_lose_all_their_weights_are_named(caplog):
+    model = network()
+    model[2].weight.data[1:3] *= 1e-4
+    pruning(model, strategy="IMP", goal_sparsity=0.2)[2].start()
+    assert "no weight for the classes 1, 2, so" in caplog.text.replace(" and ", ", ")
+    assert "--" not in caplog.text

@@ -33,7 +33,8 @@ def test_a_mistake_gets_the_message_of_the_command_line(cli, settings):
     flags = " ".join(f"--{name} {value}" for name, value in settings.items())
     assert cli(f"--dataset digits --strategy IMP {flags}").code == 2
     # The command line's list of allocations goes on with `error`, which needs calibration data.
-    assert refusal(strategy="IMP", **settings).rstrip(".") in " ".join(cli.last.err.split())
+    wanted = " ".join(cli.last.err.replace("--", "").split())
+    assert refusal(strategy="IMP", **settings).rstrip(".").replace("=", " ") in wanted
 
 
 @pytest.mark.parametrize(
@@ -41,18 +42,18 @@ def test_a_mistake_gets_the_message_of_the_command_line(cli, settings):
     [
         ({"sparsity": 0.9}, "no setting 'sparsity'. Did you mean goal_sparsity?"),
         ({"strategy": "STR"}, "Choose from: GMP, IMP."),
-        ({"n_steps": None}, "--n_steps is required."),
-        ({"n_steps": 2.5}, "--n_steps 2.5: It should be a valid integer"),
-        ({"n_steps": 1}, "--n_steps 1 must hold two intervals"),
-        ({"pruning_interval": 6, "n_steps_dense": 9}, "less --n_steps_dense 9 must hold two"),
-        ({"n_steps_dense": 20}, "leaves nothing of --n_steps 20"),
-        ({"retrain_schedule": "ALLR"}, "GMP does not use --retrain_schedule"),
+        ({"n_steps": None}, "n_steps is required."),
+        ({"n_steps": 2.5}, "n_steps=2.5: It should be a valid integer"),
+        ({"n_steps": 1}, "n_steps=1 must hold two intervals"),
+        ({"pruning_interval": 6, "n_steps_dense": 9}, "less n_steps_dense=9 must hold two"),
+        ({"n_steps_dense": 20}, "leaves nothing of n_steps=20"),
+        ({"retrain_schedule": "ALLR"}, "GMP does not use retrain_schedule"),
         ({"pattern": "channel"}, "Use prunelab.prune"),
         ({"pattern": "2:7"}, "left to prune: 0.weight (the inputs are no multiple of 7)"),
-        ({"layer_floor": 0.2}, "allows a --goal_sparsity of at most 0.8"),
+        ({"layer_floor": 0.2}, "allows a goal_sparsity of at most 0.8"),
         ({"exclude": "heda"}, "Did you mean head?"),
-        ({"strategy": "IMP", "pruning_interval": 2}, "IMP does not use --pruning_interval"),
-        ({"strategy": "IMP", "n_phases": 21}, "a step for each of --n_phases 21"),
+        ({"strategy": "IMP", "pruning_interval": 2}, "IMP does not use pruning_interval"),
+        ({"strategy": "IMP", "n_phases": 21}, "a step for each of n_phases=21"),
         ({"strategy": "IMP", "retrain_schedule": "FT"}, "FT needs the rates of the training"),
         ({"strategy": "IMP", "rate_history": [0, 0]}, "no rate above 0"),
         (

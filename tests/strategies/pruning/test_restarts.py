@@ -92,7 +92,7 @@ def test_the_last_rate_stays_past_the_end(caplog):
     optimizer = sgd(model := network())
     pruner = Pruner(model, optimizer, strategy="IMP", n_steps=10, retrain_schedule="LLR")
     assert np.ravel(train(model, optimizer, pruner, range(13))[9:]) == pytest.approx([0.1 / 9] * 4)
-    assert caplog.text.count("has passed --n_steps 10") == 1
+    assert caplog.text.count("has passed n_steps=10") == 1
     assert "overrides" not in caplog.text
 
 
