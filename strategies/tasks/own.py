@@ -123,6 +123,8 @@ class OwnTask(Task):
             raise InputError("--label_smoothing cannot change a loss of your own. Put it in there.")
         if settings.monitoring.keep_best and not (self.metric or self._can_validate(model)):
             raise InputError("--keep_best needs validation data or a metric to choose by.")
+        if trains:
+            self.data.train.refuse_sorted_stream()
         teacher = LiveTeacher(model) if settings.loss.distill else None
         objective = OwnLoss(self.loss, settings.loss, teacher.model if teacher else None)
         batch = self.data.train.first_batch if trains else self._batch_for_loss

@@ -4,8 +4,8 @@ import hashlib
 import itertools
 import math
 import pickle
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,12 +15,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from utilities.data.batch_roles import targets_of
 from utilities.data.containers import leaves, mapped, n_samples_in, sliced, tensors_in
 from utilities.errors import InputError
 from utilities.seeding import CPU, derive_seed, generator_for, reseed_all
+
+N_FIRST = 64  # samples, from which on the order of their targets means something
+MOST_RUNS_A_CLASS = 4  # in data that counts as sorted, which may be several sorted sets joined
+LOADER_OPTIONS = (
+    "collate_fn",
+    "drop_last",
+    "num_workers",
+    "worker_init_fn",
+    "pin_memory",
+    "multiprocessing_context",
+)
 
 
 @dataclass(frozen=True)
@@ -135,7 +146,8 @@ class OwnSplit:
             return self
         n_batches = math.ceil(size / self.batch_size)
         subset = replace(self, most_batches=n_batches, subset_seed=derive_seed("subset", *seed))
-        vars(subset)["_counts"] = self._counts  # counting may take a pass over the data
+        # Each of these may take a pass over the data.
+        vars(subset).update(_counts=self._counts, _class_runs=self._class_runs)
         return subset
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[OwnBatch]:
@@ -146,7 +158,7 @@ class OwnSplit:
         """The whole may be sorted by class. So samples are drawn at random, and batches that come
         in a fixed order are taken at even distances.
         """
-        if not (self.is_batched or isinstance(self.source, IterableDataset)):
+        if not self._comes_in_order or self._reshuffled(0) is not None:
             return itertools.islice(self._batches(self.subset_seed, shuffled=True), self.n_batches)
         wanted = {part * self._counts[1] // self.n_batches for part in range(self.n_batches)}
         batches = itertools.islice(self._batches(self.subset_seed, shuffled=False), max(wanted) + 1)
@@ -164,6 +176,72 @@ class OwnSplit:
             if number >= start:
                 yield batch
 
+    def refuse_sorted_stream(self) -> None:
+        """Training on one class after another would leave a model that knows only the last."""
+        if (
+            self._class_runs
+            and len(self) >= self._class_runs * self.batch_size / 2
+            and self._reshuffled(0) is None
+        ):
+            raise InputError(
+                f"The {self.name} data is sorted by class, and a stream cannot be shuffled from "
+                "outside. The model would forget all classes but the last. Shuffle it, or pass a "
+                "Dataset."
+            )
+
+    @property
+    def _comes_in_order(self) -> bool:
+        return self.is_batched or isinstance(self.source, IterableDataset)
+
+    @cached_property
+    def _class_runs(self) -> int:
+        """Count the runs of equal targets if the data always comes sorted by them, and else give 0.
+
+        Any other order may be meant, as for a recurrent model that keeps its state.
+        """
+        if not self._comes_in_order or self._counts[1] < 2:
+            return 0
+        every: list[tuple[float, ...]] = []
+        counts: Counter[tuple[float, ...]] = Counter()
+        n_rises = n_falls = 0
+        for target in self._targets(0):
+            if every:
+                n_rises, n_falls = n_rises + (target > every[-1]), n_falls + (target < every[-1])
+            every.append(target)
+            counts[target] += 1
+            most_changes = min(MOST_RUNS_A_CLASS * len(counts), max(len(every), N_FIRST) / 2)
+            if n_rises and n_falls and n_rises + n_falls > most_changes:
+                return 0  # most data shows this within its first batches
+        by_chance = len(every) - sum(n * n for n in counts.values()) / max(1, len(every))
+        n_changes, is_monotone = n_rises + n_falls, not (n_rises and n_falls)
+        is_sorted = 0 < n_changes < by_chance / 2 or (is_monotone and n_changes > N_FIRST)
+        return n_changes + 1 if is_sorted and every == list(self._targets(1)) else 0
+
+    def _targets(self, seed: int) -> Iterator[tuple[float, ...]]:
+        for batch in replace(self, device=CPU)._batches(seed, shuffled=False):
+            if not isinstance(found := batch.targets, Tensor) or found.dim() not in (1, 2):
+                return
+            yield from map(tuple, found.reshape(len(found), -1).tolist())
+
+    def _reshuffled(self, seed: int) -> Iterable[Any] | None:
+        """Return the batches of sorted data in a random order; None for a stream or other data."""
+        source, generator = self.source, generator_for(seed, "order")
+        if not self._class_runs:
+            return None
+        if isinstance(source, DataLoader) and source.batch_size and _has_indices(source.dataset):
+            return DataLoader(
+                source.dataset,
+                source.batch_size,
+                sampler=SubsetRandomSampler(list(source.sampler), generator),
+                **{name: getattr(source, name) for name in LOADER_OPTIONS},
+            )
+        if not isinstance(source, list | tuple):
+            return None
+        if (samples := _joined(source)) is None:  # such as texts of several lengths
+            return [source[n] for n in torch.randperm(len(source), generator=generator)]
+        order = torch.randperm(n_samples_in(samples), generator=generator)
+        return (_picked(samples, rows) for rows in order.split(list(map(n_samples_in, source))))
+
     @cached_property
     def _counts(self) -> tuple[int, int]:
         """The samples, and the batches of a training pass."""
@@ -178,9 +256,10 @@ class OwnSplit:
         return n_samples, n_full + (rest > 1 or (rest == 1 and not n_full))
 
     def _batches(self, seed: int, shuffled: bool) -> Iterator[OwnBatch]:
+        source = self._contents(seed, shuffled)
         with _own_generators_seeded(self.source, seed):
             reseed_all(derive_seed(seed, "order"))
-            contents = iter(self._contents(seed, shuffled))
+            contents = iter(source)
             for number in itertools.count():
                 reseed_all(derive_seed(seed, "batch", number))
                 if (content := next(contents, None)) is None:
@@ -189,6 +268,8 @@ class OwnSplit:
 
     def _contents(self, seed: int, shuffled: bool) -> Iterable[Any]:
         source = self.source
+        if shuffled and (batches := self._reshuffled(seed)) is not None:
+            return batches
         if self.is_batched:
             return source
         if isinstance(source, Dataset):
@@ -196,7 +277,26 @@ class OwnSplit:
         order = torch.arange(n_samples_in(source))
         if shuffled:
             order = torch.randperm(len(order), generator=generator_for(seed, "order"))
-        return (mapped(lambda t: t[rows], source) for rows in order.split(self.batch_size))  # noqa: B023
+        return (_picked(source, rows) for rows in order.split(self.batch_size))
+
+
+def _picked(samples: Any, rows: Tensor) -> Any:
+    return mapped(lambda tensor: tensor[rows], samples)
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    """Return all samples as one batch, or None unless the batches hold only tensors that match."""
+    forms = {
+        tuple(
+            isinstance(t, Tensor) and t.shape[:1] == (n_samples_in(b),) and t.shape[1:]
+            for t in leaves(b)
+        )
+        for b in batches
+    }
+    if len(forms) > 1 or any(form is False for form in forms.pop()):
+        return None
+    joined = map(torch.cat, zip(*map(tensors_in, batches), strict=True))
+    return mapped(lambda _: next(joined), batches[0])
 
 
 def digest_of(content: Any) -> bytes:
