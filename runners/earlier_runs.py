@@ -8,7 +8,13 @@ from torch import nn
 
 from strategies.pruning.options import layers_of
 from strategies.settings import RunSettings
-from utilities.metrics.layers import PRUNABLE_LAYERS, LayerWeight, layer_weights, prunable
+from utilities.metrics.layers import (
+    PRUNABLE_LAYERS,
+    LayerWeight,
+    holds_experts,
+    layer_weights,
+    prunable,
+)
 from utilities.names import listing
 from utilities.store.run import Run
 from utilities.training.parameters import select_parameters
@@ -16,18 +22,21 @@ from utilities.training.parameters import select_parameters
 logger = logging.getLogger("prunelab")
 
 # The provenance says which version of the table in `utilities/metrics/layers.py` a run began with.
-LAYER_TABLE, LAYER_TABLE_VERSION = "layer_table", 2
+LAYER_TABLE, LAYER_TABLE_VERSION = "layer_table", 3
 RELEASED_LAYERS = (*PRUNABLE_LAYERS, nn.MultiheadAttention)  # those of version 1
 
 
 def knows_all_layers(run: Run) -> bool:
-    return bool(run.provenance().get(LAYER_TABLE, 1) == LAYER_TABLE_VERSION)
+    """Version 2 lacks only the stacks of experts."""
+    return bool(run.provenance().get(LAYER_TABLE, 1) > 1)
 
 
 def warn_of_unknown_layers(run: Run, settings: RunSettings, model: nn.Module) -> None:
     """For a finished run, whose figures then count only the layers that it knew."""
-    unknown = [weight.name for weight in _unknown_weights(model) if not weight.form.obstacle]
-    if unknown and layers_of(settings) and not knows_all_layers(run):
+    version = run.provenance().get(LAYER_TABLE, 1)
+    later = (w for w in _unknown_weights(model) if version == 1 or holds_experts(w.layer))
+    unknown = [weight.name for weight in later if not weight.form.obstacle]
+    if unknown and layers_of(settings) and version < LAYER_TABLE_VERSION:
         logger.warning(
             "The code that made it could not prune %s, and its sparsity leaves them out. --force "
             "trains it anew, with them.",

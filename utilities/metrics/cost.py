@@ -17,12 +17,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from utilities.calls import Arguments, Example, feed
-from utilities.metrics.layers import PRUNABLE_LAYERS, evaluating, prunable, unfused_transformers
+from utilities.metrics.layers import (
+    PRUNABLE_LAYERS,
+    evaluating,
+    holds_experts,
+    prunable,
+    unfused_transformers,
+    weight_axes,
+)
 from utilities.metrics.reparametrizations import plain_view
 
 aten = torch.ops.aten
 # Where the two factors stand among a product's arguments.
-PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._grouped_mm: 0}
+# A product with what these make of a stack of matrices is still a product with a parameter.
+COPIES = {aten.clone, aten._to_copy, aten.index, aten.index_select}
 # These use each of their weights once for each row of their first input. Which kernels they run
 # depends on the device, so they are counted as a whole.
 ONCE_A_ROW = {
@@ -54,6 +63,11 @@ def measure_cost(model: nn.Module, input_shape: Example) -> Cost:
             if isinstance(layer, PRUNABLE_LAYERS):
                 hooks.enter_context(layer.register_forward_pre_hook(counter.enter_layer))
                 hooks.enter_context(layer.register_forward_hook(counter.leave_layer))
+            elif holds_experts(layer):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(counter.enter_experts, with_kwargs=True)
+                )
+                hooks.enter_context(layer.register_forward_hook(counter.leave_experts))
         feed(model, inputs)
     return cost
 
@@ -66,6 +80,7 @@ class _Counter(TorchDispatchMode):
         self.by_address = {_address(parameter): key for parameter, key in keys.items()}
         self.running: list[Any] = []
         self.is_paused = False
+        self._copies: list[Tensor] = []  # kept, so that no activation gets one's address
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,6 +93,18 @@ class _Counter(TorchDispatchMode):
     def leave_layer(self, *_call: object) -> None:
         self.running.pop()
 
+    def enter_experts(self, layer: nn.Module, *arguments: Any) -> None:
+        """Experts that get each token's choices are counted by those, whatever their kernel."""
+        given = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
+        choices = next((t for t in given if t.dim() == 2 and not t.is_floating_point()), None)
+        if choices is not None:
+            self.is_paused = True
+            for stack in (getattr(layer, name) for name in weight_axes(layer)):
+                self.add(self.keys[stack], choices.numel() * stack.numel() // len(stack))
+
+    def leave_experts(self, *_call: object) -> None:
+        self.is_paused = False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if self.is_paused:
@@ -88,6 +115,13 @@ class _Counter(TorchDispatchMode):
             self._add_product([weight], n_values * math.prod(weight.shape[1:]))
         elif (first := PRODUCTS.get(func.overloadpacket)) is not None:
             self._add_product(args[first : first + 2], output.numel() * args[first].shape[-1])
+        elif (
+            func.overloadpacket in COPIES
+            and _is_stack(args[0])
+            and _address(args[0]) in self.by_address
+        ):
+            self.by_address[_address(output)] = self.by_address[_address(args[0])]
+            self._copies.append(output)
         return output
 
     def add(self, key: str | None, count: int) -> None:
@@ -126,6 +160,16 @@ class _Rows(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         finally:
             self.counter.is_paused = False
+
+
+def _is_stack(tensor: Tensor) -> bool:
+    """A learnt token or position has no more than two axes of its own, and is an activation."""
+    if tensor.layout != torch.strided:
+        return False
+    return (
+        sum(size > 1 and step > 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        > 2
+    )
 
 
 def _address(tensor: Tensor) -> int:

@@ -24,6 +24,18 @@ def is_transposed_linear(layer: nn.Module) -> bool:
     return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__) and hasattr(layer, "nf")
 
 
+def holds_experts(layer: nn.Module) -> bool:
+    """Whether this module keeps the matrices of a mixture of experts in stacks."""
+    return bool(_expert_stacks(layer))
+
+
+def _expert_stacks(layer: nn.Module) -> list[str]:
+    if not type(layer).__name__.endswith("Experts"):
+        return []
+    own = layer.named_parameters(recurse=False)
+    return [name for name, stack in own if stack.dim() == 3 and min(stack.shape[1:]) > 1]
+
+
 def weight_axes(layer: nn.Module) -> dict[str, tuple[int, int]]:
     """For each weight that this module itself holds, its axis of inputs and its axis of outputs."""
     if isinstance(layer, _ConvNd):
@@ -40,6 +52,9 @@ def weight_axes(layer: nn.Module) -> dict[str, tuple[int, int]]:
         return {name: (1, 0) for name in layer._flat_weights_names if name.startswith("weight")}
     if isinstance(layer, nn.RNNCellBase):
         return dict.fromkeys(("weight_ih", "weight_hh"), (1, 0))
+    if stacks := _expert_stacks(layer):  # experts x outputs x inputs, unless they are transposed
+        is_transposed = getattr(layer, "is_transposed", type(layer).__name__.startswith("Llama4"))
+        return dict.fromkeys(stacks, (1, 2) if is_transposed else (2, 1))
     return {"weight": (0, 1)} if is_transposed_linear(layer) else {}
 
 

@@ -1,16 +1,17 @@
 """What each weight of one model multiplies on the calibration batches, one weight after another."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from strategies.pruning.reconstruction.matrices import as_matrices, input_rows
-from utilities.calls import Arguments, Inputs
+from utilities.calls import Arguments, Inputs, copied, feed
 from utilities.data.batch_roles import positions_of
-from utilities.metrics.layers import evaluating, prunable
+from utilities.metrics.layers import evaluating, prunable, unfused_transformers
 from utilities.paused_passes import PausedPasses
 from utilities.seeding import derive_seed
 
@@ -24,11 +25,19 @@ OVERSAMPLING, LEAST_BATCHES, LEAST_VALUES = 2, 16, 2**24
 
 class LayerInputs:
     def __init__(
-        self, model: nn.Module, sites: Mapping[str, str], batches: Sequence[Inputs], can_pause: bool
+        self,
+        model: nn.Module,
+        sites: Mapping[str, str],
+        batches: Sequence[Inputs],
+        can_pause: bool,
+        repeated: Collection[str],
     ) -> None:
-        """`sites` has each weight's module, in the order in which the weights will be asked for."""
+        """`sites` has each weight's module, in the order in which the weights will be asked for.
+        The `repeated` modules run several times in a pass.
+        """
         self.model, self.sites, self.weights = model, sites, prunable(model)
         self._positions = list(map(positions_of, batches))
+        self._repeated, self._batches = repeated, list(map(copied, batches)) if repeated else []
         self._passes = PausedPasses(model, batches, sites.values(), restarts=not can_pause)
 
     def batch_numbers(self, key: str) -> list[int]:
@@ -48,12 +57,28 @@ class LayerInputs:
         """For each of these batches; None where the weight's inputs are not seen."""
         weight, site = self.weights[key], self.model.get_submodule(self.sites[key])
         most = math.ceil(self._most_rows(key) / len(numbers))
-        for number, call in zip(numbers, self._calls(key, numbers), strict=True):
+        for number, first in zip(numbers, self._calls(key, numbers), strict=True):
+            calls = [first] if first else []
+            if self.sites[key] in self._repeated:
+                calls = self._all_calls(site, number)
             counted = partial(self._positions[number].in_layer, self.sites[key])
+            seed, share = derive_seed(key, number), math.ceil(most / max(1, len(calls)))
             with evaluating(site):
-                seed = derive_seed(key, number)
-                rows = None if call is None else input_rows(weight, site, call, most, seed, counted)
-            yield rows
+                found = [input_rows(weight, site, call, share, seed, counted) for call in calls]
+            seen = [rows for rows in found if rows is not None]
+            yield torch.cat(seen, 1) if len(seen) > 1 else next(iter(seen), None)
+
+    def _all_calls(self, site: nn.Module, number: int) -> list[Arguments]:
+        """A weight that is fitted to its first call alone may fail on the later ones."""
+        calls: list[Arguments] = []
+        hook = site.register_forward_pre_hook(
+            lambda _, *given: calls.append(Arguments(*given).mapped(torch.clone)),
+            with_kwargs=True,
+            prepend=True,
+        )
+        with hook, evaluating(self.model), unfused_transformers():
+            feed(self.model, copied(self._batches[number]))
+        return calls
 
     def close(self) -> None:
         self._passes.close()

@@ -1,8 +1,9 @@
 """Pruning a model's weights in the order in which they run, each fitted to the dense model."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from strategies.pruning.reconstruction.solvers import Budget, Problem, Solver, m
 from utilities.calls import Arguments, Inputs, copied
 from utilities.data.containers import tensors_in
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating, layer_name, prunable
+from utilities.metrics.layers import evaluating, holds_experts, layer_name, prunable
 from utilities.metrics.reparametrizations import copy_of
 from utilities.paused_passes import can_pause
 
@@ -34,8 +35,14 @@ class Layerwise:
         self.model, self.dense, self.batches = model, copy_of(model), batches
         self.weights, self.dense_weights = prunable(model), prunable(self.dense)
         sites = {key: site_of(model, self.weights[key]) for key in keys}
-        with evaluating(model):
+        n_calls: Counter[nn.Module] = Counter()
+        with evaluating(model), ExitStack() as hooks:
+            for site in map(model.get_submodule, set(sites.values())):
+                hooks.enter_context(
+                    site.register_forward_pre_hook(lambda m, _: n_calls.update([m]))
+                )
             order = execution_order(model, used := copied(examples[0]), lambda module: True)
+        self.repeated = {s for s in sites.values() if n_calls[model.get_submodule(s)] > 1}
         self._keeps_inputs = all(map(torch.equal, _tensors(examples[0]), _tensors(used)))
         # The weights in the order of fitting. Those that the example did not reach come last.
         self.keys = sorted(sites, key=lambda key: [*order, sites[key]].index(sites[key]))
@@ -74,7 +81,9 @@ class Layerwise:
 
     def dense_problems(self) -> Iterator[tuple[str, Problem]]:
         """Each weight's problem while nothing else is pruned, from one pass for all of them."""
-        with closing(LayerInputs(self.dense, self.sites, self.batches(), self.can_pause)) as inputs:
+        with closing(
+            LayerInputs(self.dense, self.sites, self.batches(), self.can_pause, self.repeated)
+        ) as inputs:
             for key in self.keys:
                 problem = self._empty_problem(key)
                 for rows in inputs.rows(key, inputs.batch_numbers(key)):
@@ -98,16 +107,17 @@ class Layerwise:
             # Large images are a good part of the memory, so both models read the same if they can.
             same = [copied(batch, shares_tensors=self._keeps_inputs) for batch in own]
             self._inputs = tuple(
-                LayerInputs(model, self.sites, batches, self.can_pause)
+                LayerInputs(model, self.sites, batches, self.can_pause, self.repeated)
                 for model, batches in ((self.model, own), (self.dense, same))
             )
         pruned, dense = self._inputs
         problem, numbers = self._empty_problem(key), dense.batch_numbers(key)
         both = pruned.rows(key, numbers), dense.rows(key, numbers)
+        is_routed = holds_experts(self.weights[key].layer)
         for rows, dense_rows in zip(*both, strict=True):
             if rows is not None:
                 # A model that routes its samples may send other ones here once it is pruned.
-                if dense_rows is None or dense_rows.shape != rows.shape:
+                if dense_rows is None or dense_rows.shape != rows.shape or is_routed:
                     dense_rows = rows
                 problem.add(rows, dense_rows)
         return self._checked(key, problem)

@@ -18,7 +18,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.rnn import PackedSequence
 
 from utilities.calls import Arguments
-from utilities.metrics.layers import LayerWeight
+from utilities.metrics.layers import LayerWeight, holds_experts
 
 RECURRENT_WEIGHT = re.compile(r"weight_(ih|hh|hr)_l(\d+)(_reverse)?")
 
@@ -31,6 +31,8 @@ def as_matrices(weight: LayerWeight, values: Tensor) -> Tensor:
         if layer.transposed:  # it is a convolution with the mirrored kernel
             grouped = grouped.transpose(1, 2).flip(list(range(3, grouped.dim())))
         return grouped.movedim(2, -1).flatten(2)
+    if holds_experts(layer):
+        return values.movedim(weight.input_axis, -1)
     n_groups = 3 if _attribute(weight) == "in_proj_weight" else 1  # queries, keys and values
     return values.movedim(weight.output_axis, 0).flatten(1).unflatten(0, (n_groups, -1))
 
@@ -64,10 +66,13 @@ def input_rows(
     inputs = [*bound.args, *bound.kwargs.values()]
     if isinstance(site, _ConvNd):
         return _patches(site, inputs[0], most, seed)
-    parts = _factors(weight, site, inputs, call)
+    if holds_experts(site):
+        parts = _routed(weight, site, [counted(t) for t in inputs if isinstance(t, Tensor)])
+    else:
+        parts = list(map(counted, _factors(weight, site, inputs, call)))
     if not parts:
         return None
-    rows = [counted(part).reshape(-1, part.shape[-1]) for part in parts]
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
     rows = [part[_some(len(part), most, seed)] for part in rows]
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)  # a row of zeros adds nothing
 
@@ -103,6 +108,23 @@ def _factors(
         output = site.forward(inputs[0], state)
         return [output[0] if isinstance(output, tuple) else output]
     return inputs[:1]
+
+
+def _routed(weight: LayerWeight, experts: Any, inputs: list[Tensor]) -> list[Tensor]:
+    """Return each expert's rows, if the experts have Hugging Face's usual form: they are called
+    with the tokens, each token's experts, and their shares.
+    """
+    if len(inputs) != 3 or inputs[1].is_floating_point() or not hasattr(experts, "has_gate"):
+        return []
+    tokens, choices, _ = inputs
+    rows = [tokens[(choices == n).any(-1)] for n in range(len(weight.form.stored))]
+    if _attribute(weight) != "down_proj":
+        return rows
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    matrices = getattr(experts, first).movedim(weight.input_axis, 1)
+    biases = getattr(experts, f"{first}_bias") if experts.has_bias else [0] * len(rows)
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    return [activation(x @ w + b) for x, w, b in zip(rows, matrices, biases, strict=True)]
 
 
 def _attended(attention: nn.MultiheadAttention, call: Arguments) -> Tensor:

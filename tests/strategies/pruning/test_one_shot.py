@@ -186,3 +186,21 @@ def test_a_pruned_source_keeps_its_zeros():
 )
 def test_refusals(cli, flags, cause):
     assert cause in cli.refusal(f"{COMMAND} {flags}")
+
+
+class Shared(nn.Module):
+    """Its one layer sees other features in each of its two calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, rows):
+        halves = torch.arange(16) < 8
+        return self.layer(0.1 * rows * halves) + self.layer(rows * ~halves)
+
+
+def test_a_layer_that_runs_twice_is_fitted_to_both_calls():
+    model, rows = Shared(), torch.randn(512, 16)
+    pruned = prunelab.prune(model, rows, strategy="OneShot", goal_sparsity=0.5).model
+    assert (pruned(rows) - model(rows)).norm() < 0.15 * model(rows).norm()

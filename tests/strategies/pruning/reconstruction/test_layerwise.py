@@ -49,7 +49,7 @@ def test_batches_start_only_at_the_first_layer_that_needs_them(batches):
 )
 def test_the_batches_are_spread_and_a_stride_takes_more(batches, stride, numbers):
     model = nn.Sequential(nn.Conv2d(3, 8, 1, stride))
-    assert LayerInputs(model, {KEYS[0]: "0"}, batches, True).batch_numbers(KEYS[0]) == numbers
+    assert LayerInputs(model, {KEYS[0]: "0"}, batches, True, ()).batch_numbers(KEYS[0]) == numbers
 
 
 def test_many_small_batches_share_eight_gradients_and_estimate_the_damage():
