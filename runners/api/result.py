@@ -37,7 +37,6 @@ class Result:
     # For exports: a few samples of the user's own data, and a copy of the model that was passed in.
     _inputs: ModelInputs | None = None
     _stock: nn.Module | None = None
-    _has_int8_weights: bool = False  # in the ONNX file that `compress` has timed
 
     def export(
         self,
@@ -46,7 +45,7 @@ class Result:
         *,
         overwrite: bool = True,
         timed: bool = False,
-        int8_weights: bool | None = None,
+        int8_weights: bool = False,
         verbose: bool = True,
     ) -> dict[str, Any]:
         """Write `model`, as it is now, to a file. Unless that file gives the model's outputs when
@@ -59,8 +58,7 @@ class Result:
             overwrite: Whether an existing file is replaced. A run's own files never are.
             timed: Also measure the latency on the CPU, beside the source's.
             int8_weights: Store a quantized model's 8-bit weights in ONNX as int8, which is faster
-                with VNNI or on ARM, and wrong on other x86 processors. By default it is off, unless
-                `compress` has chosen it.
+                with VNNI or on ARM, and wrong on other x86 processors.
             verbose: False prints nothing.
 
         Returns:
@@ -76,8 +74,6 @@ class Result:
         """
         name = chosen_format(format, os.fspath(path))
         output = checked_output(os.fspath(path), self.run, name, overwrite)
-        if int8_weights is None:
-            int8_weights = self._has_int8_weights and name == "onnx"
         with borrowed_process(verbose):
             return export_model(
                 self.model, self.run, name, output, self._inputs, self._stock, timed, int8_weights
