@@ -1,6 +1,7 @@
 """A data set as its files hold it: before the validation split, subsets and normalisation."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from utilities.data.pictures import open_image
 from utilities.data.pixel_range import PixelRange
-from utilities.errors import InputError
+from utilities.errors import InputError, RunError
 
 Pixels = NDArray[np.uint8]  # images, height, width, channels
 Integers = NDArray[np.int64]
@@ -25,13 +26,15 @@ class EncodedImages:
 
     paths: NDArray[np.bytes_]
     ranges: Integers  # one row per image: index into paths, offset, length (-1: the whole file)
+    stamps: Integers  # one row per path: its size and time of change when the data was found
 
     @classmethod
     def of(cls, places: Sequence[tuple[Path, int, int]]) -> "EncodedImages":
         numbers: dict[Path, int] = {}
         ranges = [(numbers.setdefault(path, len(numbers)), *span) for path, *span in places]
         paths = np.array([bytes(path) for path in numbers], dtype=np.bytes_)
-        return cls(paths, np.array(ranges, dtype=np.int64).reshape(-1, 3))
+        stamps = np.array([_stamp(os.stat(path)) for path in numbers], dtype=np.int64)
+        return cls(paths, np.array(ranges, dtype=np.int64).reshape(-1, 3), stamps)
 
     def __len__(self) -> int:
         return len(self.ranges)
@@ -40,12 +43,21 @@ class EncodedImages:
         file_number, offset, length = self.ranges[index].tolist()
         with open(self.paths[file_number], "rb") as file:
             file.seek(offset)
-            return file.read(length)
+            content, stamp = file.read(length), _stamp(os.fstat(file.fileno()))
+        if stamp != self.stamps[file_number].tolist():  # the run is named by the old content
+            raise RunError(
+                f"{self.name(index)} has changed since the command started. Run the command again."
+            )
+        return content
 
     def name(self, index: int) -> str:
         file_number, offset, length = self.ranges[index].tolist()
         path = self.paths[file_number].decode(errors="replace")
         return str(path) if length < 0 else f"the image at byte {offset:,} of {path}"
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
 
 
 @dataclass(frozen=True)

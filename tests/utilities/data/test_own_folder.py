@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support import image_folders
 from utilities.data.formats.own_folder import scan
 from utilities.data.pictures import open_image
+from utilities.data.splits import Split
 
 FLAGS = "--dataset folder --data_dir mine --num_workers 0"
 TRAIN = f"{FLAGS} --arch Simple --n_epochs 3 --learning_rate '(Linear, 0.002)' --batch_size 8"
@@ -169,3 +171,16 @@ def test_a_model_of_a_built_in_data_set_scores_a_folder_of_its_classes(cli):
         Image.fromarray(pixels.repeat(3, 0).repeat(3, 1)).save(folder / f"{number}.png")
     run = cli.json("--dataset digits --n_epochs 8")["run_dir"]
     assert cli.json(f"evaluate --checkpoint {run} {FLAGS}")["final"]["test"]["accuracy"] > 0.75
+
+
+def test_a_run_stops_if_an_image_changes_under_it(cli, monkeypatch):
+    def repainting(split, *arguments):
+        Path("mine/train/cat/0.ppm").write_bytes(b"P6 4 4 255\n" + bytes(48))
+        return original(split, *arguments)
+
+    image_folders.write(*image_folders.each("train val test"))
+    original = Split.training_batches
+    monkeypatch.setattr(Split, "training_batches", repainting)
+    outcome = cli("--dataset folder --data_dir mine --num_workers 0 --arch Simple --n_epochs 1")
+    assert outcome.code == 1 and "mine/train/cat/0.ppm has changed" in outcome.err
+    assert not list(Path("runs").glob("*/result.json"))
