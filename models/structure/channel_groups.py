@@ -5,7 +5,6 @@ into it. So each group must pass a trial: removing some of its channels has to g
 as masking them.
 """
 
-import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -34,7 +33,7 @@ from models.structure.widths import (
 from utilities.calls import Arguments, Example, Inputs, feed
 from utilities.data.containers import tensors_in
 from utilities.errors import InputError
-from utilities.metrics.reparametrizations import form_of, plain_copy
+from utilities.metrics.reparametrizations import copy_of, form_of, plain_copy
 from utilities.seeding import seeded
 
 N_TRIAL_IMAGES = 4
@@ -223,7 +222,7 @@ class ChannelTracer:
 
     @torch.no_grad()
     def _disagreement(self, removal: Removal) -> str | None:
-        narrowed, masked = copy.deepcopy(self.model), copy.deepcopy(self.model)
+        narrowed, masked = copy_of(self.model), copy_of(self.model)
         removal = list(removal)
         try:
             remove_channels(narrowed, removal)

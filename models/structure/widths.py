@@ -36,8 +36,8 @@ def is_channelwise(layer: nn.Module) -> bool:
 
 
 def is_frozen_norm(layer: nn.Module) -> bool:
-    own = (layer._buffers.get(name) for name in ("running_mean", "running_var", "weight", "bias"))
-    return all(isinstance(tensor, Tensor) and tensor.dim() == 1 for tensor in own)
+    vectors = {name for name, buffer in layer.named_buffers(recurse=False) if buffer.dim() == 1}
+    return vectors >= {"running_mean", "running_var", "weight", "bias"}
 
 
 def channels_together(layer: nn.Module) -> int:

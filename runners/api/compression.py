@@ -9,6 +9,7 @@ from torch import nn
 
 from runners.api.call_jobs import plain_keywords
 from runners.api.exporting import refuse_a_runs_file
+from runners.api.handover import confirm_zeros
 from runners.api.process import borrowed_process
 from runners.api.result import Result
 from runners.compress.candidates import POINTS
@@ -101,9 +102,9 @@ def compressed(
         made, report = Search(setup, began, force).run()
     won = made.result
     metrics = _with_scores(won.metrics, report) | {"compression": report}
-    return Compressed(
-        won.model.to(setup.home), won.masks, metrics, won.run, won._inputs, won._stock
-    )
+    model = won.model.to(setup.home).eval()  # the user's metric has had it in its hands
+    confirm_zeros(model, won.masks, won.metrics["final"])
+    return Compressed(model, won.masks, metrics, won.run, won._inputs, won._stock)
 
 
 def _with_scores(metrics: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:

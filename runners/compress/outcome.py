@@ -17,6 +17,7 @@ from runners.compress.setup import Setup
 from runners.report.summary import left_alone_lines
 from utilities.data.own_split import OwnSplit
 from utilities.devices import device_name
+from utilities.keywords import with_keywords
 from utilities.metrics.intervals import USUAL_RISK, share_interval
 from utilities.metrics.latency import Latency
 from utilities.metrics.leakage import has_seen_validation
@@ -95,6 +96,7 @@ def with_instructions(
     is_doubted = report["max_drop"] and (setup.doubts or setup.holdout != report["holdout"])
     return report | {
         "is_met": report["is_met"] and not is_doubted,
+        "notes": [with_keywords(note) if setup.maker.live else note for note in report["notes"]],
         "output": path and str(path),
         "page": None,
         "commands": again(made, file, output),

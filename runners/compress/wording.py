@@ -36,7 +36,7 @@ def no_claim(doubt: str) -> str:
 
 
 def kept_page(page: Path) -> str:
-    return f"{page} is not this search's, so it was kept. --force replaces it."
+    return f"{page} is not this search's, so it was kept. --force, or force=True, replaces it."
 
 
 def plan(candidate: Candidate, goal: str) -> str:

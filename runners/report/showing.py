@@ -5,6 +5,7 @@ from typing import Any
 
 from runners.report.summary import summary_of, whereabouts
 from runners.report.tables import Table, html_text, to_html
+from utilities.keywords import with_keywords
 from utilities.names import printable
 from utilities.terminal.notebook import is_in_notebook
 from utilities.terminal.output import are_notices_shown, table_text
@@ -12,12 +13,14 @@ from utilities.terminal.output import are_notices_shown, table_text
 
 def as_text(result: dict[str, Any]) -> str:
     header, rows, notes = summary_of(result)
-    return "\n".join([table_text(header, rows), *map(printable, notes), *whereabouts(result)])
+    return "\n".join(
+        [table_text(header, rows), *map(printable, map(with_keywords, notes)), *whereabouts(result)]
+    )
 
 
 def as_html(result: dict[str, Any]) -> str:
     header, rows, notes = summary_of(result)
-    lines = "<br>\n".join(map(html_text, [*notes, *whereabouts(result)]))
+    lines = "<br>\n".join(map(html_text, [*map(with_keywords, notes), *whereabouts(result)]))
     return f"<div>\n{to_html(Table(header, rows, 1))}\n<p>{lines}</p>\n</div>"
 
 

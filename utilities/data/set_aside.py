@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from utilities.data.containers import mapped
-from utilities.data.own_split import OwnSplit
+from utilities.data.own_split import LOADER_OPTIONS, OwnSplit
 from utilities.data.splits import Split
 from utilities.errors import InputError
 from utilities.seeding import generator_for
@@ -52,6 +52,8 @@ def set_aside(split: S, n_samples: int, purpose: str = "set aside") -> tuple[S, 
         count = min(total - 1, max(1, round(total * n_samples / len(split))))
         taken = {number * total // count for number in range(count)}  # the whole may be sorted
         sources = [kind(source, taken, is_taken) for is_taken in (True, False)]
+        if isinstance(source, list | tuple):  # which can be shuffled, unlike a stream
+            sources = [list(part) for part in sources]
     return replace(split, source=sources[0]), replace(split, source=sources[1])
 
 
@@ -89,17 +91,11 @@ def _is_indexed(source: Any) -> bool:
 
 def _loader_like(loader: DataLoader[Any], samples: Subset[Any]) -> DataLoader[Any]:
     n_full, n_left = divmod(len(samples), loader.batch_size or 1)
-    return DataLoader(
-        samples,
-        loader.batch_size,
-        shuffle=not isinstance(loader.sampler, SequentialSampler),
-        num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        pin_memory=loader.pin_memory,
-        # BatchNorm cannot train on a last batch of one sample.
-        drop_last=n_full > 0 and (loader.drop_last or n_left == 1),
-        worker_init_fn=loader.worker_init_fn,
-    )
+    options = {name: getattr(loader, name) for name in LOADER_OPTIONS}
+    # BatchNorm cannot train on a last batch of one sample.
+    options["drop_last"] = n_full > 0 and (loader.drop_last or n_left == 1)
+    is_shuffled = not isinstance(loader.sampler, SequentialSampler)
+    return DataLoader(samples, loader.batch_size, is_shuffled, **options)
 
 
 @dataclass(frozen=True)
