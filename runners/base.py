@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from models.kernels.choice import OWN, PYTORCH, kernels_for, using_kernels
 from models.loading.fitting import fitting_notices
 from models.registry import ARCHITECTURES, LIVE
 from models.structure.inputs import InputRecord
@@ -138,9 +139,11 @@ class Runner:
                 if distributed.is_main()
                 else contextlib.nullcontext()
             ):
-                if threads := distributed.on_main(lambda: self._open(force)):
+                if opened := distributed.on_main(lambda: self._open(force)):
+                    threads, kernels = opened
                     torch.set_num_threads(threads)
-                    self._train(progress)
+                    with using_kernels(kernels):
+                        self._train(progress)
                     return distributed.on_main(self.run.result) | {"reused": False}
         progress.done_steps += total_steps(self.settings, self.task)
         logger.info("%s has finished before; --force trains it anew.", self.run.name)
@@ -149,17 +152,19 @@ class Runner:
         mirror_finished(self.settings.tracking, self.run)
         return self.run.result() | {"reused": True}
 
-    def _open(self, force: bool) -> int | None:
-        """Returns the thread count to train with; None if another process has finished the run."""
+    def _open(self, force: bool) -> tuple[int, str] | None:
+        """Returns the threads and kernels to train with; None if another process has finished."""
         if force and self.run.is_stored and self.run.path.exists():
             logger.info("The earlier run is kept in %s.", self.store.set_aside(self.run))
         if self.run.finished:
             return None
-        if self.run.started:
-            self._reopen()
-        else:
-            self._create()
-        return torch.get_num_threads()
+        kernels = self._reopen() if self.run.started else self._create()
+        return torch.get_num_threads(), kernels
+
+    def _kernels(self, are_wanted: bool) -> str:
+        update, is_cpu = self.settings.update, self.task.device.type == "cpu"
+        can_fuse = is_cpu and update.precision == "float32" and not update.compile
+        return kernels_for(self.strategy.model) if are_wanted and can_fuse else PYTORCH
 
     def _train(self, progress: Progress) -> None:
         if not distributed.on_main(lambda: knows_all_layers(self.run)):
@@ -215,14 +220,15 @@ class Runner:
         update |= self.strategy.description_changes()
         self.run.write_description(description.model_copy(update=update).model_dump(mode="json"))
 
-    def _create(self) -> None:
+    def _create(self) -> str:
+        """Returns the kernels that the run has recorded."""
         if self.run.is_stored:
             logger.info("Starting %s", self.run.path)
         threads = self.settings.machine.threads or DEFAULT_THREADS
         torch.set_num_threads(threads)
-        data = self.task.data
+        data, kernels = self.task.data, self._kernels(self.settings.machine.kernels == "auto")
         provenance = {
-            **environment(self.task.device, self.settings.update.compile),
+            **environment(self.task.device, self.settings.update.compile, kernels),
             "data": {
                 "fingerprint": data.fingerprint,
                 "identity": data.identity,
@@ -240,6 +246,7 @@ class Runner:
             self.run.write_epoch_weights(0, self.strategy.model.state_dict())
         config = self.job.config() | {"threads": threads}
         self.run.start(config, self.task.description.model_dump(mode="json"), provenance)
+        return kernels
 
     def _recipe(self) -> dict[str, Any]:
         """What determines the weights, apart from seeds. Reports average runs that share it."""
@@ -254,17 +261,22 @@ class Runner:
             )
         return recipe | ({"teacher": self.teacher.recipe} if self.teacher else {})
 
-    def _reopen(self) -> None:
+    def _reopen(self) -> str:
+        """Returns the kernels to go on with."""
         logger.info("Resuming %s", self.run.path)
         provenance = self.run.provenance()
         if provenance["threads"] != (self.settings.machine.threads or DEFAULT_THREADS):
             logger.info("It keeps its recorded thread count, %d.", provenance["threads"])
         torch.set_num_threads(provenance["threads"])
         self._mention_other_code()
-        now = environment(self.task.device, self.settings.update.compile)
+        kernels = self._kernels(provenance["kernels"] == OWN)
+        if kernels == OWN and self.settings.machine.kernels == PYTORCH:
+            logger.info("It keeps its recorded kernels, prunelab's.")
+        now = environment(self.task.device, self.settings.update.compile, kernels)
         warn_of_other_conditions(provenance, now)
         provenance["resumes"].append(now)
         self.run.write_provenance(provenance)
+        return kernels
 
     def _mention_other_code(self) -> None:
         code = self.run.provenance()["code"]

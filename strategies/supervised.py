@@ -3,6 +3,7 @@
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from models.kernels.choice import Fused
 from strategies.base import Context
 from strategies.settings import RunSettings
 from utilities.training.optimizers import training
@@ -33,4 +34,4 @@ def _recalibrate(
     settings: RunSettings, context: Context, n_batches: int, norms: list[_BatchNorm]
 ) -> None:
     inputs = context.task.calibration_inputs(context.model, settings, n_batches)
-    recalibrate(context.model, inputs, settings.recalibration.recalibrate_momentum, norms)
+    recalibrate(Fused(context.model), inputs, settings.recalibration.recalibrate_momentum, norms)

@@ -14,14 +14,13 @@ import pytest
 import torch
 from hypothesis import settings
 
-from models.runtime import compiler, native
+from models.kernels import build, layer
 from runners.api import exporting
 from runners.report import document
 from runners.resolve import plugins
 from tests.support import installation
 from tests.support.cli import Cli
 from utilities.data import download
-from utilities.files import write_bytes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -55,16 +54,10 @@ def _without_registrations():
 
 @pytest.fixture(autouse=True, scope="session")
 def _kernels_built_once(pytestconfig):
-    """Each test has an empty cache, and compiling the sparse kernels takes several seconds."""
-    folder = pytestconfig.cache.mkdir("kernels")
-
-    def built(flags):
-        if not (path := folder / f"{compiler.build_name(flags)}.so").exists():
-            write_bytes(path, compiler.compiled(flags))
-        return path
-
+    """Each test has an empty cache, and compiling the kernels takes several seconds."""
+    folder, library = pytestconfig.cache.mkdir("kernels"), build.library
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "library", built)
+        patch.setattr(build, "library", lambda kind, flags, _: library(kind, flags, folder))
         yield
 
 
@@ -140,3 +133,16 @@ def private_wandb(monkeypatch, tmp_path):
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     yield
     wandb.teardown()
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The training kernels that ran, each with whether it had a convolution."""
+    seen, call = [], layer._call
+
+    def noted(kernel, description, **tensors):
+        seen.append((kernel.__name__, tensors.get("weight") is not None))
+        call(kernel, description, **tensors)
+
+    monkeypatch.setattr(layer, "_call", noted)
+    return seen

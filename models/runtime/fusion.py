@@ -141,7 +141,7 @@ def _in_integers(node: fx.Node, taken: Collection[fx.Node]) -> Chain | None:
     if not (isinstance(layer, QuantizedLayer) and source_grid):
         return None
     quantizer, chain = layer.weight_quantizer, _layer_chain(node)
-    if quantizer.form is not Form.SYMMETRIC:
+    if quantizer.form is not Form.SYMMETRIC or not quantizer.is_on:
         return None
     chain.step = replace(
         chain.step,

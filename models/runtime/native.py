@@ -1,17 +1,15 @@
-"""The compiled kernels, and the structures of `kernels/program.h` that they take."""
+"""The compiled kernels, and the structures of `kernels/sparse/program.h` that they take."""
 
 import ctypes
 import functools
 import logging
-import threading
 from ctypes import c_double, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from models.runtime.compiler import build_name, library, processor_flags
-from utilities.errors import InputError
+from models.kernels import build
 
 logger = logging.getLogger("prunelab")
 
@@ -56,14 +54,7 @@ class Operation(ctypes.Structure):
 
 class Kernels:
     def __init__(self, flags: tuple[str, ...]) -> None:
-        self.name, path = build_name(flags), library(flags)
-        try:
-            loaded = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise InputError(
-                f"The sparse kernels do not load ({error}). Delete that file, or name another "
-                "folder in PRUNELAB_CACHE."
-            ) from None
+        self.name, loaded = build.build_name("sparse", flags), build.load("sparse", flags)
         facts = list((c_int64 * 6).in_dll(loaded, "facts"))
         self.lanes, most, most_dense, self.pairs_saturate, is_threaded, size = facts
         assert size == ctypes.sizeof(Operation)
@@ -71,7 +62,7 @@ class Kernels:
         self._run = loaded.run
         self._run.argtypes = (c_void_p, c_int64, c_void_p, *[c_int64] * 2, c_void_p, *[c_int64] * 3)
         self._run.restype = None
-        self._memory = threading.local()
+        self._memory = build.Scratch()
         if not is_threaded:
             logger.warning("The compiler has no OpenMP, so the sparse kernels use one thread.")
 
@@ -89,19 +80,10 @@ class Kernels:
         n_words = sum(room)
         self._run(
             *(operations, len(operations), (c_int64 * len(tensors))(*tensors), *sizes),
-            *(self._memory_of(n_words * n_threads), n_words, room[0], n_threads),
+            *(self._memory.address(4 * n_words * n_threads), n_words, room[0], n_threads),
         )
-
-    def _memory_of(self, n_words: int) -> int:
-        """Each calling thread has its own. All models share it, so that it stays in the cache."""
-        own = vars(self._memory)
-        if own.get("n_words", -1) < n_words:
-            array = np.zeros(n_words + LINE, np.int32)
-            address = -(-array.ctypes.data // (4 * LINE)) * 4 * LINE
-            own.update(array=array, n_words=n_words, address=address)
-        return int(own["address"])
 
 
 @functools.cache
 def kernels(flags: tuple[str, ...] | None = None) -> Kernels:
-    return Kernels(processor_flags() if flags is None else flags)
+    return Kernels(build.processor_flags() if flags is None else flags)

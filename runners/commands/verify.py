@@ -35,10 +35,14 @@ OVERRIDES = (
     "plugin",
     "device",
     "threads",
+    "kernels",
     "num_workers",
     "deterministic",
 )
-ENVIRONMENT = ("code", "packages", "hardware", "threads", "processes", "compiled", "deterministic")
+ENVIRONMENT = (
+    *("code", "packages", "hardware", "threads", "processes"),
+    *("compiled", "kernels", "deterministic"),
+)
 
 
 @distributed.joined()
@@ -128,6 +132,7 @@ def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]
         "data_dir": run.data_dir(),
     }
     config["deterministic"] = provenance["deterministic"]
+    config["kernels"] = "pytorch" if provenance["kernels"] == "pytorch" else "auto"
     was_cuda = provenance["hardware"]["device"] == "cuda"
     config["device"] = "cuda" if was_cuda and torch.cuda.is_available() else "cpu"
     if (source := run.source_run()) and not config["checkpoint"]:

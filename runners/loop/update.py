@@ -1,5 +1,6 @@
 """One update: rate, forward and backward by chunks, unscale, clip, optimizer step."""
 
+import logging
 import math
 import re
 from contextlib import nullcontext
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.kernels.choice import fusing
+from models.kernels.promise import NeedsPlainTensors
 from models.quantized.layers import QuantizedLayer
 from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
@@ -20,6 +23,8 @@ from utilities.settings.recipe import UpdateSettings
 from utilities.training.objectives import Outcome
 from utilities.training.optimizers import optimized_parameters, set_rate
 from utilities.training.wrapping import Wrapped
+
+logger = logging.getLogger("prunelab")
 
 
 def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:
@@ -48,10 +53,11 @@ class Updater:
             device.type == "cuda" and is_one_pass,
             stage.changes_shape,
         )
-        # TF32's rounding would move a quantized model's values across the steps of their grids.
+        # TF32 or Winograd would round a quantized model's values across the steps of their grids.
         modules = (*strategy.model.modules(), *stage.module.modules())
         is_float = not any(isinstance(module, QuantizedLayer) for module in modules)
         self.rounding = tf32_convolutions if device.type == "cuda" and is_float else nullcontext
+        self.is_fused = is_float
         # Groups that stand for optimizers of their own are clipped apart.
         self.parts: dict[str | None, list[nn.Parameter]] = {}
         for group in stage.optimizer.param_groups:
@@ -92,6 +98,14 @@ class Updater:
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
     ) -> Outcome:
         """Leave the gradient of `factor` times the batch's mean loss, plus the penalty."""
+        try:
+            return self._run_chunks(batch, factor, penalty)
+        except NeedsPlainTensors as reason:
+            logger.info("This stage runs on PyTorch's kernels, since the model or loss %s.", reason)
+            self.is_fused = False
+            return self._run_chunks(batch, factor, penalty)
+
+    def _run_chunks(self, batch: Batch, factor: float, penalty: Tensor | None) -> Outcome:
         for parameter in self.parameters:  # zero_grad's bookkeeping shows in a small model's step
             parameter.grad = None
         chunks = batch.chunks(self.settings.chunk_size)
@@ -101,8 +115,9 @@ class Updater:
         for chunk in chunks:
             is_last = chunk is chunks[-1]
             with self.module.exchanging_gradients(is_last), self.rounding():
-                with torch.autocast(
-                    self.device.type, self.dtype, enabled=self.dtype != torch.float32
+                with (
+                    torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32),
+                    fusing() if self.is_fused else nullcontext(),
                 ):
                     outcome = self.stage.objective(self.module, chunk)
                 loss = (
@@ -139,11 +154,12 @@ class Updater:
         return factor if math.isfinite(factor) and factor else self.norm_factor
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scaler.state_dict(), "norm_factor": self.norm_factor}
+        own = {"norm_factor": self.norm_factor, "is_fused": self.is_fused}
+        return {"scaler": self.scaler.state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scaler.load_state_dict(state["scaler"])
-        self.norm_factor = state["norm_factor"]
+        self.norm_factor, self.is_fused = state["norm_factor"], state.get("is_fused", False)
 
 
 def _norm_of(parameters: list[nn.Parameter]) -> Tensor:

@@ -1,7 +1,7 @@
 """The groups of settings that several strategies and commands share."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
@@ -230,6 +230,12 @@ class MachineSettings(Settings):
         role=Role.OPERATION,
         ge=1,
         le=1024,
+    )
+    kernels: Literal["auto", "pytorch"] = setting(
+        "What computes a float32 training step on a CPU: auto takes prunelab's own kernels where "
+        "they are faster. A resumed run keeps its recorded ones, because they change rounding.",
+        "auto",
+        role=Role.OPERATION,
     )
     deterministic: bool | None = setting(
         "Use only algorithms that repeat bit for bit. Unset: on for a CPU, off for CUDA, where it "

@@ -25,7 +25,7 @@ logger = logging.getLogger("prunelab")
 PACKAGES = ("torch", "torchvision", "numpy", "pillow", "scikit-learn", "safetensors")
 
 
-def environment(device: torch.device, is_compiled: bool) -> dict[str, Any]:
+def environment(device: torch.device, is_compiled: bool, kernels: str) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(sys.argv),
@@ -42,6 +42,7 @@ def environment(device: torch.device, is_compiled: bool) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "processes": distributed.size(),
         "compiled": is_compiled,
+        "kernels": kernels,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
 
@@ -81,7 +82,7 @@ def _git(*arguments: str) -> str | None:
 
 def warn_of_other_conditions(began: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Both are records of `environment`."""
-    for key in ("processes", "compiled"):
+    for key in ("processes", "compiled", "kernels"):
         if began.get(key, now[key]) != now[key]:
             logger.warning(
                 "It began with %s = %s, so it will not end exactly as an unbroken run.",

@@ -77,7 +77,7 @@ class Run:
                 f"{self.path} has run format {version}, and this prunelab reads format "
                 f"{FORMAT_VERSION}. Update prunelab."
             )
-        return provenance
+        return {"kernels": "pytorch"} | provenance  # a run that names none had no others
 
     def recipe(self) -> dict[str, Any]:
         """What determines the weights, apart from seeds."""

@@ -40,7 +40,10 @@ class Wrapped(Relay):
             # Or a sweep's later runs would pass the recompile limit and run eagerly.
             torch.compiler.reset()
             # The compiler has a flag of its own, which only this call sets.
-            torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
         self.takes_stand_ins = is_built_in and not is_compiled
         self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
         mode = "reduce-overhead" if self.uses_cuda_graphs else None

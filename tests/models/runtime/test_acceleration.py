@@ -10,8 +10,9 @@ from torch import nn
 
 import prunelab
 from models.families.resnet import ResNet
+from models.kernels import build
 from models.runtime import attention as attention_module
-from models.runtime import compiler, program, rewriting, tuning
+from models.runtime import program, rewriting, tuning
 from models.runtime.native import Kernels
 from tests.support import quantized, weight_layers
 from tests.support.drills import drill
@@ -246,7 +247,7 @@ def test_misuse_is_explained():
 def test_without_a_compiler_it_says_what_to_install(monkeypatch, command, cause):
     monkeypatch.setenv("CC", command)
     with pytest.raises(prunelab.InputError, match=f"{cause}.*apt install gcc"):
-        compiler.library(())
+        build.compiled("sparse", ())
 
 
 @pytest.mark.drill

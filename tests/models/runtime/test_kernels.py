@@ -7,14 +7,14 @@ import sys
 import pytest
 import torch
 
-from models.runtime import compiler
+from models.kernels import build
 from models.runtime.native import kernels
 from tests.support.drawn_steps import check
 
 HAS = torch.cpu.get_capabilities().get
 OTHER_BUILDS = {
-    "AVX2": (compiler.AVX2, HAS("avx2")),
-    "AVX-512 without VNNI": (compiler.AVX512, HAS("avx512_bw")),
+    "AVX2": (build.AVX2, HAS("avx2")),
+    "AVX-512 without VNNI": (build.AVX512, HAS("avx512_bw")),
     "plain C": (("-DPLAIN",), platform.machine() == "x86_64"),
 }
 
@@ -39,7 +39,7 @@ def test_other_instruction_sets_give_the_same(name):
 @pytest.mark.skipif(not shutil.which("gcc"), reason="it needs GCC's AddressSanitizer")
 def test_nothing_is_touched_out_of_bounds():
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    flags = [*compiler.processor_flags(), "-fsanitize=address", "-O1"]
+    flags = [*build.processor_flags(), "-fsanitize=address", "-O1"]
     process = subprocess.run(
         [sys.executable, "-m", "tests.support.drawn_steps", "300", *flags],
         env=os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "CC": "gcc"},
@@ -52,7 +52,7 @@ def test_nothing_is_touched_out_of_bounds():
 @pytest.mark.drill
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="no compiler for ARM")
 def test_the_source_builds_for_neon(tmp_path):
-    built = compiler.compiled(["-march=armv8.2-a+i8mm"], "aarch64-linux-gnu-gcc")
+    built = build.compiled("sparse", ["-march=armv8.2-a+i8mm"], "aarch64-linux-gnu-gcc")
     (tmp_path / "neon.so").write_bytes(built)
     code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", "neon.so"], text=True)
     assert "fmla\tv" in code and "usdot\tv" in code

@@ -59,7 +59,6 @@ typedef struct {
   int64_t thread, n_threads;
 } Share;
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 #define FOR_OWN(index, count, share)                                       \

@@ -1,6 +1,6 @@
 /* Runs a list of operations on a batch, a few images at a time so that they stay in the cache. */
 
-#include "vectors.h"
+#include "../vectors.h"
 
 #include "program.h"
 

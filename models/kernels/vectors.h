@@ -36,6 +36,8 @@ typedef uint32_t Unsigned __attribute__((vector_size(4 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef int32_t Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 INLINE Words load(const Word *place) { return *(const Unaligned *)place; }
 INLINE void store(Word *place, Words value) { *(Unaligned *)place = value; }
 INLINE Words all_words(Word value) { return value - (Words){0}; }
@@ -60,6 +62,56 @@ INLINE Floats clamped(Floats value, Floats low, Floats high) {
 #else
   return (Floats)either(value < low, (Words)low, either(value > high, (Words)high, (Words)value));
 #endif
+}
+
+INLINE Floats at_least(Floats value, Floats low) {
+#ifdef X86
+  return X86(max_ps)(low, value);
+#else
+  return (Floats)either(value < low, (Words)low, (Words)value);
+#endif
+}
+
+/* These touch only the first `n` floats, so they are safe at the end of an array. */
+INLINE Floats load_some(const float *place, int n) {
+  if (n == LANES) return (Floats)load((const Word *)place);
+#if defined(__AVX512BW__)
+  return _mm512_maskz_loadu_ps((1u << n) - 1, place);
+#elif defined(X86)
+  return _mm256_maskload_ps(place, (__m256i)((Words){0, 1, 2, 3, 4, 5, 6, 7} < n));
+#else
+  Floats value = {0};
+  memcpy(&value, place, n * sizeof(float));
+  return value;
+#endif
+}
+
+INLINE void store_some(float *place, Floats value, int n) {
+  if (n == LANES) return store((Word *)place, (Words)value);
+#if defined(__AVX512BW__)
+  _mm512_mask_storeu_ps(place, (1u << n) - 1, value);
+#elif defined(X86)
+  _mm256_maskstore_ps(place, (__m256i)((Words){0, 1, 2, 3, 4, 5, 6, 7} < n), value);
+#else
+  memcpy(place, &value, n * sizeof(float));
+#endif
+}
+
+/* A streamed store passes the cache by, and so saves reading the line that it replaces. That pays
+   only where one vector fills a line. The place must be aligned, and a fence must follow. */
+#if defined(__AVX512BW__)
+#define CAN_STREAM 1
+#define stream_line _mm512_stream_ps
+#define end_streaming _mm_sfence
+#else
+#define CAN_STREAM 0
+#define stream_line(place, value) (void)0
+#define end_streaming() (void)0
+#endif
+
+INLINE void store_or_stream(float *place, Floats value, int n, int is_streamed) {
+  if (CAN_STREAM && n == LANES && is_streamed) stream_line(place, value);
+  else store_some(place, value, n);
 }
 
 /* Adding this leaves the nearest integer in a float's low bits, for values below 2^22. */

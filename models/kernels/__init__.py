@@ -1,0 +1,1 @@
+"""The C kernels, their build, and the faster training passes that run on them."""

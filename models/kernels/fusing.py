@@ -1,0 +1,274 @@
+"""Running a plain model's own code on the training kernels, with no tracing.
+
+Under `Fusing`, BatchNorm returns a promise of its output, and a sum and a ReLU add themselves to
+that promise. A convolution then does all of it as it reads its input. Any other function gets the
+real tensor, which is computed at that moment, in the layout that PyTorch would have given it.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from models.kernels.layer import Activation, Convolved, convolve, moments_of
+from models.kernels.promise import SHAPE_QUERIES, NeedsPlainTensors, Pass, Promise, shape_of
+
+LAST = torch.channels_last
+LEAST_VALUES = 2**13  # in a map that is worth the kernels' call
+
+
+class Fusing(TorchFunctionMode):
+    """Each handler returns None for a call that it leaves to PyTorch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.this_pass, self.has_fused = Pass(), False
+        self.promises: list[weakref.ref[Promise]] = []  # those that may be pending
+        self.last: Convolved | None = None  # the last convolution, while its moments hold
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.this_pass.is_running = False
+        if self.this_pass.refusal:
+            raise NeedsPlainTensors(self.this_pass.refusal)
+        if error[0] is None:
+            self.settle()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        obstacle = "takes gradients by itself" if func in _GRADIENT_QUERIES else _obstacle()
+        if obstacle and self.has_fused:
+            self.this_pass.refuse(obstacle)
+        if func in _HANDLERS and not obstacle and not torch.is_autocast_enabled("cpu"):
+            result = _HANDLERS[func](self, func, *args, **kwargs)
+            if result is not None:
+                return result
+        # BatchNorm counts its batches in an integer, which no map depends on.
+        if func not in _READERS and not (func is Tensor.add_ and args[0].dtype == torch.int64):
+            self.settle()
+        return func(*args, **kwargs)
+
+    def settle(self) -> None:
+        """Computes what is pending, before a function that might change its inputs in place."""
+        for reference in self.promises:
+            if (promise := reference()) is not None:
+                promise.computed()
+        self.promises, self.last = [], None
+
+    def promise(self, values: Activation | Tensor, layout: torch.memory_format) -> Tensor:
+        if isinstance(values, Tensor) and layout == LAST:
+            return values
+        self.has_fused, promise = True, Promise.of(values, layout, self.this_pass)
+        self.promises.append(weakref.ref(promise))
+        return promise
+
+    def conv2d(
+        self,
+        func: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        if not (shape := _map_shape(input)) or not _are_plain(weight, bias) or weight.dim() != 4:
+            return None
+        layout = LAST if _layout_of(weight) == LAST else _layout_of(input)
+        step, margin = _for_both_axes(stride), _for_both_axes(padding)
+        is_simple = groups == _for_both_axes(dilation) == 1 and step in (1, 2) and margin in (0, 1)
+        fits = weight.shape[1:] == (shape[1], 3, 3) and _are_vectors(len(weight), bias)
+        if is_simple and fits and _suits_winograd(shape, len(weight), step, margin):
+            pending = _pending(input)
+            if pending is None or (pending.skip is not None and margin == 0):
+                pending = Activation(_last(input))
+            if not weight.is_contiguous():
+                weight = weight.contiguous(memory_format=LAST)
+            self.has_fused, self.last = True, convolve(pending, weight, bias, step, margin)
+            if isinstance(input, Promise) and self.last.activation is not None:
+                input.set(self.last.activation)
+            return self.promise(self.last.y, layout)
+        # An image's few channels are cheap to move last, and then all later layers have them so.
+        if not isinstance(input, Promise) and (layout == LAST or shape[1] > 4):
+            return func(input, weight, bias, stride, padding, dilation, groups)
+        y = func(_last(input), weight, bias, stride, padding, dilation, groups)
+        return self.promise(y, layout)
+
+    def batch_norm(
+        self,
+        _func: Any,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        vectors = (running_mean, running_var, weight, bias)
+        if not (shape := _map_shape(input)) or not _are_plain(*vectors) or not eps > 0:
+            return None
+        layout, n_pixels = _layout_of(input), shape.numel() // shape[1]
+        is_last = layout == LAST or isinstance(input, Promise)
+        fits = _are_vectors(shape[1], *vectors)
+        running = [vector for vector in vectors[:2] if vector is not None]
+        tracks = len(running) == 2
+        if not (is_last and fits and n_pixels > 1 and (training or tracks)):
+            return None
+        x, owns_moments = _last(input), False
+        if not training:
+            moments = torch.stack(running)
+        elif self.last is not None and self.last.y is x:
+            moments = self.last.moments_in_use()
+        else:
+            moments, owns_moments = moments_of(x), True
+        if training and tracks:
+            mean, variance = moments.detach()
+            running[0].lerp_(mean, momentum)
+            running[1].lerp_(variance * (n_pixels / (n_pixels - 1)), momentum)
+        return self.promise(
+            Activation(x, moments, weight, bias, None, eps, False, owns_moments), layout
+        )
+
+    def relu(self, func: Any, input: Any, inplace: bool = False) -> Tensor | None:
+        if (pending := _pending(input)) is None:
+            return self.in_any_layout(func, input, **({"inplace": True} if inplace else {}))
+        rectified = pending._replace(is_rectified=True)
+        return self.extended(input, rectified, inplace or func in _IN_PLACE)
+
+    def add(self, func: Any, *terms: Any, **options: Any) -> Tensor | None:
+        if len(terms) == 2 and not options and _map_shape(terms[0]) == _map_shape(terms[1]):
+            is_in_place = func in _IN_PLACE
+            for first, second in (terms,) if is_in_place else (terms, terms[::-1]):
+                pending = _pending(first)
+                if pending is None or pending.skip is not None or pending.is_rectified:
+                    continue
+                if is_in_place or _layout_of(first) == _layout_of(second):
+                    return self.extended(first, pending._replace(skip=_last(second)), is_in_place)
+        return self.in_any_layout(func, *terms, **options)
+
+    def extended(self, promise: Promise, values: Activation, is_in_place: bool) -> Tensor:
+        return promise.set(values) if is_in_place else self.promise(values, promise.promised_layout)
+
+    def in_any_layout(
+        self, func: Any, input: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor | None:
+        """Keeps the channels last through a function that needs no particular layout."""
+        if not _is_hidden(input) or input.promised_layout == LAST or "out" in kwargs:
+            return None
+        self.settle()
+        real, *others = map(_real, (input, *args))
+        result = func(real, *others, **kwargs)
+        if result is real:
+            return input.set(result)
+        is_map = _are_plain(result) and result.dim() == 4
+        return self.promise(result, input.promised_layout) if is_map else result.contiguous()
+
+
+def _obstacle() -> str | None:
+    # Activation checkpointing hooks the saved tensors, and would repeat the layers unfused.
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        return "uses activation checkpointing"
+    return "uses torch.func" if torch._C._are_functorch_transforms_active() else None
+
+
+def _suits_winograd(shape: torch.Size, n_outputs: int, stride: int, padding: int) -> bool:
+    """The rule is fixed, since a choice by timing would make runs differ."""
+    n_images, n_inputs, *sides = shape
+    height, width = (max(side + 2 * padding - 2, 0) for side in sides)
+    n_tiles = n_images * -(-height // 4) * -(-width // 4)
+    # A stride of 2 computes the full-size output's tiles, and keeps a quarter of each.
+    least_tiles, least_fill = (256, 0.85) if stride == 2 and n_inputs > 64 else (48, 0.5)
+    fills_tiles = n_images * height * width >= least_fill * 16 * n_tiles
+    # With few inputs, as in a first layer, the transforms cost more than the products save.
+    is_deep = n_inputs >= 8 or (stride == 1 and n_outputs <= 16)
+    # With few tiles, transforming the weights costs more.
+    return is_deep and fills_tiles and n_tiles >= min(least_tiles, max(n_inputs, n_outputs))
+
+
+def _are_plain(*tensors: Any) -> bool:
+    return all(
+        type(t) in (Tensor, nn.Parameter)
+        and (t.dtype, t.layout, t.is_cpu) == (torch.float32, torch.strided, True)
+        for t in tensors
+        if t is not None
+    )
+
+
+def _are_vectors(size: int, *tensors: Tensor | None) -> bool:
+    return all(t is None or (t.shape == (size,) and t.is_contiguous()) for t in tensors)
+
+
+def _is_hidden(value: Any) -> TypeGuard[Promise]:
+    return isinstance(value, Promise) and not value.is_shown
+
+
+def _map_shape(value: Any) -> torch.Size | None:
+    """Returns the shape of a batch of float maps that is worth the kernels' call."""
+    if _is_hidden(value):
+        return shape_of(value.content)
+    value = _real(value)
+    is_map = value is not None and _are_plain(value) and value.dim() == 4
+    return value.shape if is_map and value.numel() >= LEAST_VALUES else None
+
+
+def _layout_of(tensor: Tensor) -> torch.memory_format:
+    return tensor.promised_layout if _is_hidden(tensor) else suggest_memory_format(tensor)
+
+
+def _pending(value: Any) -> Activation | None:
+    """Returns what a promise is still to compute, if it may be fused in this gradient mode."""
+    if not isinstance(value, Promise) or not isinstance(value.content, Activation):
+        return None
+    value.check()
+    return value.content if value.has_gradient == torch.is_grad_enabled() else None
+
+
+def _real(value: Any) -> Any:
+    if not isinstance(value, Promise):
+        return value
+    value.check()
+    return value.computed()
+
+
+def _last(tensor: Tensor) -> Tensor:
+    return _real(tensor).contiguous(memory_format=LAST)
+
+
+def _for_both_axes(value: Any) -> int:
+    """Returns a convolution's stride, padding or dilation, or -1 if the axes differ in it."""
+    if isinstance(value, str):
+        return {"valid": 0, "same": 1}.get(value, -1)
+    values = set(value) if isinstance(value, tuple | list) else {value}
+    return values.pop() if len(values) == 1 else -1
+
+
+_IN_PLACE = {torch.relu_, Tensor.relu_, Tensor.add_}
+_READERS = {*SHAPE_QUERIES, Tensor.__getitem__, functional.pad}
+_GRADIENT_QUERIES = {
+    *(torch.autograd.grad, torch.autograd.backward),
+    *(Tensor.backward, Tensor.register_hook, Tensor.retain_grad),
+}
+_HANDLERS: dict[object, Callable[..., Tensor | None]] = {
+    torch.conv2d: Fusing.conv2d,
+    functional.batch_norm: Fusing.batch_norm,
+    **dict.fromkeys(
+        (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), Fusing.relu
+    ),
+    **dict.fromkeys((torch.add, Tensor.add, Tensor.add_), Fusing.add),
+    **dict.fromkeys(
+        (
+            *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d),
+            *(functional.leaky_relu, functional.hardtanh, functional.hardswish, functional.relu6),
+            *(functional.silu, functional.gelu, functional.dropout, Tensor.mul),
+        ),
+        Fusing.in_any_layout,
+    ),
+}
