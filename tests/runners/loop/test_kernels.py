@@ -84,7 +84,9 @@ def own_call(**options):
     model = nn.Sequential(*(m for block in blocks for m in block), nn.Flatten(), nn.Linear(1024, 3))
     batches = [(torch.randn(16, 16, 8, 8), torch.randint(3, (16,))) for _ in range(4)]
     settings = {"goal_sparsity": 0.5, "recipe": "paper", "retrain_schedule": "FT", **options}
-    result = prunelab.prune(model, batches, n_epochs=10, learning_rate="(Constant, 0.01)", **settings)
+    result = prunelab.prune(
+        model, batches, n_epochs=10, learning_rate="(Constant, 0.01)", **settings
+    )
     return torch.cat([parameter.detach().flatten() for parameter in result.model.parameters()])
 
 
