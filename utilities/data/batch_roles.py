@@ -234,9 +234,8 @@ def _takes(model: nn.Module, key: str) -> bool:
     """A wrapper with `**keywords` takes whatever a module inside it does."""
     parameters = inspect.signature(model.forward).parameters
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return key in parameters or (
-        is_open and any(key in _names(type(m).forward) for m in model.modules())
-    )
+    inner = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
+    return key in parameters or (is_open and any(key in _names(type(m).forward) for m in inner))
 
 
 @cache

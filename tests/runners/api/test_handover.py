@@ -14,7 +14,7 @@ from tests.support.drills import drill
 from tests.support.fake_gpu import fake_driver
 from tests.support.own_models import UNTRAINED, Net, loader, net, samples
 
-ONE_SHOT = {"strategy": "OneShot", "goal_sparsity": 0.8}
+ONE_SHOT = {"strategy": "OneShot", "goal_sparsity": 0.5, "allocation": "uniform"}
 
 
 def compiled(model):
@@ -120,7 +120,11 @@ def test_a_model_that_its_state_dict_does_not_restore_is_not_handed_over():
         functools.partial(prunelab.prune, **ONE_SHOT),
         functools.partial(prunelab.prune, strategy="GMP", n_epochs=2),
         functools.partial(prunelab.quantize, pipeline="calibrate"),
-        drill(functools.partial(prunelab.compress, goal="size", max_drop=50, time_budget="20s")),
+        drill(
+            functools.partial(
+                prunelab.compress, goal="size", methods="sparsity", max_drop=50, time_budget="20s"
+            )
+        ),
     ],
 )
 def test_a_source_in_training_mode_gives_a_result_that_scores_as_reported(call):
@@ -157,7 +161,7 @@ def test_a_call_works_under_the_new_tf32_switch_and_leaves_it_as_it_was(precisio
     owners = backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
     with fake_driver(), backends.flags(fp32_precision=precision):
         before = [owner.fp32_precision for owner in owners]
-        prunelab.prune(net(), loader(), allocation="error", **ONE_SHOT)
+        prunelab.prune(net(), loader(), **ONE_SHOT | {"allocation": "error"})
         assert [owner.fp32_precision for owner in owners] == before
 
 
