@@ -130,8 +130,10 @@ class OwnTask(Task):
         batch = self.data.train.first_batch if trains else self._batch_for_loss
         is_measured = bool(self.data.val or self.data.test) and batch.targets is not None
         harmless = () if trains or is_measured else (NoLoss,)
+        # A detector refuses training mode without targets.
+        mode = _in_training_but_unchanged if trains or is_measured or self.loss else evaluating
         with contextlib.suppress(*harmless), _explaining_errors(settings.arch, self.loss):
-            with _in_training_but_unchanged(model), _refusing_another_model(model, "loss"):
+            with mode(model), _refusing_another_model(model, "loss"):
                 loss = objective(model, batch).loss
             if trains and not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that can be trained.")
@@ -162,7 +164,9 @@ class OwnTask(Task):
                 "repeated or resumed. Draw from Python's, NumPy's or PyTorch's global one."
             )
         values = [] if self.metric is None else [metric_of(self.metric, model)]
-        with contextlib.suppress(NoLoss), _in_training_but_unchanged(model), torch.no_grad():
+        # Without a loss of the user's, `check` may have tried the model only in evaluation mode.
+        harmless = NoLoss if self.loss else Exception
+        with contextlib.suppress(harmless), _in_training_but_unchanged(model), torch.no_grad():
             reseed_all(0)
             values.append(float(OwnLoss(self.loss)(model, self._batch_for_loss).loss))
         layouts = [

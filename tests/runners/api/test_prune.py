@@ -148,6 +148,14 @@ def test_a_detector_with_lists_of_images_of_any_size():
     assert (final["val"]["n_samples"], final["modular_sparsity"]) == (3, 0.5)
 
 
+def test_a_detector_needs_no_targets_for_one_shot():
+    images = torch.rand(40, 1, 5, 5)
+    result = prunelab.prune(
+        Detector(), images, strategy="OneShot", goal_sparsity=0.5, out_dir="runs"
+    )
+    assert int((result.model.layer.weight == 0).sum()) == 18
+
+
 class LanguageModel(nn.Module):
     def __init__(self):
         super().__init__()
