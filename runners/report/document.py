@@ -51,18 +51,16 @@ def write_document(
     """Returns the page, which needs no other file."""
     for_paper = paper_tables(sections, choices or Choices())
     directory.mkdir(parents=True, exist_ok=True)
-    for name, render in PAPER_FILES.items():
-        if for_paper:
-            write_text(directory / name, render(for_paper))
-        else:
-            (directory / name).unlink(missing_ok=True)
-    write_text(directory / "results.md", tables.to_markdown(sections, note))
-    write_text(directory / "results.csv", tables.to_csv(sections))
-    write_text(directory / RUNS, tables.runs_to_csv(sections))
-    write_text(directory / "results.tex", tables.to_latex(sections))
-    (directory / LAYERS).unlink(missing_ok=True)
-    if layers := tables.layers_to_csv(sections):
-        write_text(directory / LAYERS, layers)
+    texts = {name: render(for_paper) if for_paper else "" for name, render in PAPER_FILES.items()}
+    texts |= {
+        "results.md": tables.to_markdown(sections, note),
+        "results.csv": tables.to_csv(sections),
+        RUNS: tables.runs_to_csv(sections),
+        "results.tex": tables.to_latex(sections),
+        LAYERS: tables.layers_to_csv(sections),
+    }
+    for name in filter(texts.get, texts):
+        write_text(directory / name, texts[name])
 
     with one_notice_of_missing_glyphs():
         figures = [list(render_figures(section)) for section in sections]
@@ -86,14 +84,14 @@ def write_document(
                 f'<figure><img src="data:image/png;base64,{source}" alt="{text}">'
                 f"<figcaption>{text}</figcaption></figure>"
             ]
-    _remove_outdated_figures(directory, written)
     write_text(directory / PAGE, TEMPLATE.format(style=STYLE, body="\n".join(body)))
+    _remove_outdated(directory, written, {name for name, text in texts.items() if not text})
     return directory / PAGE
 
 
-def _remove_outdated_figures(directory: Path, current: set[str]) -> None:
-    """An earlier report's figure would pass for one of these runs."""
+def _remove_outdated(directory: Path, figures: set[str], empty_tables: set[str]) -> None:
+    """An earlier report's figure or table would pass for one of these runs."""
     pattern = re.compile(rf"(\d+-[a-z0-9_]*-)?({'|'.join(figure_names())})\.(png|pdf)")
     for path in directory.iterdir():
-        if pattern.fullmatch(path.name) and path.name not in current:
+        if path.name in empty_tables or (pattern.fullmatch(path.name) and path.name not in figures):
             path.unlink()

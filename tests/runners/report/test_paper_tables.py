@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runners.report import channel_figures, pruning_figures
+from runners.report import channel_figures, document, pruning_figures
 from runners.report.replicates import read_groups
 from runners.report.sections import make_sections
 from tests.support import own_task
@@ -150,3 +150,18 @@ def test_each_epoch_that_a_grid_rewinds_to_has_its_own_row(cli):
     for table in ("by_sparsity.md", "results.md"):
         text = Path("out", table).read_text()
         assert all(f"IMP (ALLR, rewound, to epoch {epoch})" in text for epoch in (0, 1))
+
+
+def test_a_report_that_fails_removes_nothing_of_the_earlier_one(cli, monkeypatch):
+    def run_out(_section):
+        raise MemoryError
+
+    cli.json(f"{BASE} --n_epochs 1")
+    earlier = [Path("out", name) for name in ("by_sparsity.tex", "quantized_layers.csv")]
+    Path("out").mkdir()
+    for path in earlier:
+        path.write_text("earlier")
+    monkeypatch.setattr(document, "render_figures", run_out)
+    assert cli("report --output out").code == 1 and all(map(Path.exists, earlier))
+    monkeypatch.setattr(document, "render_figures", lambda _section: ())
+    assert cli("report --output out").code == 0 and not any(map(Path.exists, earlier))
