@@ -51,7 +51,7 @@ class ByMetric:
             self._methods = [n for n in names if not (n.startswith("_") or hasattr(nn.Module, n))]
             self.recording = self._recorded(model)
         self.source = Comparison(score=self.recording.score, drop=0.0)
-        n_samples = len(self.recording.inputs)
+        n_samples = len(set(self.recording.inputs))  # a metric may pass over its data twice
         if n_samples > 1 and self._is_replayable(self.recording):
             spread = Spread(n_samples=n_samples, n_values=N_PARTS, worst=self._hidden_drop())
             self.source = self.source.model_copy(update={"spread": spread})
@@ -68,9 +68,10 @@ class ByMetric:
         if n_parts < 2 or not all(map(math.isfinite, drops)):
             return plain
         # The worst part may owe all of its excess to a single sample.
-        observed = (max(drops) - statistics.fmean(drops)) * len(old.inputs) / n_parts
+        n_samples = self.source.spread.n_samples
+        observed = (max(drops) - statistics.fmean(drops)) * n_samples / n_parts
         spread = Spread(
-            n_samples=len(old.inputs),
+            n_samples=n_samples,
             n_values=n_parts,
             error=statistics.stdev(drops) / n_parts**0.5,
             worst=self.source.spread.worst or observed,
@@ -116,7 +117,7 @@ class ByMetric:
             if not depth and (inputs or name == "forward") and tensors_in(output):
                 n_bytes += sum(tensor.nbytes for tensor in tensors_in(output))
                 found.methods.add(name)
-                found.inputs += inputs or [0]
+                found.inputs += inputs or [len(found.inputs)]
                 if n_bytes <= MOST_RECORDED_BYTES:
                     found.outputs.append(mapped(lambda tensor: tensor.detach().clone(), output))
             return output

@@ -70,3 +70,9 @@ def test_a_metric_that_also_reads_the_weights_gets_no_margin():
     old, new = map(Scores, torch.randn(2, 30))
     judge = ByMetric(lambda model: model(torch.arange(30)).mean() - model.shifts.std(), old)
     assert judge.compare(new).spread is None
+
+
+def test_samples_that_a_metric_passes_twice_count_once():
+    rows = torch.arange(30)
+    judge = ByMetric(lambda model: (model(rows) + model(rows)).mean(), Scores(torch.randn(30)))
+    assert judge.source.n_samples == 30
