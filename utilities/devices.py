@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,8 +73,12 @@ def forbid_tf32() -> None:
 
 def set_determinism(wanted: bool | None, device: torch.device) -> None:
     enabled = device.type == "cpu" if wanted is None else wanted
+    # On a CPU, only MaxUnpool and `put_` are flagged. They vary only where an index recurs with
+    # different values, which takes pooling windows that overlap, and several threads.
+    mode = "warn" if device.type == "cpu" else "error"
+    warnings.filterwarnings("ignore", "max_unpooling")
     # `use_deterministic_algorithms` sets the same flag, but imports the compiler to tell it too.
-    torch.set_deterministic_debug_mode("error" if enabled else "default")
+    torch.set_deterministic_debug_mode(mode if enabled else "default")
     # Nothing here reads uninitialised memory, and filling it would slow every allocation.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = enabled

@@ -142,6 +142,8 @@ class ChannelFlow(TorchDispatchMode):
         if twin is not None and name == "glu":
             halves = twin.expand_as(first).chunk(2, options.get("dim", -1))
             return self._met([(result, _compressed(half)) for half in halves], result)
+        if "unpool" in name:  # each channel needs the places that its own pooling chose
+            return self._met([(tensor, self.twin(tensor)) for tensor in tensors], result)
         if twin is not None and (axes := _axes_combined(name, first, options)) is not None:
             twin = self._merged(twin, axes, cause)
             if twin is not None and result.dim() < first.dim():
