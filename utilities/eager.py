@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -10,6 +10,8 @@ import torch
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Compiled code ignores hooks that are added later, and no tracer can enter it."""
-    is_in_use = "torch._dynamo" in sys.modules  # importing the compiler takes seconds
-    with torch.compiler.set_stance("force_eager") if is_in_use else nullcontext():
+    with ExitStack() as restoring:
+        if "torch._dynamo" in sys.modules:  # importing the compiler takes seconds
+            restoring.enter_context(torch.compiler.set_stance("force_eager"))
+            restoring.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
         yield

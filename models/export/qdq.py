@@ -38,7 +38,7 @@ def to_qdq(
     """Weights of 8 bits are uint8 unless `int8_weights` is set: without VNNI, an x86 processor
     saturates on int8 codes beyond ±63. `inputs` are those of a model for the user's own data.
     """
-    network, n_tensors = _with_qdq_nodes(model, int8_weights), len(model.tensor_quantizers())
+    network, n_tensors = _with_qdq_nodes(model, int8_weights), len(_active(model))
     codes, metadata = [f"{CODES}_{number}" for number in range(n_tensors)], record.metadata()
     if inputs is None:
         graph = exported(network, record.description.input_shape, ["logits", *codes])
@@ -47,7 +47,8 @@ def to_qdq(
         signature = replace(Signature.of(model, inputs), inputs=[model.input_name])
         graph = signature.traced(network, inputs, codes)
         metadata |= signature.metadata()
-    del graph.graph.output[-n_tensors:]  # they were outputs only to get their names
+    # They were outputs only to get their names.
+    del graph.graph.output[len(graph.graph.output) - n_tensors :]
     shield_float_constants(graph.graph)
     return serialised(graph, metadata)
 
@@ -64,14 +65,15 @@ def check_steps(
     simulation goes on from the runtime's codes at each tensor, and must come within one step of
     the next.
     """
-    quantizers, graph = model.tensor_quantizers(), onnx.load_from_string(content)
+    quantizers, graph = _active(model), onnx.load_from_string(content)
     graph.graph.output.extend(
         onnx.ValueInfoProto(name=f"{CODES}_{number}") for number in range(len(quantizers))
     )
     runtime = OnnxModel(graph.SerializeToString())
     feed = {runtime.input.name: images.contiguous().numpy()}
     outputs = list(map(torch.from_numpy, runtime.session.run(None, feed)))
-    expected, all_codes = outputs[: -len(quantizers)], outputs[-len(quantizers) :]
+    n_outputs = len(outputs) - len(quantizers)
+    expected, all_codes = outputs[:n_outputs], outputs[n_outputs:]
     codes = dict(zip(quantizers.values(), all_codes, strict=True))
     remedy = "The formats safetensors and compact hold the model exactly."
     if int8_weights:
@@ -97,6 +99,10 @@ def check_steps(
         )
 
 
+def _active(model: QuantizedModel) -> dict[str, Quantizer]:
+    return {name: grid for name, grid in model.tensor_quantizers().items() if grid.is_on}
+
+
 def _last_module_before(model: QuantizedModel, quantizer: Quantizer) -> str:
     """The name of the last one with parameters that runs before this quantizer."""
     name = "the first operations"
@@ -111,7 +117,7 @@ def _last_module_before(model: QuantizedModel, quantizer: Quantizer) -> str:
 def _with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule:
     """It returns the logits, and each quantizer's codes."""
     network = fx.GraphModule(plain_copy(model), copy.deepcopy(model.traced_graph))
-    graph, quantizers = network.graph, model.tensor_quantizers()
+    graph, quantizers = network.graph, _active(model)
     placed = [n for n in graph.nodes if n.op == "call_module" and n.target in quantizers]
     all_codes = []
     for node in placed:
@@ -128,7 +134,8 @@ def _with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule
         insert_after(node, "call_module", f"{name}.dequantize")
         all_codes.append(node)
     for name, layer in model.quantized_layers().items():
-        network.set_submodule(name, _Layer(layer, int8_weights))
+        if layer.weight_quantizer.is_on:
+            network.set_submodule(name, _Layer(layer, int8_weights))
     output = graph.output_node()
     output.args = ((output.args[0], *all_codes),)
     network.recompile()

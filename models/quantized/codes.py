@@ -19,9 +19,9 @@ def with_codes(model: QuantizedModel) -> Weights:
     """The `state_dict`, with codes in place of the quantized weights."""
     weights = dict(model.state_dict())
     for name, layer in model.quantized_layers().items():
-        quantizer = layer.weight_quantizer
-        levels = quantizer.codes(layer.weight) - _zero_points(layer)
-        weights[f"{name}.weight"] = (levels % 2**quantizer.bits).to(torch.uint8)
+        if (quantizer := layer.weight_quantizer).is_on:
+            levels = quantizer.codes(layer.weight) - _zero_points(layer)
+            weights[f"{name}.weight"] = (levels % 2**quantizer.bits).to(torch.uint8)
     return weights
 
 

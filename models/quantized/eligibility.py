@@ -22,7 +22,7 @@ def mark_layers(network: fx.GraphModule, version: int = 1) -> dict[str, str]:
 
     `version` is that of `Quantization`.
     """
-    nodes = list(network.graph.nodes)
+    nodes = [node for node in network.graph.nodes if node.meta["kind"] is not Kind.SHAPE]
     uses: Counter[int] = Counter()
     for node in nodes:
         if (module := called_module(network, node)) is not None:

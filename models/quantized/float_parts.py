@@ -10,6 +10,8 @@ from models.quantized.quantizer import Quantizer
 from utilities.metrics.layers import EMBEDDINGS, LeftAlone, layer_name, layer_weights
 from utilities.names import listing
 
+RUINOUS = "8 bits would spoil the outputs"
+
 
 def float_parts(model: QuantizedModel) -> list[LeftAlone]:
     """Every parameter outside the quantized layers is in one of them, or is such a layer's bias."""
@@ -17,6 +19,11 @@ def float_parts(model: QuantizedModel) -> list[LeftAlone]:
     for name, tensor, reason in _float_tensors(model):
         reasons.setdefault(name, reason)
         sizes[name] = sizes.get(name, 0) + tensor.numel()
+    for name in model.quantization.left_out:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        part = model.rounded_by(name)
+        reasons[part] = RUINOUS
+        sizes[part] = owner.weight.numel() if isinstance(owner, QuantizedLayer) else 0
     return [LeftAlone(name, sizes[name], reason) for name, reason in reasons.items()]
 
 

@@ -95,7 +95,8 @@ class QuantizedLayer(nn.Module):
     @torch.no_grad()
     def snap(self) -> None:
         """Replace the weights by the values that the layer computes with."""
-        self.weight.copy_(self.weight_quantizer.decoded(self.weight_quantizer.codes(self.weight)))
+        if (quantizer := self.weight_quantizer).is_on:
+            self.weight.copy_(quantizer.decoded(quantizer.codes(self.weight)))
 
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):

@@ -12,11 +12,20 @@ from torch import Tensor, fx, nn
 from models.quantized.eligibility import mark_layers
 from models.quantized.folding import fold_norms
 from models.quantized.layers import QuantizedLayer, quantized_layer
-from models.quantized.operations import Kind, kind
+from models.quantized.operations import Kind, final_readers, kind, operands
 from models.quantized.placement import QUANTIZERS, place_quantizers
 from models.quantized.quantizer import Quantizer
-from models.quantized.tracing import evaluate, traced
-from models.structure.nesting import Outputs, compared
+from models.quantized.tracing import (
+    Sizes,
+    called_module,
+    evaluate,
+    most_general_sizes,
+    refuse_other_outputs,
+    stored_sizes,
+    traced,
+)
+from models.structure.nesting import Outputs
+from utilities.eager import eagerly
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights
 from utilities.metrics.reparametrizations import copy_of, plain_copy
@@ -25,7 +34,7 @@ from utilities.seeding import generator_for
 from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
 
 FULL_BITS = 8
-NEWEST_VERSION: Final = 2
+NEWEST_VERSION: Final = 3
 Bits = Annotated[int, Field(ge=2, le=FULL_BITS)]
 # By layer, in execution order: the widths of its weights and of its input.
 LayerBits = dict[str, tuple[Bits, Bits]]
@@ -41,7 +50,11 @@ class Quantization(BaseModel):
     bits: LayerBits = {}  # none: 8 and 8 in every layer
     # A stored model is rebuilt by the rules that made it. Version 1 leaves transposed convolutions
     # and Hugging Face's Conv1D in float, and a float layer keeps its weight or spectral norm.
-    version: Literal[1, 2] = 1
+    # Versions 1 and 2 round the raw input, even if no integer kernel reads it.
+    version: Literal[1, 2, 3] = 1
+    sizes: Sizes | None = Field(default=None, exclude_if=lambda value: value is None)
+    # The quantizers that are off, since they would ruin the model.
+    left_out: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
     # For the user's own data, the sample that it was traced for: a batch need not show its shape.
     input_shape: tuple[int, ...] | None = Field(default=None, exclude_if=lambda v: v is None)
 
@@ -52,15 +65,29 @@ class QuantizedModel(nn.Module):
     It has no training mode: dropout is gone, and any BatchNorm that is left keeps its statistics.
     """
 
-    def __init__(self, model: nn.Module, input_shape: Sequence[int], plan: Quantization) -> None:
-        """`model` is left as it is. The grids are still to be calibrated or loaded."""
+    @eagerly()
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        plan: Quantization,
+        samples: Tensor | None = None,
+    ) -> None:
+        """`model` is left as it is. The grids are still to be calibrated or loaded. A new graph is
+        compared with the model on `samples`, as well as on noise.
+        """
         super().__init__()
         device, is_deployed = next(model.parameters()).device, plan.placement == "deploy"
         # On the CPU, since a GPU's reduced precision would fail the closing check.
         model = copy_of(model).cpu().eval()
         images = torch.randn(2, *input_shape, generator=generator_for("trace"))
         with torch.no_grad():
-            network = traced(plain_copy(model) if plan.version > 1 else model, images, plan.version)
+            plain, version = plain_copy(model) if plan.version > 1 else model, plan.version
+            if version > 2 and not plan.sizes:
+                trial = images if samples is None else samples.cpu()
+                plan = plan.model_copy(update={"sizes": most_general_sizes(plain, trial, version)})
+            sizes = plan.sizes or stored_sizes(plain, images, version)
+            network = traced(plain, images, version, sizes)
         # Why layers were not quantized and BatchNorms not folded. `float_parts` adds the rest.
         self.left_in_float = mark_layers(network, plan.version)
         self.layer_names = [str(n.target) for n in network.graph.nodes if kind(n) is Kind.LAYER]
@@ -72,20 +99,23 @@ class QuantizedModel(nn.Module):
             network.set_submodule(name, layer)
         self.folded_norms, unfolded = fold_norms(network)
         self.left_in_float |= unfolded
-        self.quantizer_readers = place_quantizers(network, is_deployed)
+        self.quantizer_readers = place_quantizers(network, is_deployed, version)
         network.delete_all_unused_submodules()
         self.traced_graph, self.quantization = copy.deepcopy(network.graph), plan
         self._adopt(network)
         self.eval()
         setattr(self, LAST_LAYER_ATTRIBUTE, self.layer_names[-1])
         self.set_bits(plan.bits or dict.fromkeys(self.layer_names, (FULL_BITS, FULL_BITS)))
-        _check_unchanged(model, self.in_float(), images)
+        self.leave_out(plan.left_out)
+        self.traced_constants = dict(self.named_buffers()).keys() - plain.state_dict().keys()
+        with torch.no_grad():
+            refuse_other_outputs(model, self.in_float()(images), model(images))
         self.to(device)
 
     @property
     def input_name(self) -> str:
         """What the float model's `forward` calls its input."""
-        return str(next(iter(self.traced_graph.nodes)).target).lstrip("*")
+        return str(next(iter(self.traced_graph.nodes)).target)
 
     def forward(self, images: Tensor | None = None, **by_name: Tensor) -> Any:
         images = by_name.pop(self.input_name, images) if by_name else images
@@ -115,6 +145,40 @@ class QuantizedModel(nn.Module):
     def quantized_layers(self) -> dict[str, QuantizedLayer]:
         """In execution order."""
         return {name: self.get_submodule(name) for name in self.layer_names}  # type: ignore[misc]
+
+    def all_quantizers(self) -> dict[str, Quantizer]:
+        """Those of activations and of weights, in execution order."""
+        quantizers = {}
+        for node in self.traced_graph.nodes:
+            if isinstance(module := called_module(self, node), Quantizer):
+                quantizers[node.target] = module
+            elif kind(node) is Kind.LAYER:
+                name = f"{node.target}.weight_quantizer"
+                quantizers[name] = self.get_submodule(name)  # type: ignore[assignment]
+        return quantizers
+
+    def rounded_by(self, quantizer: str) -> str:
+        """Name the tensor that a quantizer rounds, in the words of the float model."""
+        if quantizer.endswith(".weight_quantizer"):
+            return quantizer.removesuffix(".weight_quantizer")
+        node = next(node for node in self.traced_graph.nodes if node.target == quantizer)
+        if layers := [
+            reader.target for reader in final_readers(node) if kind(reader) is Kind.LAYER
+        ]:
+            return f"the input of {layers[0]}"
+        (source,) = operands(node)
+        return f"the output of {source.target if kind(source) is Kind.LAYER else source.name}"
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Turn these quantizers off, and all others on."""
+        quantizers = self.all_quantizers()
+        for name, quantizer in quantizers.items():
+            quantizer.is_on = name not in names
+        for layer in self.quantized_layers().values():
+            is_whole = layer.weight_quantizer.is_on and layer.site.quantizer.is_on
+            layer.has_integer_bias = is_whole and self.quantization.placement == "deploy"
+        left_out = tuple(name for name in quantizers if name in names)
+        self.quantization = self.quantization.model_copy(update={"left_out": left_out})
 
     def tensor_quantizers(self) -> dict[str, Quantizer]:
         """Those of the activations, in execution order."""
@@ -167,24 +231,14 @@ class QuantizedModel(nn.Module):
             self.register_buffer(name, buffer)
 
 
-@torch.no_grad()
-def _check_unchanged(model: nn.Module, twin: nn.Module, images: Tensor) -> None:
-    _, is_close = compared(twin(images), model(images), 1e-3)
-    if not is_close:
-        raise InputError(
-            f"{type(model).__name__} computes other logits once it is traced, so it cannot be "
-            "quantized. Does it have hooks, change a shared tensor in place, or draw random "
-            "numbers in evaluation?"
-        )
-
-
 def stored_bytes(model: nn.Module) -> int:
     """Of all tensors: each weight at its width, behind a bit mask where that is smaller, and
     scales, offsets and biases as float32.
     """
     bits = dict.fromkeys(prunable_weights(model), 32)
     if isinstance(model, QuantizedModel):
-        bits |= {f"{name}.weight": width for name, (width, _) in model.quantization.bits.items()}
+        layers = model.quantized_layers().items()
+        bits |= {f"{name}.weight": layer.weight_quantizer.stored_bits for name, layer in layers}
         model = copy.deepcopy(model).snap_weights()
     total = 0
     for key, tensor in model.state_dict().items():

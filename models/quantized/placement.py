@@ -20,7 +20,9 @@ QUANTIZERS = "activation_quantizers"
 ACTIVATIONS = {Kind.RELU: nn.ReLU, Kind.RELU6: nn.ReLU6}
 
 
-def place_quantizers(network: fx.GraphModule, is_deployed: bool) -> list[list[str | None]]:
+def place_quantizers(
+    network: fx.GraphModule, is_deployed: bool, version: int = 1
+) -> list[list[str | None]]:
     """Returns, for each quantizer, the layers that read it; None stands for any other reader."""
     graph, quantizers = network.graph, nn.ModuleList()
     network.add_module(QUANTIZERS, quantizers)
@@ -34,7 +36,7 @@ def place_quantizers(network: fx.GraphModule, is_deployed: bool) -> list[list[st
         return f"{QUANTIZERS}.{len(quantizers) - 1}"
 
     if is_deployed:
-        points = sorted(_deployed_tensors(network))
+        points = sorted(_deployed_tensors(network, version))
         placed = [insert_after(point, "call_module", new_target(point)) for point in points]
     else:
         placed = []
@@ -58,7 +60,7 @@ def place_quantizers(network: fx.GraphModule, is_deployed: bool) -> list[list[st
     ]
 
 
-def _deployed_tensors(network: fx.GraphModule) -> set[fx.Node]:
+def _deployed_tensors(network: fx.GraphModule, version: int) -> set[fx.Node]:
     """ONNX Runtime uses an integer kernel only between quantized tensors. A last linear layer may
     end in float, and then so do the logits.
     """
@@ -74,6 +76,6 @@ def _deployed_tensors(network: fx.GraphModule) -> set[fx.Node]:
         has_kernel = kind(node) in (Kind.LAYER, Kind.COMBINING, Kind.AVERAGING)
         if is_convolution or (is_early and has_kernel):
             points.add(activated(node))
-        if node.op == "placeholder" and is_activation(node):
+        if version < 3 and node.op == "placeholder" and is_activation(node):
             points.add(node)
     return points

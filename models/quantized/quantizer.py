@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 LEAST_RANGE, MOST_RANGE = 1e-6, 1e5
+FLOAT_BITS = 32
 
 
 class Form(Enum):
@@ -39,6 +40,10 @@ class Quantizer(nn.Module):
         if self.form is Form.SYMMETRIC:
             return 1 - 2 ** (self.bits - 1), 2 ** (self.bits - 1) - 1
         return 0, 2**self.bits - 1
+
+    @property
+    def stored_bits(self) -> int:
+        return self.bits if self.is_on else FLOAT_BITS
 
     @property
     def n_steps(self) -> int:

@@ -1,10 +1,13 @@
 """Tracing code that checks, branches or loops on shapes, which torch.fx alone refuses.
 
-Each node is also run on tensors without values, at several batch sizes. A size that is the same
-at all of them is handed to the model's code as a plain number. The batch size stays a node.
+Each node is also run on tensors without values, at several batch sizes, so the tracer can answer
+the code's questions about sizes. Each answer becomes a condition in the graph, which every call
+checks. The batch size is never handed out as a number.
 """
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from models.structure.batch_size import symbolic_len
+from utilities.errors import InputError
 
 BATCH_SIZES = (2, 1, 4099)  # the first is the usual case; code may treat the others apart
 STATIC_ATTRIBUTES = ("shape", "ndim", "dtype")
@@ -25,18 +29,38 @@ class Undecidable(Exception):
     """The model's code asks something that no one graph can answer."""
 
 
+class OneInputTracer(fx.Tracer):
+    """It calls `forward` with one tensor, so any other arguments keep their defaults."""
+
+    def create_args_for_root(self, root_fn: Any, *_: Any, **__: Any) -> tuple[Any, list[Any]]:
+        name = list(inspect.signature(root_fn).parameters)[1]
+        return root_fn, [self.root, self.create_proxy("placeholder", name, (), {})]
+
+
+@fx.node.has_side_effect
+def require(value: Any, answer: Any, message: str) -> None:
+    """A condition: the model's code must get the answer that it got when it was traced."""
+    if (bool(value) if isinstance(answer, bool) else value) != answer:
+        raise InputError(message)
+
+
 def trace_with_shapes(
-    model: nn.Module, input_shape: Sequence[int], arguments: dict[str, Any], is_leaf: IsLeaf
+    model: nn.Module,
+    input_shape: Sequence[int],
+    is_leaf: IsLeaf,
+    fixes_sizes: bool,
 ) -> fx.Graph:
-    """`arguments` are the fixed values of forward's further arguments."""
-    tracer = _ShapeTracer(input_shape, is_leaf)
+    """With `fixes_sizes`, every size that the code reads is a plain number. Otherwise sizes stay
+    nodes, and only what the code decides by them is fixed.
+    """
+    tracer = _ShapeTracer(input_shape, is_leaf, fixes_sizes)
     makers = {name: _with_sizes_in_a_tuple(getattr(torch, name)) for name in TENSOR_MAKERS}
     with symbolic_len(model), mock.patch.multiple(torch, **makers):
-        graph = tracer.trace(model, arguments)
+        graph = tracer.trace(model)
         # A condition on the batch size may only be a check: one whose other outcome is an error.
         for number in range(tracer.n_batch_conditions):
             try:
-                _ShapeTracer(input_shape, is_leaf, negated=number).trace(model, arguments)
+                _ShapeTracer(input_shape, is_leaf, fixes_sizes, number).trace(model)
             except (AssertionError, ValueError):
                 continue
             raise Undecidable("it branches on the batch size, which must stay free")
@@ -48,10 +72,12 @@ def _with_sizes_in_a_tuple(make: Callable[..., Tensor]) -> Any:
     return lambda *sizes, **options: make(*([sizes] if len(sizes) > 1 else sizes), **options)
 
 
-class _ShapeTracer(fx.Tracer):
+class _ShapeTracer(OneInputTracer):
     proxy_buffer_attributes = True  # like a parameter's, their values are loaded after tracing
 
-    def __init__(self, input_shape: Sequence[int], is_leaf: IsLeaf, negated: int = -1) -> None:
+    def __init__(
+        self, input_shape: Sequence[int], is_leaf: IsLeaf, fixes_sizes: bool, negated: int = -1
+    ) -> None:
         """Of the conditions on the batch size, number `negated` gets the unusual outcome."""
         from torch._subclasses import FakeTensorMode
 
@@ -60,7 +86,8 @@ class _ShapeTracer(fx.Tracer):
         self.without_values = FakeTensorMode(allow_non_fake_inputs=True)
         # At each batch size. A node is missing if it cannot be run without values.
         self.examples: dict[fx.Node, list[Any]] = {}
-        self.is_running = False
+        self.from_input: set[fx.Node] = set()
+        self.fixes_sizes, self.is_running = fixes_sizes, False
         self.n_batch_conditions = 0
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
@@ -83,32 +110,61 @@ class _ShapeTracer(fx.Tracer):
 
     def create_node(self, *arguments: Any, **options: Any) -> fx.Node:
         node = super().create_node(*arguments, **options)
+        if not self.from_input or self.from_input.intersection(node.all_input_nodes):
+            self.from_input.add(node)
         if node.op != "output" and all(source in self.examples for source in node.all_input_nodes):
             self._run(node)
         return node
 
     def create_proxy(self, *arguments: Any, **options: Any) -> Any:
         proxy = super().create_proxy(*arguments, **options)
-        first, *others = self.examples.get(proxy.node, [None])
-        if isinstance(first, int | float | torch.dtype | torch.Size):
-            if all(other == first for other in others):
-                return first
-            if isinstance(first, torch.Size):
-                return _Shape(self.iter(proxy))
-        return proxy
+        node, first = proxy.node, self.examples.get(proxy.node, [None])[0]
+        if isinstance(first, torch.dtype):
+            return first
+        counts_axes = node.target == "dim" or (node.target is getattr and node.args[1] == "ndim")
+        if self.is_constant(node) and (
+            self.fixes_sizes or counts_axes or node not in self.from_input
+        ):
+            return self.answered(node, first)
+        return _Shape(self.iter(proxy)) if isinstance(first, torch.Size) else proxy
+
+    def is_constant(self, node: fx.Node) -> bool:
+        """Whether the node is a number or a shape that does not depend on the batch size."""
+        first, *others = self.examples.get(node, [None])
+        return isinstance(first, int | float | torch.Size) and all(o == first for o in others)
+
+    def answered(self, node: fx.Node, answer: Any) -> Any:
+        """Return the answer for the model's code, and make it a condition of the graph."""
+        if node in self.from_input:
+            frames = reversed(traceback.extract_stack())
+            code = next(f.line for f in frames if f.filename not in (__file__, fx.proxy.__file__))
+            place = f" at `{code}`" if code else ""
+            message = (
+                f"This quantized model was traced for samples of {list(self.input_shape)}, and at "
+                f"this input's size its source would go another way{place}. Quantize it on samples "
+                "of this size."
+            )
+            plain = tuple(answer) if isinstance(answer, torch.Size) else answer
+            self.graph.call_function(require, (node, plain, message))
+        return answer
+
+    def number(self, proxy: fx.Proxy) -> Any:
+        if not self.is_constant(proxy.node):
+            raise Undecidable("it makes a plain number of the batch size or of a tensor's value")
+        return self.answered(proxy.node, self.examples[proxy.node][0])
 
     def to_bool(self, proxy: fx.Proxy) -> bool:
         usual, *others = map(bool, self._plain_examples(proxy, "branches"))
         if all(other == usual for other in others):
-            return usual
+            return self.answered(proxy.node, usual)
         self.n_batch_conditions += 1
-        return usual != (self.n_batch_conditions - 1 == self.negated)
+        return self.answered(proxy.node, usual != (self.n_batch_conditions - 1 == self.negated))
 
     def iter(self, proxy: fx.Proxy) -> Iterator[Any]:
         length = self.length(proxy)
-        if isinstance(length, fx.Proxy):
+        if isinstance(length, fx.Proxy) and not self.is_constant(length.node):
             raise Undecidable("it loops over the batch, whose size must stay free")
-        return (proxy[index] for index in range(length))  # type: ignore[index]
+        return (proxy[index] for index in range(int(length)))  # type: ignore[index]
 
     def length(self, proxy: fx.Proxy) -> Any:
         examples = self._examples(proxy, "loops")
@@ -116,7 +172,11 @@ class _ShapeTracer(fx.Tracer):
             return proxy.size(0)
         if len(set(map(len, examples))) > 1:
             raise Undecidable("it loops over the batch, whose size must stay free")
-        return len(examples[0])
+        if proxy.node not in self.from_input:
+            return len(examples[0])
+        return self.answered(
+            self.create_node("call_function", len, (proxy.node,), {}), len(examples[0])
+        )
 
     def _examples(self, proxy: fx.Proxy, verb: str) -> list[Any]:
         if proxy.node not in self.examples:
@@ -131,8 +191,6 @@ class _ShapeTracer(fx.Tracer):
         return self._examples(proxy, verb)
 
     def _run(self, node: fx.Node) -> None:
-        if node.op == "placeholder" and self.examples:
-            return  # one of the further arguments
         self.is_running = True
         try:
             with self.without_values:
@@ -161,9 +219,19 @@ class _Proxy(fx.Proxy):
     def __len__(self) -> Any:
         return self.tracer.length(self)
 
+    def __int__(self) -> int:
+        return int(self.tracer.number(self))
+
+    def __float__(self) -> float:
+        return float(self.tracer.number(self))
+
+    def __hash__(self) -> int:
+        """A size may be the key of a table or a cache."""
+        return hash(self.tracer.number(self)) if self.tracer.is_constant(self.node) else id(self)
+
 
 class _Shape(tuple[Any, ...]):
-    """Like torch.Size, with a node for the batch size."""
+    """Like torch.Size, with nodes for the sizes that stay free."""
 
     def numel(self) -> Any:
         return math.prod(self)

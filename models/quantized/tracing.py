@@ -1,9 +1,8 @@
 """From a float model to a graph for evaluation, in which nothing works in place."""
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, fx, nn
@@ -11,27 +10,81 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from models.loading.fitting import takes_contiguous_images
 from models.quantized.operations import Kind, classify
-from models.quantized.shape_tracing import Undecidable, trace_with_shapes
+from models.quantized.shape_tracing import OneInputTracer, Undecidable, trace_with_shapes
+from models.structure.nesting import compared
 from utilities.errors import InputError
 from utilities.metrics.layers import PRUNABLE_LAYERS, weight_axes
 from utilities.metrics.reparametrizations import copy_of
 
+# What the model's code learns of sizes while it is traced: nothing, as in plain torch.fx; the
+# outcomes of its comparisons; or the sizes as plain numbers. Each leaves fewer sizes free.
+Sizes = Literal["unknown", "compared", "fixed"]
+TOLERANCE = 1e-3
 
-class _Tracer(fx.Tracer):
+
+class _Tracer(OneInputTracer):
     def __init__(self, version: int) -> None:
         super().__init__()
-        self.version = version
+        self.version, self.was_asked = version, False
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         is_layer = weight_axes(module) if self.version > 1 else isinstance(module, PRUNABLE_LAYERS)
         return bool(is_layer) or super().is_leaf_module(module, name)
 
+    # The model's code may catch the error that these raise, and go on as if it had an answer.
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        self.was_asked = True
+        return super().to_bool(obj)
 
-def traced(model: nn.Module, images: Tensor, version: int = 1) -> fx.GraphModule:
-    """Of a copy. Each node knows its kind. `version` is that of `Quantization`."""
-    model, graph = _copy_and_graph(model, images.shape[1:], _Tracer(version))
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+
+class _Proxy(fx.Proxy):
+    tracer: _Tracer
+
+    def __hash__(self) -> int:
+        self.tracer.was_asked = True
+        return id(self)
+
+
+def most_general_sizes(model: nn.Module, samples: Tensor, version: int) -> Sizes:
+    """The first way of tracing whose graph computes what the model does, also at other sizes."""
+    trials = [(images, _output(model, images)) for images in _in_other_sizes(samples)]
+    *general, last = get_args(Sizes)
+    for sizes in general:
+        with suppress(Exception):  # the model's own code can raise anything on a tracer's nodes
+            _check_graph(traced(model, trials[0][0], version, sizes), model, trials)
+            return sizes
+    _check_graph(traced(model, trials[0][0], version, last), model, trials)
+    return last
+
+
+def stored_sizes(model: nn.Module, images: Tensor, version: int) -> Sizes:
+    """For a model that was stored without its `Sizes`. Fixed sizes make constants, which are stored
+    with the weights, so only a graph without constants can be traced more generally.
+    """
+    with suppress(Exception):
+        _Tracer(version).trace(copy_of(model).eval())
+        return "unknown"
+    keys = traced(model, images, version, "fixed").state_dict().keys()
+    with suppress(Exception):
+        network = traced(model, images, version, "compared")
+        _check_graph(network, model, [(images, _output(model, images))])
+        if network.state_dict().keys() == keys:
+            return "compared"
+    return "fixed"
+
+
+def traced(
+    model: nn.Module, images: Tensor, version: int = 1, sizes: Sizes = "unknown"
+) -> fx.GraphModule:
+    """Trace a copy, and note each node's kind. `version` is that of `Quantization`."""
+    model = copy_of(model).eval()
+    if version > 2:  # a cache is then filled, whether or not this instance has ever run
+        model(images.clone())
+    graph = _graph_of(model, images, _Tracer(version), sizes)
     network = fx.GraphModule(model, graph)
-    _drop_other_arguments(graph)
     for node in list(graph.nodes):
         _simplify(node, called_module(network, node))
     if takes_contiguous_images(model):
@@ -39,12 +92,27 @@ def traced(model: nn.Module, images: Tensor, version: int = 1) -> fx.GraphModule
             "memory_format": torch.contiguous_format
         }
     graph.eliminate_dead_code()
+    needed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
     for node, value in evaluate(network, graph, images):
+        if node not in needed:  # it only serves a condition
+            node.meta["kind"] = Kind.SHAPE
+            continue
         is_float = isinstance(value, Tensor) and value.is_floating_point()
         if is_float and (node.op == "placeholder" or any(map(_depends, node.all_input_nodes))):
             node.meta["n_dims"] = value.dim()
         node.meta["kind"] = classify(node, called_module(network, node))
     return network
+
+
+def refuse_other_outputs(model: nn.Module, found: Any, expected: Any) -> None:
+    if not compared(found, expected, TOLERANCE)[1]:
+        raise InputError(
+            f"{type(model).__name__} computes other logits once it is traced, so it cannot be "
+            "quantized. Does it have hooks, change a shared tensor in place, or draw random "
+            "numbers in evaluation?"
+        )
 
 
 def evaluate(root: nn.Module, graph: fx.Graph, images: Tensor) -> Iterator[tuple[fx.Node, Any]]:
@@ -76,44 +144,53 @@ def bypass(node: fx.Node) -> None:
     node.graph.erase_node(node)
 
 
-def _copy_and_graph(
-    source: nn.Module, input_shape: Sequence[int], tracer: fx.Tracer
-) -> tuple[nn.Module, fx.Graph]:
-    """Known shapes make other constants, which are stored with the weights. So they serve only
-    where torch.fx fails without them.
-    """
-    model, arguments = copy_of(source).eval(), _other_arguments(source)
+def _in_other_sizes(samples: Tensor) -> Iterator[Tensor]:
+    """Two samples, then three, then one, which is also repeated or cut along each axis."""
+    yield from (samples[torch.arange(size) % len(samples)] for size in (2, 3, 1))
+    for axis, size in list(enumerate(samples.shape))[1:]:
+        for other in filter(None, (2 * size, size + 1, size // 2)):
+            yield samples[:1].index_select(axis, torch.arange(other) % size)
+
+
+def _output(model: nn.Module, images: Tensor) -> Any:
+    """None if the model does not take this input. A copy runs, since a model may keep state."""
     with suppress(Exception):
-        return model, tracer.trace(model, arguments)
-    model = copy_of(source).eval()
+        return copy_of(model, (*model.parameters(),))(images.clone())
+
+
+def _check_graph(
+    network: fx.GraphModule, model: nn.Module, trials: list[tuple[Tensor, Any]]
+) -> None:
+    """The graph may refuse an input, but must not answer differently."""
+    for images, expected in (trial for trial in trials if trial[1] is not None):
+        found = expected
+        with suppress(Exception):
+            found = fx.Interpreter(network).run(images)
+        refuse_other_outputs(model, found, expected)
+
+
+def _graph_of(model: nn.Module, images: Tensor, tracer: _Tracer, sizes: Sizes) -> fx.Graph:
     try:
-        return model, trace_with_shapes(model, input_shape, arguments, tracer.is_leaf_module)
+        if sizes != "unknown":
+            is_fixed = sizes == "fixed"
+            return trace_with_shapes(model, images.shape[1:], tracer.is_leaf_module, is_fixed)
+        graph = tracer.trace(model)
+        if tracer.was_asked and tracer.version > 2:
+            raise Undecidable("it asks about a size")
+        return graph
     except Exception as error:  # the model's own code can raise anything
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        advice = (
+            " Its forward may branch and loop on shapes, but not on a tensor's values or on the "
+            "batch size, and must not pass those to int() or range()."
+        )
         if not isinstance(error, Undecidable):
             reason = f"{type(error).__name__}: {reason}"
+            advice = advice if "as an integer" in reason else ""
         raise InputError(
             f"{type(model).__name__} cannot be traced by torch.fx, so it cannot be quantized "
-            f"({reason}). Its forward may branch and loop on shapes, but not on a tensor's values "
-            "or on the batch size, and must not pass those to int() or range()."
+            f"({reason}).{advice}"
         ) from None
-
-
-def _other_arguments(model: nn.Module) -> dict[str, Any]:
-    """Optional arguments, such as an attention mask, are fixed at their defaults."""
-    _, *others = inspect.signature(model.forward).parameters.values()
-    return {p.name: p.default for p in others if p.default is not p.empty}
-
-
-def _drop_other_arguments(graph: fx.Graph) -> None:
-    """With the checks that the tracer added for them."""
-    doomed = {node for node in graph.nodes if node.op == "placeholder"}
-    doomed.remove(next(iter(graph.nodes)))
-    for node in graph.nodes:
-        if not doomed.isdisjoint(node.all_input_nodes):
-            doomed.add(node)
-    for node in sorted(doomed, reverse=True):
-        graph.erase_node(node)
 
 
 def _simplify(node: fx.Node, module: nn.Module | None) -> None:

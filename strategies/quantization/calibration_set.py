@@ -58,7 +58,7 @@ class CalibrationSet:
         sums: Any = 0
         with evaluating(self.reference):
             for images in self.batches():
-                outputs = (t.double() for t in _floats_in(self.reference(images)))
+                outputs = (t.double() for t in floats_in(self.reference(images)))
                 moments = [[t.numel(), float(t.sum()), float(t.square().sum())] for t in outputs]
                 sums = sums + torch.tensor(moments, dtype=torch.float64)
         return [
@@ -71,8 +71,8 @@ class CalibrationSet:
         The float outputs are not kept: those of a dense prediction are as large as the images.
         """
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-            wanted, variances = _floats_in(self.reference(images)), self.variances
-        triples = zip(_floats_in(output), wanted, variances, strict=True)
+            wanted, variances = floats_in(self.reference(images)), self.variances
+        triples = zip(floats_in(output), wanted, variances, strict=True)
         return torch.stack([functional.mse_loss(o.float(), w) / v for o, w, v in triples]).mean()
 
     def loss(self, model: nn.Module, kind: str) -> float:
@@ -97,5 +97,5 @@ def main_output(output: Any) -> Tensor:
     return logits
 
 
-def _floats_in(output: Any) -> list[Tensor]:
+def floats_in(output: Any) -> list[Tensor]:
     return [tensor for tensor in named_tensors(output).values() if tensor.is_floating_point()]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from models.quantized.model import FULL_BITS, QuantizedModel
+from models.quantized.quantizer import FLOAT_BITS
 from strategies.quantization.allocation import Budget, Choice, least, perturbed, total
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.settings import PTQSettings
@@ -15,7 +16,6 @@ from utilities.seeding import derive_seed
 from utilities.tensors import Weights, cloned
 
 LEAST_SENSITIVITY = 1e-6
-FLOAT_BITS = 32
 
 
 def layer_bits(model: QuantizedModel, settings: PTQSettings, choice: Choice) -> dict[str, Any]:
@@ -41,11 +41,15 @@ class Candidates:
     ) -> None:
         self.model, self.settings, self.calibration = model, settings, calibration
         self.base = dict.fromkeys(model.layer_names, settings.widths[0])
-        self.budget, self.float_cost = self._budget()
+        self.count_costs()
         self.states: dict[int, Weights] = {}
         self.base_loss = 0.0
         self.sensitivities = {name: {width: 0.0} for name, width in self.base.items()}
         self.plans: list[dict[str, Any]] = []
+
+    def count_costs(self) -> None:
+        """To be called again once quantizers have been left out."""
+        self.budget, self.float_cost = self._budget()
 
     def keep(self, width: int, loss: float) -> None:
         """Take the model as it is now for the candidate of this width."""
@@ -120,7 +124,12 @@ class Candidates:
                 amount *= multiply_adds[f"{name}.weight"] / layer.weight.numel()
             widths = settings.widths[:1] if name in pinned else settings.widths
             bits = {width: layer_bits(model, settings, {name: width})[name] for width in widths}
-            costs[name] = {w: amount * math.prod(pair[:n_factors]) for w, pair in bits.items()}
+            grids = (layer.weight_quantizer, layer.site.quantizer)[:n_factors]
+            costs[name] = {
+                width: amount
+                * math.prod(b if q.is_on else FLOAT_BITS for b, q in zip(pair, grids, strict=False))
+                for width, pair in bits.items()
+            }
             float_cost += amount * FLOAT_BITS**n_factors
         if settings.budget.size_budget is None:
             return Budget(costs, most_loss=settings.budget.loss_budget), float_cost

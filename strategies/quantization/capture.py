@@ -80,7 +80,7 @@ def _own_quantizers_inside_layers(model: QuantizedModel) -> Iterator[None]:
     """
     with ExitStack() as restoring:
         for layer in model.quantized_layers().values():
-            if layer.site.owns_quantizer:
+            if layer.site.owns_quantizer and layer.site.quantizer.is_on:
                 restoring.callback(setattr, layer.site.quantizer, "is_on", True)
                 restoring.enter_context(layer.register_forward_pre_hook(_quantize_input))
                 layer.site.quantizer.is_on = False

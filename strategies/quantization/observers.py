@@ -1,13 +1,13 @@
 """Calibration: the first grid of each quantizer, from what the float model's tensors hold."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
-from models.quantized.model import QuantizedModel
-from models.quantized.quantizer import Quantizer
+from models.quantized.model import FULL_BITS, QuantizedModel
+from models.quantized.quantizer import MOST_RANGE, Quantizer
 from strategies.quantization.calibration_set import CalibrationSet
 
 N_DEVIATIONS = 6
@@ -45,15 +45,19 @@ def calibrate(
     calibration: CalibrationSet,
     activation_observer: str | None = None,
     weight_observer: str = "minmax",
-) -> None:
-    """Without an `activation_observer`: mean_minmax for a tensor that one layer reads, and mse for
-    the others, which no later stage fits to a layer.
+    widened: Collection[str] = (),
+) -> dict[str, Bounds]:
+    """Lay every grid, and return each activation's extremes.
+
+    Without an `activation_observer`, a tensor that one layer reads gets mean_minmax, and the others
+    mse, since no later stage fits them to a layer. At 8 bits, the `widened` ones get minmax.
     """
     quantizers = model.tensor_quantizers()
     observers = {
         name: activation_observer or ("mean_minmax" if len(names) == 1 and names[0] else "mse")
         for name, names in zip(quantizers, model.quantizer_readers, strict=True)
     }
+    observers |= {name: "minmax" for name in widened if quantizers[name].bits == FULL_BITS}
     observations = {name: Observation() for name in quantizers}
     for name, values in _activations(calibration):
         observations[name].add(values.reshape(1, len(values), -1))
@@ -63,7 +67,12 @@ def calibrate(
     searched = {name: bounds[name] for name in quantizers if observers[name] == "mse"}
     for name, (centres, counts) in _histograms(calibration, searched).items():
         cover_with_least_error(quantizers[name], bounds[name], centres, counts)
+    calibrate_weights(model, weight_observer)
+    return {name: observations[name].bounds("minmax") for name in quantizers}
 
+
+@torch.no_grad()
+def calibrate_weights(model: QuantizedModel, weight_observer: str) -> None:
     for layer in model.quantized_layers().values():
         quantizer, observation = layer.weight_quantizer, Observation()
         rows = layer.weight.movedim(quantizer.axis, 0)
@@ -96,7 +105,8 @@ def _activations(calibration: CalibrationSet) -> Iterator[tuple[str, Tensor]]:
     for images in calibration.batches():
         for node, values in reference.node_values(images):
             if node.op == "call_module" and node.target in names:
-                yield str(node.target), values
+                # A mask may hold -inf, and no grid reaches beyond its largest range anyway.
+                yield str(node.target), values.nan_to_num().clamp_(-MOST_RANGE, MOST_RANGE)
 
 
 def _histograms(

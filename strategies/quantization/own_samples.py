@@ -1,6 +1,7 @@
 """Calibration samples from the user's own data, held as a split like that of any images."""
 
 import inspect
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, SequentialSampler
 
+from models.quantized.model import QuantizedModel
+from models.structure.nesting import named_tensors
 from strategies.tasks.own import OwnTask
 from utilities.calls import Arguments
 from utilities.data.containers import tensors_in
@@ -18,6 +21,9 @@ from utilities.names import listing
 from utilities.seeding import derive_seed, generator_for
 
 NO_LABEL = -1
+# Samples are outliers if there are so few of them, and all are this much larger than any other.
+MOST_OUTLIERS, OUTLIER_FACTOR = 0.02, 10
+LEAST_TO_JUDGE = 10  # samples
 
 
 class _Unchanged(Normaliser):
@@ -55,6 +61,39 @@ def own_samples(task: OwnTask, model: nn.Module, size: int, seed: int) -> Reside
     return ResidentSplit(
         torch.cat(inputs)[:size], torch.cat(labels)[:size], info, unchanged
     ).plain()
+
+
+@torch.no_grad()
+def without_unfit(samples: ResidentSplit, reference: QuantizedModel) -> ResidentSplit:
+    """Drop the samples that give NaN, and outliers, which would stretch every grid.
+
+    The first layer's output shows a slip in one small feature, which the input's size does not.
+    """
+    first = next(iter(reference.quantized_layers().values())).site.output
+    rows, peaks = samples.pixels.split(1), []
+    for row in rows:
+        outputs = {} if row.isfinite().all() else named_tensors(reference(row))
+        is_broken = any(output.isnan().any() for output in outputs.values())
+        values = (row.nan_to_num(0, 0, 0), reference.values_at(row, {first})[first])
+        peaks.append([math.nan if is_broken else float(part.abs().max()) for part in values])
+    table = torch.tensor(peaks)
+    is_finite = table.isfinite().all(1)
+    if 2 * is_finite.sum() <= len(rows):
+        raise InputError(
+            f"{int((~is_finite).sum())} of the {len(rows)} calibration samples hold or give values "
+            "that are not finite. Remove or fill in those values."
+        )
+    is_fit = is_finite & (table <= torch.stack([*map(_usual_limit, table[is_finite].T)])).all(1)
+    kept = samples.pixels[is_fit.to(samples.pixels.device)], samples.labels[is_fit]
+    return ResidentSplit(*kept, samples.info, samples.normalise).plain()
+
+
+def _usual_limit(peaks: Tensor) -> Tensor:
+    """Return the largest of the peaks that is no outlier."""
+    n_most = math.ceil(MOST_OUTLIERS * len(peaks)) if len(peaks) >= LEAST_TO_JUDGE else 0
+    top = peaks.topk(n_most + 1).values
+    gaps = (top[:-1] > OUTLIER_FACTOR * top[1:]) & (top[1:] > 0)
+    return top[1:][gaps].min() if gaps.any() else top[0]
 
 
 def has_classes(task: OwnTask) -> bool:

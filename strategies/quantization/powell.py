@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from models.quantized.model import QuantizedModel
-from models.quantized.quantizer import Quantizer
 
 LEAST_FACTOR, MOST_FACTOR = 0.1, 2.0
 # Of a line search, in units of the starting range. It then takes about eight evaluations.
@@ -18,12 +17,8 @@ class GridVector:
 
     def __init__(self, model: QuantizedModel, with_weights: bool = False) -> None:
         self.model = model
-        grids: dict[str, Quantizer] = model.tensor_quantizers()
-        if with_weights:
-            layers = model.quantized_layers().items()
-            grids |= {name: layer.weight_quantizer for name, layer in layers}
-        called = (node.target for node in model.traced_graph.nodes if node.op == "call_module")
-        self.grids = [grids[name] for name in called if name in grids]
+        wanted = model.all_quantizers() if with_weights else model.tensor_quantizers()
+        self.grids = [grid for grid in wanted.values() if grid.is_on]
         self.parts = [part for grid in self.grids for part in grid.parameters()]
 
     def get(self) -> np.ndarray:
@@ -54,6 +49,8 @@ def powell_search(
     """Leaves the best vector that was seen in the model. Returns each evaluation's value."""
     from scipy import optimize
 
+    if not vector.grids:
+        return []
     start, (spans, is_range) = vector.get(), vector.units()
     values, best = [objective()], start
 

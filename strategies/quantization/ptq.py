@@ -1,15 +1,23 @@
 """PTQ: the stages in order, each measured, and undone if it raised the calibration loss."""
 
 import copy
+import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from models.quantized.float_parts import float_notices, float_parts
-from models.quantized.model import NEWEST_VERSION, Quantization, QuantizedModel, stored_bytes
+from models.quantized.float_parts import RUINOUS, float_notices, float_parts
+from models.quantized.model import (
+    FULL_BITS,
+    NEWEST_VERSION,
+    Quantization,
+    QuantizedModel,
+    stored_bytes,
+)
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
 from strategies.quantization import corrections
@@ -17,27 +25,31 @@ from strategies.quantization.adaquant import adaquant
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.candidates import Candidates, layer_bits, pinned_layers
 from strategies.quantization.capture import Capture
+from strategies.quantization.damage import Damage
 from strategies.quantization.losses import chosen_loss
 from strategies.quantization.noise import layer_errors
-from strategies.quantization.observers import calibrate
-from strategies.quantization.own_samples import own_samples
+from strategies.quantization.observers import Bounds, calibrate, calibrate_weights
+from strategies.quantization.own_samples import own_samples, without_unfit
 from strategies.quantization.powell import GridVector, powell_search
+from strategies.quantization.repair import Repair
 from strategies.quantization.settings import PIPELINES, PTQSettings, Step
 from strategies.quantization.tuning import Tuning
 from strategies.settings import SOURCE_OPTIMIZER
 from strategies.tasks.own import OwnTask
 from utilities.data.catalog import is_own
 from utilities.data.loading import Data
-from utilities.data.splits import Split
+from utilities.data.splits import ResidentSplit, Split
 from utilities.metrics.layers import is_large, layer_name, layer_weights, prunable_weights
 from utilities.metrics.reparametrizations import copy_of
 from utilities.metrics.snapshots import Snapshot, nested
-from utilities.names import listing
+from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.presets import Preset
 from utilities.settings.recipe import AugmentationSettings
 from utilities.tensors import Weights, cloned
 from utilities.training.recalibration import calibration_images, recalibrate
+
+logger = logging.getLogger("prunelab")
 
 JOINT_CORRECTION_SHARE = 0.1
 
@@ -57,7 +69,7 @@ def _nonzero_weights(source: nn.Module, keys: Iterable[str]) -> Weights:
 
 class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
     settings_class = PTQSettings
-    saved = ("bits", "loss", "before", "fits", "candidates", "tuning")
+    saved = ("bits", "loss", "before", "fits", "candidates", "tuning", "repair")
     model: QuantizedModel
 
     @classmethod
@@ -101,8 +113,18 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
     def bits(self, bits: dict[str, tuple[int, int]]) -> None:
         self.model.set_bits(bits)
 
+    @cached_property
+    def damage(self) -> Damage:
+        return Damage.on(self.calibration, self.source)
+
     def notices(self) -> list[str]:
         lines = [*filter(None, [self.loss_notice]), *float_notices(float_parts(self.model))]
+        if self.n_unfit:
+            lines.append(
+                f"Calibration leaves out {counted(self.n_unfit, 'sample')} with values that are "
+                "not finite, or over ten times as large as any other's. The quantized model clips "
+                "such inputs; --repair False keeps them."
+            )
         pinned, settings = pinned_layers(self.model, self.settings), self.settings
         if pinned and min(*settings.widths, settings.grids.activation_bits or 8) < 8:
             lines.append(f"At 8 bits, unless --pin_ends False is given: {listing(pinned)}.")
@@ -144,8 +166,8 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         for name, layer in model.quantized_layers().items():
             fits = self.fits.get(widths.get(name, 0)) or self.fits.get(0, {})
             layers[name] = {
-                "weight_bits": layer.weight_quantizer.bits,
-                "activation_bits": layer.site.quantizer.bits,
+                "weight_bits": layer.weight_quantizer.stored_bits,
+                "activation_bits": layer.site.quantizer.stored_bits,
                 "n_weights": layer.weight.numel(),
                 "n_masked": n_masked[name],
                 "n_zero": int((layer.weight == 0).sum()),
@@ -159,7 +181,10 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
             "float_bytes": stored_bytes(self.context.model),
             "mask_sparsity": sum(n_masked.values()) / sum(m.numel() for m in self.masks.values()),
             "calibration_loss": self.loss,
+            "relative_error": math.sqrt(self.damage.of(model)),
             "n_calibration_images": len(self.calibration),
+            "n_unfit_samples": self.n_unfit,
+            "repairs": self.repair.summary(),
             "left_in_float": {part.name: part.reason for part in in_float},
             "layers": layers,
         }
@@ -189,6 +214,7 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         if (version := state.pop("version", 1)) != self.model.quantization.version:
             self._build(version)
         super().load_state_dict(state)
+        self.candidates.count_costs()
 
     def _build(self, version: int) -> None:
         """The quantized model by the rules of that version, and all that works on it."""
@@ -200,16 +226,27 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
             plan["input_shape"] = images.info.input_shape
         else:
             images = calibration_split(task.images, settings)
+        plan["version"], self.repairs = version, settings.grids.repair and version > 2
+        first = next(images.evaluation_batches(3)).images
+        model = QuantizedModel(source, images.info.input_shape, Quantization(**plan), first)
+        n_samples = len(images)
+        if self.repairs and isinstance(task, OwnTask):  # an image's pixels are bounded
+            assert isinstance(images, ResidentSplit)
+            images = without_unfit(images, model.in_float())
+        self.n_unfit = n_samples - len(images)
         if settings.recalibration.recalibrate_batches:
             source, size = copy_of(source), settings.data.forward_size
             batches = calibration_images(
                 images, size, settings.recalibration.recalibrate_batches, settings.seed
             )
             recalibrate(source, batches, settings.recalibration.recalibrate_momentum)
-        plan["version"] = version
-        self.model = model = QuantizedModel(source, images.info.input_shape, Quantization(**plan))
+            model = QuantizedModel(source, images.info.input_shape, model.quantization)
+        self.model, self.source = model, source
         self.calibration = CalibrationSet(images, settings.data.forward_size, model.in_float())
-        self.capture = Capture(model, self.calibration)
+        self.capture, self.repair = (
+            Capture(model, self.calibration),
+            Repair(model, self.calibration),
+        )
         if isinstance(task, OwnTask):  # the user's loss may need more of the class than its forward
             task.check(self.calibration.reference, settings, trains=False)
         kind, self.loss_notice = chosen_loss(
@@ -244,15 +281,27 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
 
     def _calibrate(self, width: int) -> Snapshot:
         model, settings = self.model, self.settings
-        model.load_state_dict(self.calibration.reference.state_dict())
+        is_repaired_now = self.repairs and not self.repair.is_done
+        if is_repaired_now:  # at 8 bits: what narrower widths cost, the user has asked for
+            is_own_data = self.context.task.description.has_own_data  # or the size never changes
+            larger = is_own_data and self.damage.when_enlarged(self.calibration.reference)
+            self.repair.run([self.damage, larger] if larger else [self.damage], self._lay_grids)
+            self.candidates.count_costs()
+            left_out = [part for part in float_parts(model) if part.reason == RUINOUS]
+            for notice in (*self.repair.notices(), *float_notices(left_out)):
+                logger.info("%s", notice)
         self.bits = layer_bits(model, settings, dict.fromkeys(model.layer_names, width))
-        calibrate(
-            model,
-            self.calibration,
-            settings.grids.activation_observer,
-            settings.grids.weight_observer,
-        )
+        if is_repaired_now and all(q.bits == FULL_BITS for q in model.tensor_quantizers().values()):
+            calibrate_weights(model, settings.grids.weight_observer)
+        else:
+            self._lay_grids()
         return {}
+
+    def _lay_grids(self) -> dict[str, Bounds]:
+        self.model.load_state_dict(self.calibration.reference.state_dict())
+        grids, widened = self.settings.grids, self.repair.widened
+        observers = grids.activation_observer, grids.weight_observer
+        return calibrate(self.model, self.calibration, *observers, widened)
 
     def _fit(self, name: str, width: int) -> Snapshot:
         generator = generator_for(self.settings.seed, "AdaQuant", name)

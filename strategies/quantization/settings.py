@@ -44,6 +44,12 @@ class GridSettings(Settings):
     )
     per_channel: bool = setting("A grid for each output channel, or one for a layer.", True)
     pin_ends: bool = setting("Keep the first and the last layer at 8 bits.", True)
+    repair: bool = setting(
+        "Measure what each quantizer costs at 8 bits, and mend or leave out those that would ruin "
+        "the model. Calibration samples that are not finite, or far too large, are left out too.",
+        True,
+        neutral=True,
+    )
     calibration_size: int = setting(
         "The training samples that PTQ (1000) or OneShot (512) reads, drawn by the seed.",
         1000,
