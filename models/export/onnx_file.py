@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,9 +14,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, EncodeError, Message
+from onnxscript import ir
 from torch import Tensor, nn
 
+from models.export.checksums import refuse_if_damaged
+from models.export.conditions import REFUSAL, add_conditions, recorded_answers
 from models.export.graphs import weight_names
 from models.structure.batch_size import symbolic_len
 from models.structure.nesting import TENSOR, filled, named_tensors
@@ -53,7 +57,7 @@ def traced_graph(
 ) -> onnx.ModelProto:
     """`inputs` are the model's positional arguments, by their names in the graph."""
     try:
-        with _quiet_exporter(), symbolic_len(model):
+        with _quiet_exporter(), symbolic_len(model), recorded_answers() as answers:
             program = torch.onnx.export(
                 model.eval(),
                 tuple(inputs.values()),
@@ -62,12 +66,13 @@ def traced_graph(
                 dynamic_shapes=dynamic_shapes,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except (torch.onnx.OnnxExporterError, ir.passes.PassError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise RunError(
             f"PyTorch cannot express this model in ONNX ({cause}). Choose another --format."
         ) from None
     assert program is not None
+    add_conditions(program, answers)
     return program.model_proto
 
 
@@ -91,7 +96,12 @@ def _quiet_exporter() -> Iterator[None]:
 def serialised(graph: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
     _drop_notes(graph)
     onnx.helper.set_model_props(graph, metadata)
-    return bytes(graph.SerializeToString())
+    # Older runtimes refuse a version that they do not know, whatever the graph holds.
+    graph.ir_version = onnx.helper.find_min_ir_version_for(graph.opset_import, ignore_unknown=True)
+    try:
+        return bytes(graph.SerializeToString())
+    except (EncodeError, ValueError):
+        raise RunError("The graph exceeds ONNX's 2 GiB. Choose another --format.") from None
 
 
 def _drop_notes(part: Message) -> None:
@@ -102,6 +112,11 @@ def _drop_notes(part: Message) -> None:
         elif field.message_type:
             for inner in [value] if isinstance(value, Message) else value:
                 _drop_notes(inner)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """ONNX Runtime has no CPU kernels for bfloat16, whose every value is a float32 too."""
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
@@ -134,22 +149,24 @@ class OnnxModel(nn.Module):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls(path.read_bytes(), path)
+            model = cls(path.read_bytes(), path)
         except Exception as error:  # its errors share no other base
             raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
+        refuse_if_damaged(path)
+        return model
 
     def extra_repr(self) -> str:
         return f"{self.path}, {self.digest}"
 
     def forward(self, *positional: Any, **keywords: Any) -> Any:
         """It takes the tensors that the exported model took, and returns its tuples and dicts."""
-        results = [self.session.run(None, feed) for feed in self.feeds(*positional, **keywords)]
+        results = [self._run(feed) for feed in self.feeds(*positional, **keywords)]
         return self.joined(results, tensors_in((positional, keywords))[0].device)
 
     def feeds(self, *positional: Any, **keywords: Any) -> list[dict[str, np.ndarray]]:
         """A call's arrays by their names; a set for each sample if the graph takes only one."""
         tensors = self._by_input(positional, keywords)
-        feed = {name: t.detach().cpu().contiguous().numpy() for name, t in tensors.items()}
+        feed = {name: widened(t.detach().cpu()).contiguous().numpy() for name, t in tensors.items()}
         if self.layout is None and self.input.shape[:1] == [1]:
             rows = range(len(feed[self.input.name]))
             return [{name: array[n : n + 1] for name, array in feed.items()} for n in rows]
@@ -172,10 +189,32 @@ class OnnxModel(nn.Module):
     def takes(self, *positional: Any, **keywords: Any) -> bool:
         """Whether these tensors have the sizes that the graph fixes."""
         tensors = self._by_input(positional, keywords)
+        return self._fits({name: tensor.shape for name, tensor in tensors.items()})
+
+    def conditions(self) -> list[str]:
+        """Return what the graph demands of its free axes."""
+        names = (node.name for node in onnx.load_from_string(self.content).graph.node)
+        return [name.removeprefix(REFUSAL)[:-1] for name in names if name.startswith(REFUSAL)]
+
+    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        try:
+            return list(self.session.run(None, feed))
+        except Exception as error:  # its errors share no other base
+            demand = re.search(f"(?<='){REFUSAL}[^']*", str(error))
+            if not demand and self._fits({name: array.shape for name, array in feed.items()}):
+                raise
+            shapes = listing([f"{value.name} {value.shape}" for value in self.session.get_inputs()])
+            sizes = listing([f"{name} is {list(array.shape)}" for name, array in feed.items()])
+            raise InputError(
+                f"{demand[0] if demand else f'The graph takes {shapes}.'} Here {sizes}. Export the "
+                "model with data of this size."
+            ) from None
+
+    def _fits(self, shapes: dict[str, tuple[int, ...]]) -> bool:
         return all(
             wanted == size or not isinstance(wanted, int)
             for value in self.session.get_inputs()
-            for wanted, size in zip(value.shape, tensors[value.name].shape, strict=True)
+            for wanted, size in zip(value.shape, shapes[value.name], strict=False)
         )
 
     def _by_input(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Tensor]:

@@ -12,7 +12,13 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor, nn
 
-from models.export.onnx_file import LAYOUT_KEY, refuse_fixed_batch, serialised, traced_graph
+from models.export.onnx_file import (
+    LAYOUT_KEY,
+    refuse_fixed_batch,
+    serialised,
+    traced_graph,
+    widened,
+)
 from models.structure.inputs import ModelInputs
 from models.structure.nesting import layout_of, named_tensors
 from utilities.errors import InputError
@@ -24,9 +30,17 @@ OUTPUT = "output"  # the name of one that has none, and the stem of a tuple's
 
 def to_own_onnx(model: nn.Module, inputs: ModelInputs, metadata: dict[str, str]) -> bytes:
     """The batch's axis is free, and so are those of `inputs.free` that the exporter leaves so."""
-    model = plain_copy(model)
+    model, inputs = without_bfloat16(model, inputs)
     signature = Signature.of(model, inputs)
     return serialised(signature.traced(model, inputs), metadata | signature.metadata())
+
+
+def without_bfloat16(model: nn.Module, inputs: ModelInputs) -> tuple[nn.Module, ModelInputs]:
+    """Return a plain copy of the model and its inputs, with float32 in the place of that type."""
+    model = plain_copy(model)._apply(widened)
+    for module in model.modules():
+        vars(module).update({k: widened(v) for k, v in vars(module).items() if type(v) is Tensor})
+    return model, inputs.with_tensors(list(map(widened, inputs.tensors)))
 
 
 @dataclass(frozen=True)

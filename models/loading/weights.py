@@ -1,5 +1,6 @@
 """Putting weights into a model, and saying what does not fit."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from utilities.seeding import CPU
 from utilities.store.weights import quantized_elsewhere
 from utilities.training.parameters import last_layer_name
 
+MOST_HARMLESS_VALUES = 2**12  # of an input, by which some architectures size a layer
+
 
 def load_model(
     description: ModelDescription,
@@ -28,6 +31,8 @@ def load_model(
     stock: nn.Module | None = None,
 ) -> nn.Module:
     """`stock` takes the place of a newly built model, and may be changed."""
+    if stock is None and math.prod(description.input_shape) > MOST_HARMLESS_VALUES:
+        _refuse_false_shape(description, weights, origin, setting)
     model = build_model(description) if stock is None else changed_to_fit(stock, description)
     return _filled(model.to(device), description, weights, origin, setting)
 
@@ -100,15 +105,13 @@ def _filled(
     origin: str,
     setting: str,
 ) -> nn.Module:
-    if not isinstance(model, QuantizedModel):
+    if isinstance(model, QuantizedModel):
+        for key in model.traced_constants & weights.keys():  # a cache may have been larger
+            model.get_buffer(key).data = weights[key].to(model.get_buffer(key), copy=True)
+    else:
         _refuse_integers(model, _without_prefix(model, weights), origin)
     if problems := _misfits(model, weights):
-        n_classes = len(description.class_names)
-        raise InputError(
-            f"The weights in {origin} do not fit {description.arch}"
-            f"{f' with {n_classes} classes' if n_classes else ''}. {' '.join(problems)} "
-            f"{_remedy(description, weights, setting)}"
-        )
+        raise _unfit(problems, description, weights, origin, setting)
     weights = _without_prefix(model, weights)
     model.load_state_dict({**model.state_dict(), **weights})
     if isinstance(model, QuantizedModel):
@@ -116,6 +119,36 @@ def _filled(
     if broken := [key for key, value in model.named_parameters() if not value.isfinite().all()]:
         raise InputError(f"{origin} has values that are not finite, in {listing(broken)}.")
     return model
+
+
+def _unfit(
+    problems: list[str],
+    description: ModelDescription,
+    weights: Mapping[str, Tensor],
+    origin: str,
+    setting: str,
+) -> InputError:
+    n_classes = len(description.class_names)
+    return InputError(
+        f"The weights in {origin} do not fit {description.arch}"
+        f"{f' with {n_classes} classes' if n_classes else ''}. {' '.join(problems)} "
+        f"{_remedy(description, weights, setting)}"
+    )
+
+
+def _refuse_false_shape(
+    description: ModelDescription, weights: Mapping[str, Tensor], origin: str, setting: str
+) -> None:
+    """A false input shape could make a layer of any size, so the model is tried without memory."""
+    if description.arch not in ARCHITECTURES or description.transformer:
+        return
+    with torch.device("meta") as meta:
+        outline = build_model(description.model_copy(update={"quantization": None}), device=meta)
+    given = _without_prefix(outline, weights)
+    for key, tensor in outline.named_parameters():
+        n_given = given[key].numel() if key in given else 0
+        if tensor.dim() > 1 and tensor.numel() > n_given:
+            raise _unfit(_misfits(outline, weights), description, weights, origin, setting)
 
 
 def _refuse_integers(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:

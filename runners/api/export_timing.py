@@ -11,6 +11,7 @@ from models.export.formats import Format
 from models.runtime.acceleration import accelerate
 from runners.api.readback import Subject
 from utilities.calls import Arguments
+from utilities.errors import InputError
 from utilities.metrics.latency import Latency, take_turns
 
 logger = logging.getLogger("prunelab")
@@ -40,7 +41,11 @@ def time_export(
         if tries_kernels and (fast := _accelerated(subject.model, arguments)):
             models[ACCELERATED] = fast
         tries_kernels = ACCELERATED in models
-        timings = take_turns({key: partial(arguments, model) for key, model in models.items()})
+        try:
+            timings = take_turns({key: partial(arguments, model) for key, model in models.items()})
+        except InputError as error:  # a graph's conditions may exclude this batch size
+            logger.info("Batch %d was not timed. %s", size, error)
+            continue
         found.over_source.append(timings.latency(SOURCE, FILE, size))
         found.over_dense.append(timings.latency(dense, FILE, size))
         if tries_kernels:

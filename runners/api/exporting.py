@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
+from models.export.onnx_writing import onnx_bytes, refuse_if_too_large
 from models.export.suffixes import SUFFIXES
 from models.loading.user_file import portable_name
 from models.quantized.float_parts import float_notices, float_parts
@@ -23,7 +24,8 @@ from runners.api.readback import Subject, refuse_unfit_inputs, written_and_check
 from runners.resolve.sources import LiveSource, refuse_backbone
 from runners.resolve.stored_sources import RunSource
 from utilities.devices import device_name
-from utilities.errors import InputError
+from utilities.eager import eagerly
+from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, write_bytes
 from utilities.seeding import CPU
 from utilities.store.exports import note_export
@@ -83,6 +85,8 @@ def export_model(
     int8_weights: bool = False,
 ) -> dict[str, Any]:
     """Like `export_run`, for a copy of the run's model that is in memory."""
+    if format_name == "onnx":
+        refuse_if_too_large(model)  # before it is copied
     subject = live_subject(model, run, inputs, stock)
     return _export(subject, run, format_name, output, timed, int8_weights)
 
@@ -94,6 +98,7 @@ def live_subject(
     return Subject(run.name, RunSource(run).described(), model, inputs, stock)
 
 
+@eagerly()
 def _export(
     subject: Subject, run: Run, format_name: str, output: Path, timed: bool, int8_weights: bool
 ) -> dict[str, Any]:
@@ -101,16 +106,22 @@ def _export(
     format, config = _format(format_name, subject, int8_weights), run.config()
     refuse_unfit_inputs(subject, format)
     subject, content, reloaded, difference = written_and_checked(subject, format, config)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(output, content)
     details = _details(subject, format, reloaded)
 
     source, dense = _source(run, subject), _earlier_dense(run, subject)
     rivals = {SOURCE: source} | ({DENSE: dense} if dense else {})
-    contents = {key: rival.written(format, config) for key, rival in rivals.items()}
+    try:
+        contents = {key: rival.written(format, config) for key, rival in rivals.items()}
+        sizes = {key: len(written) for key, written in contents.items()}
+    except (InputError, RunError) as error:  # a quantized model may fit where its source does not
+        logger.info("The source has no such file, so its size is that of its tensors. %s", error)
+        contents, sizes = {}, {key: onnx_bytes(rival.model) for key, rival in rivals.items()}
     flops = subject.nonzero_flops() if subject.can_run else 0
+    # This comes after all that can refuse, so that a failed export leaves an earlier file alone.
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(output, content)
     timings = ExportTimings()
-    if timed and subject.can_run:
+    if timed and subject.can_run and contents:
         logger.info("Timing it in %s.", format.runtime)
         files = {
             key: format.read(contents[key], r.description, r.stock) for key, r in rivals.items()
@@ -122,11 +133,11 @@ def _export(
         "output": str(output),
         "bytes": len(content),
         "max_logit_difference": difference,
-        "source": {"name": source.name, "bytes": len(contents[SOURCE])},
+        "source": {"name": source.name, "bytes": sizes[SOURCE]},
         "dense": dense
         and {
             "name": dense.name,
-            "bytes": len(contents[DENSE]),
+            "bytes": sizes[DENSE],
             "latency": list(map(asdict, timings.over_dense)),
         },
         "theoretical_speedup": source.nonzero_flops() / flops if flops else None,
@@ -190,6 +201,9 @@ def _details(subject: Subject, format: Format, reloaded: Any) -> dict[str, Any]:
             f"{name} ({', '.join(map(str, shape))})" for name, shape in details["inputs"].items()
         )
         logger.info("The graph takes %s.", ", ".join(shapes))
+    if not is_torch and (conditions := reloaded.conditions()):
+        details["conditions"] = conditions
+        logger.info("It refuses an input unless %s.", " and ".join(conditions))
     if isinstance(subject.model, QuantizedModel):
         parts = float_parts(subject.model)
         details["left_in_float"] = {part.name: part.reason for part in parts}

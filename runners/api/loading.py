@@ -22,6 +22,7 @@ from runners.resolve.locating import locate
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from runners.resolve.trust import refuse_unnamed_file
+from strategies.pruning.held_zeros import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
 from utilities.store import compact
@@ -98,7 +99,7 @@ def _copy_to_fill(model: object) -> nn.Module:
         raise InputError("This model is quantized. Pass an instance of the float class.")
     if any(map(is_lazy, model.parameters())):
         raise InputError("The model has lazy layers without a size. Run it on a batch first.")
-    return LiveSource(model).copy()
+    return LiveSource(unwrapped(model)).copy()
 
 
 def _from_run(run: Run, stock: nn.Module | None, arch: str | None) -> nn.Module:

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription
+from models.export.checksums import sealed
 from models.export.formats import ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.metadata import FileMetadata
+from models.export.onnx_writing import refuse_if_too_large
 from models.quantized.model import QuantizedModel
 from models.structure.inputs import ModelInputs
 from models.structure.nesting import compared
 from utilities.calls import Arguments
 from utilities.data.containers import tensors_in
+from utilities.eager import eagerly
 from utilities.errors import InputError, RunError
 from utilities.metrics.weights import share_of_zeros, weight_metrics
 from utilities.seeding import generator_for
@@ -23,6 +26,7 @@ from utilities.seeding import generator_for
 logger = logging.getLogger("prunelab")
 
 CHECKED_BATCH_SIZES = (1, 5)
+HALF_TOLERANCE = 0.02  # float16 itself rounds each layer's values by up to 0.05%
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Subject:
 
     def written(self, format: Format, config: dict[str, Any]) -> bytes:
         metadata = FileMetadata.of(self.name, self.description, config)
-        return format.write(self.model, metadata, self.inputs)
+        return sealed(format.write(self.model, metadata, self.inputs))
 
     def sparsity(self) -> float:
         return share_of_zeros(self.model)
@@ -59,6 +63,8 @@ class Subject:
 @torch.no_grad()
 def refuse_unfit_inputs(subject: Subject, format: Format) -> None:
     inputs, is_graph = subject.inputs, format.runtime != "PyTorch"
+    if is_graph:
+        refuse_if_too_large(subject.model)
     if is_graph and not subject.can_run:
         raise InputError(
             f"{subject.name} has no record of its inputs, which hold more than tensors and "
@@ -79,6 +85,7 @@ def refuse_unfit_inputs(subject: Subject, format: Format) -> None:
         ) from error
 
 
+@eagerly()
 def written_and_checked(
     subject: Subject, format: Format, config: dict[str, Any]
 ) -> tuple[Subject, bytes, nn.Module, float | None]:
@@ -87,7 +94,8 @@ def written_and_checked(
     def attempt(subject: Subject) -> tuple[Subject, bytes, nn.Module, float | None]:
         content = subject.written(format, config)
         reloaded = format.read(content, subject.description, subject.stock)
-        return subject, content, reloaded, _check(subject, content, reloaded, format)
+        difference = _check(_as_in(format, subject), content, reloaded, format)
+        return subject, content, reloaded, difference
 
     if format.runtime == "PyTorch" or subject.inputs is None:
         return attempt(subject)
@@ -103,6 +111,17 @@ def written_and_checked(
         return fixed
 
 
+def _as_in(format: Format, subject: Subject) -> Subject:
+    """A graph computes in float32 what the model does in bfloat16, and its reference must too."""
+    has_bfloat16 = any(p.dtype == torch.bfloat16 for p in subject.model.parameters())
+    if not (has_bfloat16 and format.tolerance and subject.inputs):
+        return subject
+    from models.export.own_onnx import without_bfloat16
+
+    model, inputs = without_bfloat16(subject.model, subject.inputs)
+    return replace(subject, model=model, inputs=inputs)
+
+
 @torch.no_grad()
 def _check(subject: Subject, content: bytes, reloaded: nn.Module, format: Format) -> float | None:
     """The largest difference of an output; None if only the weights could be compared."""
@@ -110,16 +129,19 @@ def _check(subject: Subject, content: bytes, reloaded: nn.Module, format: Format
         if not compared(reloaded.state_dict(), subject.model.state_dict(), 0)[1]:
             raise RunError("Read back, the export's weights differ, so nothing was written.")
         return None
-    differences = []
-    for case, arguments in _cases(subject, reloaded, format):
-        expected = arguments.mapped(torch.clone)(subject.model)  # which may work in place
-        try:
-            found = arguments.mapped(torch.clone)(reloaded)
+    differences, tolerance = [], format.tolerance
+    if tolerance and any(p.dtype == torch.float16 for p in subject.model.parameters()):
+        tolerance = HALF_TOLERANCE
+    for case, arguments, may_fail in _cases(subject, reloaded, format):
+        try:  # the model may work in place
+            expected, found = (arguments.mapped(torch.clone)(m) for m in (subject.model, reloaded))
         except Exception as error:  # ONNX Runtime's errors share no other base
+            if may_fail:
+                continue
             raise RunError(
                 f"Read back, the export fails {case}, so nothing was written: {error}"
             ) from None
-        difference, is_close = compared(found, expected, format.tolerance)
+        difference, is_close = compared(found, expected, tolerance)
         differences.append(difference)
         if (
             isinstance(subject.model, QuantizedModel)
@@ -140,15 +162,19 @@ def _check(subject: Subject, content: bytes, reloaded: nn.Module, format: Format
     return max(differences)
 
 
-def _cases(subject: Subject, reloaded: Any, format: Format) -> Iterator[tuple[str, Arguments]]:
-    """Each batch size, and other sizes of each axis that the graph leaves free."""
+def _cases(
+    subject: Subject, reloaded: Any, format: Format
+) -> Iterator[tuple[str, Arguments, bool]]:
+    """Each batch size, and other sizes of each axis that the graph leaves free. The flag says that
+    the model or the file may refuse the case.
+    """
     for size, arguments in subject.batches(CHECKED_BATCH_SIZES, format).items():
-        yield f"at batch size {size}", arguments
+        yield f"at batch size {size}", arguments, False
     if inputs := subject.inputs:
-        for extent, size in ((extent, size) for extent, sizes in inputs.free for size in sizes):
+        for extent, size in ((extent, n) for extent, sizes in inputs.free for n in (*sizes, 1)):
             arguments = inputs.batch(3).stretched(extent, size).arguments
             if reloaded.takes(*arguments.positional, **arguments.keywords):
-                yield f"at a size of {size} on axis {extent[0]}", arguments
+                yield f"at a size of {size} on axis {extent[0]}", arguments, size == 1
 
 
 def _images(size: int, description: ModelDescription, format: Format) -> Tensor:

@@ -5,6 +5,7 @@ import logging
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ def _load(path: Path) -> object:
             is_safetensors = file.read(9)[8:] == b"{"
         if is_safetensors:
             return safetensors.torch.load_file(path)
+        _check_archive(path)
         with (
             torch.serialization.safe_globals(_HARMLESS),
             warnings.catch_warnings(action="ignore"),  # of torch's own deprecations
@@ -73,6 +75,14 @@ def _load(path: Path) -> object:
             f"{path} is not a readable weights file ({reason}). Pass a state_dict saved by "
             "torch.save or safetensors."
         ) from None
+
+
+def _check_archive(path: Path) -> None:
+    """`torch.save` writes checksums, unless it is told not to, but `torch.load` ignores them."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for entry in (entry for entry in archive.infolist() if entry.CRC):
+                archive.read(entry)
 
 
 def quantized_elsewhere(origin: str, finding: str) -> InputError:
