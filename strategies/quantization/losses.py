@@ -23,6 +23,10 @@ def chosen_loss(wanted: str, task: Task, calibration: CalibrationSet) -> tuple[s
     said = "The calibration loss is the outputs' squared error, as"
     if wanted == "auto" and not calibration.gives_logits:
         return "mse", f"{said} they are no row of logits for each sample."
+    # A run that began before version 3 must go on with the loss that it had.
+    is_new = calibration.reference.quantization.version > 2
+    if wanted == "auto" and is_new and len(calibration.variances) > 1:
+        return "mse", f"{said} the divergence would watch only one of them."
     if wanted == "auto" and not has_classes(task):
         return (
             "mse",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from models.quantized.model import QuantizedModel
 from models.structure.nesting import named_tensors
@@ -36,6 +36,8 @@ def own_samples(task: OwnTask, model: nn.Module, size: int, seed: int) -> Reside
     split, seed = task.data.train, derive_seed(seed, "calibration")
     if len(split) <= size:
         batches = split.evaluation_batches(split.batch_size)
+    elif _is_stream(split):  # whose start may hold one class alone
+        batches = split.balanced_subset(size, seed).evaluation_batches(split.batch_size)
     else:
         batches = _shuffled(split, seed).training_batches(split.batch_size, seed)
     inputs: list[Tensor] = []
@@ -102,8 +104,16 @@ def has_classes(task: OwnTask) -> bool:
     return any(split.first_batch.labels is not None for split in splits if split)
 
 
+def _is_stream(split: OwnSplit) -> bool:
+    if isinstance(source := split.source, DataLoader):
+        return isinstance(source.dataset, IterableDataset) or not source.batch_size
+    return isinstance(source, IterableDataset) or (
+        split.is_batched and not isinstance(source, list | tuple)
+    )
+
+
 def _shuffled(split: OwnSplit, seed: int) -> OwnSplit:
-    """Data that comes in order is often sorted by class. A stream cannot be shuffled."""
+    """Data that comes in order is often sorted by class."""
     source = split.source
     if isinstance(source, list | tuple) and split.is_batched:
         order = torch.randperm(len(source), generator=generator_for(seed)).tolist()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import prunelab
 from runners.loop.trainer import Trainer
@@ -85,6 +85,15 @@ def test_without_classes_the_divergence_has_to_be_asked_for(wanted):
     assert result.metrics["quantization"]["calibration_loss_name"] == (wanted or "mse")
 
 
+def test_a_classifier_with_a_second_output_is_judged_on_both():
+    class Twofold(Net):
+        def forward(self, features):
+            return super().forward(features), self.body[0].bias * features[:, :1]
+
+    result = prunelab.quantize(Twofold(), loader(), **PLAIN)
+    assert result.metrics["quantization"]["calibration_loss_name"] == "mse"
+
+
 def test_a_single_feature_is_not_clipped():
     with seeded(0):
         model = nn.Sequential(nn.Linear(1, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -149,7 +158,18 @@ def test_it_is_traced_and_loaded_for_the_input_that_the_loss_passes():
     assert prunelab.load("a.safetensors", Net())(FEATURES).equal(result.model(FEATURES))
 
 
-@pytest.mark.parametrize("form", [lambda d: d, DataLoader, lambda d: list(DataLoader(d))])
+class Stream(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda d: d, DataLoader, lambda d: list(DataLoader(d)), lambda d: DataLoader(Stream(d), 3)],
+)
 def test_data_that_is_sorted_by_class_is_sampled_throughout(form, monkeypatch):
     order, seen = LABELS.argsort(), []
     monkeypatch.setattr(PTQ, "notices", lambda self: seen.append(self.calibration.split) or [])
