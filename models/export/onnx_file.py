@@ -24,7 +24,7 @@ from models.export.graphs import weight_names
 from models.structure.batch_size import symbolic_len
 from models.structure.nesting import TENSOR, filled, named_tensors
 from utilities.data.batch_roles import is_label
-from utilities.data.containers import tensors_in
+from utilities.data.containers import leaves, tensors_in
 from utilities.errors import InputError, RunError
 from utilities.files import sha256
 from utilities.metrics.reparametrizations import plain_copy
@@ -34,6 +34,9 @@ from utilities.seeding import CPU
 
 # In the metadata of a model for the user's own data: the tuples and dicts around its outputs.
 LAYOUT_KEY = "prunelab_outputs"
+# And for each parameter of its `forward`, the values other than tensors that it was traced with.
+CONSTANTS_KEY = "prunelab_arguments"
+WITHOUT_EFFECT = ("return_dict", "use_cache")  # on the tensors that a Hugging Face model returns
 
 # A program that imported ONNX Runtime before prunelab has started it without the variable.
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
@@ -119,6 +122,12 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
+def constants_in(argument: Any) -> list[Any]:
+    """Return the numbers and texts in an argument. A text may be private, so it is hashed."""
+    plain = (leaf for leaf in leaves(argument) if isinstance(leaf, int | float | str))
+    return [sha256(leaf.encode()) if isinstance(leaf, str) else leaf for leaf in plain]
+
+
 def read_graph(path: Path) -> onnx.ModelProto:
     try:
         return onnx.load(path, "protobuf", load_external_data=False)
@@ -141,10 +150,10 @@ class OnnxModel(nn.Module):
             path or content, options, ["CPUExecutionProvider"]
         )
         self.input = self.session.get_inputs()[0]
+        metadata = self.session.get_modelmeta().custom_metadata_map
         # Without one, the model is a classifier, whose logits come first.
-        self.layout = json.loads(
-            self.session.get_modelmeta().custom_metadata_map.get(LAYOUT_KEY, "null")
-        )
+        self.layout = json.loads(metadata.get(LAYOUT_KEY, "null"))
+        self.constants = json.loads(metadata.get(CONSTANTS_KEY, "{}"))
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -165,6 +174,7 @@ class OnnxModel(nn.Module):
 
     def feeds(self, *positional: Any, **keywords: Any) -> list[dict[str, np.ndarray]]:
         """A call's arrays by their names; a set for each sample if the graph takes only one."""
+        self._refuse_other_constants(dict(zip(self.constants, positional, strict=False)) | keywords)
         tensors = self._by_input(positional, keywords)
         feed = {name: widened(t.detach().cpu()).contiguous().numpy() for name, t in tensors.items()}
         if self.layout is None and self.input.shape[:1] == [1]:
@@ -209,6 +219,16 @@ class OnnxModel(nn.Module):
                 f"{demand[0] if demand else f'The graph takes {shapes}.'} Here {sizes}. Export the "
                 "model with data of this size."
             ) from None
+
+    def _refuse_other_constants(self, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            given = constants_in(value)
+            is_exempt = name in WITHOUT_EFFECT or (tensors_in(value) and not given)
+            if not is_exempt and given != self.constants.get(name, given):
+                raise InputError(
+                    f"This graph was traced with another {name}, and holds only for that. Export "
+                    "the model with data that passes this one."
+                )
 
     def _fits(self, shapes: dict[str, tuple[int, ...]]) -> bool:
         return all(

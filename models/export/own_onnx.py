@@ -13,7 +13,9 @@ from pydantic import JsonValue
 from torch import Tensor, nn
 
 from models.export.onnx_file import (
+    CONSTANTS_KEY,
     LAYOUT_KEY,
+    constants_in,
     refuse_fixed_batch,
     serialised,
     traced_graph,
@@ -50,6 +52,7 @@ class Signature:
     inputs: list[str]
     outputs: list[str]
     layout: JsonValue  # of the outputs
+    constants: dict[str, list[Any]]  # by parameter, in the order of `forward`
 
     @classmethod
     def of(cls, model: nn.Module, inputs: ModelInputs) -> Self:
@@ -62,11 +65,16 @@ class Signature:
                 f"{type(model).__name__} {'takes' if outputs else 'returns'} no tensor, so it has "
                 "no ONNX graph. Choose another --format."
             )
-        names = list(named_tensors(_by_parameter(model, inputs)))
-        return cls(names, [f"{OUTPUT}.{n}" if n in names else n for n in outputs], layout)
+        names = list(named_tensors(given := _by_parameter(model, inputs)))
+        parameters = inspect.signature(model.forward).parameters.values()
+        named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        defaults = {p.name: None if p.default is p.empty else p.default for p in named}
+        constants = {name: constants_in(value) for name, value in (defaults | given).items()}
+        renamed = [f"{OUTPUT}.{name}" if name in names else name for name in outputs]
+        return cls(names, renamed, layout, constants)
 
     def metadata(self) -> dict[str, str]:
-        return {LAYOUT_KEY: json.dumps(self.layout)}
+        return {LAYOUT_KEY: json.dumps(self.layout), CONSTANTS_KEY: json.dumps(self.constants)}
 
     def traced(
         self, model: nn.Module, inputs: ModelInputs, more_outputs: Sequence[str] = ()

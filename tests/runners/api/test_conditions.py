@@ -133,6 +133,23 @@ def test_two_inputs_that_the_code_compared_must_stay_equally_long():
         loaded(steps(2, 5), steps(2, 6))
 
 
+def test_an_argument_that_is_no_tensor_must_keep_its_value():
+    class Scaling(nn.Linear):
+        def forward(self, x, gain, mode="plain"):
+            return gain * super().forward(x if mode == "plain" else -x)
+
+    def loss(model, batch):
+        return model(batch, 2).square().mean()
+
+    result = prunelab.prune(Scaling(4, 3), x := steps(4, 8), loss=loss, **UNTRAINED)
+    result.export("a.onnx")
+    loaded = prunelab.load("a.onnx")
+    torch.testing.assert_close(loaded(x, 2.0, mode="plain"), result.model(x, 2))
+    for arguments, name in [((3,), "gain"), ((2, "negated"), "mode")]:
+        with pytest.raises(prunelab.InputError, match=f"traced with another {name}"):
+            loaded(x, *arguments)
+
+
 class Caching(Around):
     """It keeps a table for the last length, or one that only ever grows."""
 
