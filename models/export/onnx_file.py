@@ -17,6 +17,7 @@ import torch
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnxscript import ir
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from models.export.checksums import refuse_if_damaged
 from models.export.conditions import REFUSAL, add_conditions, recorded_answers
@@ -60,7 +61,9 @@ def traced_graph(
 ) -> onnx.ModelProto:
     """`inputs` are the model's positional arguments, by their names in the graph."""
     try:
-        with _quiet_exporter(), symbolic_len(model), recorded_answers() as answers:
+        # Fused attention gives other strides than its translation, and a later `view` then fails.
+        attention = sdpa_kernel(SDPBackend.MATH)
+        with _quiet_exporter(), symbolic_len(model), attention, recorded_answers() as answers:
             program = torch.onnx.export(
                 model.eval(),
                 tuple(inputs.values()),

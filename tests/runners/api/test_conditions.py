@@ -161,19 +161,20 @@ class Caching(Around):
         length, kept = x.shape[1], len(self.table)
         if length > kept if self.grows else length != kept:
             self.table = torch.arange(length)[:, None].cos()
-        return self.last(self.first(x) + self.table[:length])
+        rows = functional.embedding(torch.arange(length), self.table) if self.grows else self.table
+        return self.last(self.first(x) + rows)
 
 
-@pytest.mark.parametrize("grows", [False, True])
+@pytest.mark.parametrize(("grows", "answered"), [(False, ONLY_8), (True, [(2, 1), *ONLY_8])])
 @pytest.mark.parametrize("earlier_length", [None, 20])
-def test_a_model_with_a_cache_is_quantized_whatever_it_ran_before(grows, earlier_length):
+def test_a_model_with_a_cache_is_quantized_whatever_it_ran_before(grows, answered, earlier_length):
     source = Caching(grows)
     if earlier_length:
         source(steps(1, earlier_length))
     result = prunelab.quantize(source, steps(32, 8), pipeline="calibrate")
     result.export("a.compact.safetensors")
     loaded = prunelab.load("a.compact.safetensors", Caching(grows))
-    assert answered_sizes(loaded, source) == ONLY_8
+    assert answered_sizes(loaded, source) == answered
 
 
 def with_ramp(x):

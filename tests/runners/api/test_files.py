@@ -48,14 +48,31 @@ def test_a_model_with_a_compiled_part_goes_through_every_call():
             assert (prunelab.load(name, stock)(FEATURES) - wanted).norm() < 0.03 * wanted.norm()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, drill(torch.float16)])
-def test_half_precision_becomes_onnx(dtype):
+def test_bfloat16_becomes_onnx():
+    dtype = torch.bfloat16
     with seeded(0):
         layers = [part for _ in range(6) for part in (nn.Linear(8, 8, bias=False), nn.Tanh())]
     result = pruned(nn.Sequential(*layers).to(dtype), FEATURES.to(dtype))
     result.export("a.onnx")
     assert result.model[0].weight.dtype == dtype
     found, wanted = prunelab.load("a.onnx")(FEATURES.to(dtype)), result.model.float()(FEATURES)
+    assert (found - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.drill
+@pytest.mark.usefixtures("export_without_source")
+@pytest.mark.parametrize(
+    ("name", "settings", "dtype"),
+    [
+        ("LlamaForCausalLM", {"num_hidden_layers": 2, "initializer_range": 0.3}, torch.float16),
+        ("T5ForConditionalGeneration", {}, torch.float32),
+    ],
+)
+def test_transformers_in_float16_or_with_a_position_bias_become_onnx(name, settings, dtype):
+    batch = hugging_face.padded_text(0, 0, n_texts=4)
+    result = pruned(hugging_face.tiny(name, **settings).to(dtype), [batch])
+    inputs = {key: batch.get(key, batch["input_ids"]) for key in result.export("a.onnx")["inputs"]}
+    found, wanted = (m(**inputs).logits.float() for m in (prunelab.load("a.onnx"), result.model))
     assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
