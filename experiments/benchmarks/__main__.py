@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from experiments.benchmarks import commands, scaling, speed
+from experiments.benchmarks import commands, scaling, speed, steps
 from experiments.printing import print_markdown, run_program
 from utilities.devices import device_name, select_device
 from utilities.files import expanded_path
@@ -22,13 +22,15 @@ def main(arguments: Sequence[str]) -> None:
         "--only",
         nargs="+",
         metavar="WORK",
-        help="Rows of the first table, `commands` or `scaling`.",
+        help="The tables `commands`, `resnet56_command`, `scaling` and `steps`, or rows of the "
+        "first or the last table.",
     )
     options, _ = parser.read(arguments)
     logging.getLogger("prunelab").setLevel(logging.ERROR)
     device = select_device(options.device)
     cases = speed.GPU_CASES if device.type == "cuda" else speed.CPU_CASES
-    everything = [*cases, *(["commands", "scaling"] if device.type == "cpu" else [])]
+    on_cpu = ["commands", "resnet56_command", "scaling", "steps", *steps.CASES]
+    everything = [*cases, *(on_cpu if device.type == "cpu" else [])]
     chosen = [canonical(name, everything, "work") for name in options.only or everything]
     common = {"data_dir": str(expanded_path(options.data_dir).absolute()), "device": options.device}
 
@@ -41,8 +43,12 @@ def main(arguments: Sequence[str]) -> None:
         print_markdown(speed.HEADER, speed.rows(wanted, common, options.repeats))
     if "commands" in chosen:
         print_markdown(commands.HEADER, commands.rows(common, options.repeats))
+    if "resnet56_command" in chosen:
+        print_markdown(commands.HEADER, commands.resnet56_rows(common, options.repeats))
     if "scaling" in chosen:
         print_markdown(scaling.HEADER, scaling.rows(common, options.repeats))
+    if models := {n: case for n, case in steps.CASES.items() if {n, "steps"} & set(chosen)}:
+        print_markdown(steps.HEADER, steps.rows(models, common, options.repeats))
 
 
 if __name__ == "__main__":

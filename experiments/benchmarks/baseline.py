@@ -187,6 +187,7 @@ def main(arguments: Sequence[str]) -> None:
     _, flags = run_parser("baseline", __doc__).read(arguments)
     settings = resolve_job(flags).settings
     device = select_device(settings.machine.device)
+    torch.set_num_threads(settings.machine.threads or torch.get_num_threads())
     print(PlainRun(settings, load_data(settings.data, device), device).run())
 
 

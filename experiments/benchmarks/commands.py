@@ -50,6 +50,15 @@ def rows(common: Mapping[str, Any], n_repeats: int) -> Iterator[list[str]]:
         yield [f"{strategy}, ten epochs", "Dense", *cells]
 
 
+def resnet56_rows(common: Mapping[str, Any], n_repeats: int) -> Iterator[list[str]]:
+    """Each repeat takes about half an hour."""
+    flags = [f"--{key}={value}" for key, value in common.items()]
+    for threads in (1, 2):
+        work = [*flags, "--dataset=cifar10", "--n_epochs=2", f"--threads={threads}"]
+        cells = _compare(BASELINE + work, MAIN + work, n_repeats)
+        yield [f"The baseline's ResNet-56, two epochs, `--threads {threads}`", "prunelab's", *cells]
+
+
 def _compare(
     first: Sequence[str], second: Sequence[str], n_repeats: int, code: int = 0
 ) -> list[str]:
