@@ -1,12 +1,14 @@
-"""Faster stand-ins for two of PyTorch's CPU kernels, used only inside training steps.
+"""Which kernels a run uses on a CPU, and faster forms of two of PyTorch's that need no C.
 
-Models stay plain, and every measurement runs on the stock kernels. They are for the built-in models
-alone: activation checkpointing, for one, would repeat a dropout with the stock kernel's draws.
+Those stand-ins act only inside training steps, so every measurement runs on the stock kernels. They
+are for the built-in models alone: activation checkpointing, for one, would repeat a dropout with
+the stock kernel's draws.
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +22,18 @@ from utilities.seeding import CPU
 # Below these, the call's own cost outweighs the gain.
 LEAST_DROPOUT_VALUES = 2**15
 LEAST_MULTIPLY_ADDS = 2**24
+
+OWN, PYTORCH = "prunelab", "pytorch"  # as a run records them
+KERNELS = ContextVar("kernels", default=PYTORCH)  # those of the run that is training
+
+
+@contextmanager
+def using_kernels(name: str) -> Iterator[None]:
+    token = KERNELS.set(name)
+    try:
+        yield
+    finally:
+        KERNELS.reset(token)
 
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
@@ -40,6 +54,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return functional.dropout(input, p, training, inplace)
     numbers = torch.empty((size + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     draws = numbers.view(torch.int16)[:size].view(input.shape)
+    if KERNELS.get() == OWN and input.dim() == 4 and not input.is_contiguous():
+        # A product is several times as fast if both factors have their channels last.
+        draws = draws.view(input.movedim(1, 3).shape).movedim(3, 1)
     factors = draws.float().ge_(n_dropped - 2**15).mul_(2**16 / (2**16 - n_dropped))
     return input * factors.to(input.dtype)
 

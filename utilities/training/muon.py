@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from utilities.training import cpu_kernels
+
 NEWTON_SCHULZ, N_ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 SECOND_BETA = 0.99
 # Steps are relative to a tensor's root mean square, so one that starts at 0 needs a floor.
@@ -56,11 +58,27 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         return orthogonalised(matrix.T).T
     linear, cubic, quintic = NEWTON_SCHULZ
     matrix = matrix / matrix.norm().clamp(min=1e-20)
+    if cpu_kernels.KERNELS.get() == cpu_kernels.OWN and matrix.shape[1] >= 2 * matrix.shape[0]:
+        return _through_gram(matrix)
     for _ in range(N_ITERATIONS):
         gram = matrix @ matrix.T
         polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
     return matrix
+
+
+def _through_gram(matrix: Tensor) -> Tensor:
+    """The same iteration on the small Gram matrix, so that the wide one is multiplied only twice.
+    Its factors are all symmetric, so `linear` may transpose them.
+    """
+    (linear, cubic, quintic), times = NEWTON_SCHULZ, cpu_kernels.linear
+    gram, total = times(matrix, matrix), torch.eye(len(matrix), dtype=matrix.dtype)
+    for n_left in reversed(range(N_ITERATIONS)):
+        factor = times(gram, gram).mul_(quintic).add_(gram, alpha=cubic)
+        factor.diagonal().add_(linear)
+        total = times(factor, total.T)
+        gram = times(times(factor, gram), factor) if n_left else gram
+    return times(total, matrix.T)
 
 
 def _orthogonal_update(

@@ -45,3 +45,12 @@ def test_linear_and_its_gradients_equal_pytorchs(monkeypatch, rows, has_bias):
         outcomes.append((output, *gradients))
     assert "OneDnn" in outcomes[0][0].grad_fn.name()
     torch.testing.assert_close(*outcomes)
+
+
+def test_dropout_keeps_its_rate_and_scale_with_the_channels_last():
+    maps = torch.ones(8, 24, 16, 16).contiguous(memory_format=torch.channels_last)
+    with cpu_kernels.using_kernels(cpu_kernels.OWN):
+        dropped = cpu_kernels.dropout(maps, 0.25)
+    assert dropped.stride() == maps.stride()
+    assert dropped.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert dropped.mean((0, 2, 3)).tolist() == pytest.approx([1] * 24, abs=0.06)

@@ -4,6 +4,7 @@ from torch import nn
 
 from tests.support.cli import interrupted
 from tests.support.steps import settings_of
+from utilities.training.cpu_kernels import OWN, using_kernels
 from utilities.training.muon import orthogonalised
 from utilities.training.optimizers import build_optimizer, set_rate
 
@@ -57,3 +58,15 @@ def test_half_precision_takes_finite_steps_and_a_tied_table_is_not_orthogonalise
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     (matrices,) = (group["params"] for group in optimizer.param_groups if group["orthogonal"])
     assert len(matrices) == 1 and matrices[0] is model[1].weight
+
+
+@pytest.mark.parametrize("rank", [1, 5, 48])
+def test_the_iteration_on_the_gram_matrix_maps_the_singular_values_alike(rank):
+    matrix = torch.randn(48, rank) @ torch.randn(rank, 200)
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values /= values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    with using_kernels(OWN):
+        found = orthogonalised(matrix.T).T
+    assert torch.allclose(found.double(), left * values @ right, atol=2e-4)
