@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.kernels.choice import OWN, PYTORCH, kernels_for, using_kernels
+from models.kernels.choice import kernels_for
 from models.loading.fitting import fitting_notices
 from models.registry import ARCHITECTURES, LIVE
 from models.structure.inputs import InputRecord
@@ -24,6 +24,7 @@ from runners.earlier_runs import (
 )
 from runners.loop.journal import Journal
 from runners.loop.trainer import Trainer
+from runners.loop.update import can_fuse
 from runners.resolve.checks import check_fit
 from runners.resolve.jobs import Job
 from runners.resolve.lengths import total_steps
@@ -49,6 +50,7 @@ from utilities.store.run import TEACHER_LOGITS, Run
 from utilities.tensors import weights_sha256
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker, mirror_finished
+from utilities.training.cpu_kernels import OWN, PYTORCH, using_kernels
 from utilities.training.teachers import RecordedTeacher
 
 logger = logging.getLogger("prunelab")
@@ -162,9 +164,8 @@ class Runner:
         return torch.get_num_threads(), kernels
 
     def _kernels(self, are_wanted: bool) -> str:
-        update, is_cpu = self.settings.update, self.task.device.type == "cpu"
-        can_fuse = is_cpu and update.precision == "float32" and not update.compile
-        return kernels_for(self.strategy.model) if are_wanted and can_fuse else PYTORCH
+        are_usable = are_wanted and can_fuse(self.settings.update, self.task.device)
+        return kernels_for(self.strategy.model) if are_usable else PYTORCH
 
     def _train(self, progress: Progress) -> None:
         if not distributed.on_main(lambda: knows_all_layers(self.run)):

@@ -1,30 +1,34 @@
 """Whether a run's passes use the training kernels, and running a pass on them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from models.kernels.fusing import Fusing
 from models.kernels.layer import library
 from models.kernels.promise import NeedsPlainTensors
-from utilities.calls import Inputs, Relay
+from utilities.calls import Inputs, Relay, copied, feed
 from utilities.eager import eagerly
 from utilities.errors import InputError
+from utilities.metrics.layers import evaluating
+from utilities.training.cpu_kernels import KERNELS, OWN, PYTORCH
 
 logger = logging.getLogger("prunelab")
 
-OWN, PYTORCH = "prunelab", "pytorch"  # as a run records them
-_IN_USE = ContextVar("kernels", default=PYTORCH)
+# Watching a model costs time at each of its calls to PyTorch, which this much work makes up for.
+LEAST_MULTIPLY_ADDS = 2**20
+
+T = TypeVar("T")
 
 
 def kernels_for(model: nn.Module) -> str:
     """Returns the best kernels that this machine has for a float32 model on its CPU."""
-    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
-    if not any(layer.kernel_size == (3, 3) for layer in convolutions):
+    # A first layer or a depthwise one gains too little to pay for watching the model's calls.
+    layers = (module for module in model.modules() if isinstance(module, nn.Conv2d))
+    if not any(c.kernel_size == (3, 3) and c.groups == 1 and c.in_channels >= 8 for c in layers):
         return PYTORCH
     try:
         library()
@@ -34,32 +38,51 @@ def kernels_for(model: nn.Module) -> str:
     return OWN
 
 
-@contextmanager
-def using_kernels(name: str) -> Iterator[None]:
-    """Inside the block, `fusing` uses these kernels. Outside of any, it does nothing."""
-    token = _IN_USE.set(name)
-    try:
-        yield
-    finally:
-        _IN_USE.reset(token)
+class Passes:
+    """Runs one model's forward passes on the run's kernels, if the first shows that they pay."""
 
+    def __init__(self, is_fused: bool | None = None) -> None:
+        self.is_fused = is_fused  # None before the first pass
 
-@contextmanager
-def fusing() -> Iterator[None]:
-    """Runs the block's forward passes on the run's kernels. It may raise `NeedsPlainTensors`."""
-    if _IN_USE.get() == PYTORCH:
-        yield
-        return
-    with eagerly(), Fusing():
-        yield
+    @staticmethod
+    def tried_on(model: nn.Module, inputs: Inputs) -> "Passes":
+        """Decides beforehand, for passes that stop halfway and so cannot be repeated."""
+        fused = Fused(model)
+        if KERNELS.get() == OWN:
+            with evaluating(model):
+                fused(copied(inputs))
+        return fused.passes
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        if self.is_fused is False or KERNELS.get() == PYTORCH:
+            yield
+            return
+        with eagerly(), Fusing() as mode:
+            yield
+        if self.is_fused is None:
+            self.is_fused = mode.n_multiply_adds >= LEAST_MULTIPLY_ADDS * mode.n_calls
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Repeats the work on PyTorch's kernels if the model turns out to need them."""
+        try:
+            return work()
+        except NeedsPlainTensors as reason:
+            logger.info("This stage runs on PyTorch's kernels, since the model or loss %s.", reason)
+            self.is_fused = False
+            return work()
 
 
 class Fused(Relay):
-    """Runs a model on the run's kernels, for passes that only gather statistics."""
+    """Runs a model on the run's kernels, for calibration outside the training loop."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.passes = Passes()
 
     def forward(self, inputs: Inputs) -> Any:
-        try:
-            with fusing():
-                return super().forward(inputs)
-        except NeedsPlainTensors:
-            return super().forward(inputs)
+        def once() -> Any:
+            with self.passes.fusing():
+                return feed(self.model, inputs)
+
+        return self.passes.attempt(once)

@@ -11,7 +11,6 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -28,6 +27,7 @@ class Fusing(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.this_pass, self.has_fused = Pass(), False
+        self.n_calls = self.n_multiply_adds = 0  # of all functions, and in Winograd's layers
         self.promises: list[weakref.ref[Promise]] = []  # those that may be pending
         self.last: Convolved | None = None  # the last convolution, while its moments hold
 
@@ -41,6 +41,7 @@ class Fusing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.n_calls += 1
         obstacle = "takes gradients by itself" if func in _GRADIENT_QUERIES else _obstacle()
         if obstacle and self.has_fused:
             self.this_pass.refuse(obstacle)
@@ -78,24 +79,29 @@ class Fusing(TorchFunctionMode):
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor | None:
-        if not (shape := _map_shape(input)) or not _are_plain(weight, bias) or weight.dim() != 4:
+        if not (shape := _map_shape(input)) or not _is_plain(weight) or weight.dim() != 4:
             return None
         layout = LAST if _layout_of(weight) == LAST else _layout_of(input)
         step, margin = _for_both_axes(stride), _for_both_axes(padding)
         is_simple = groups == _for_both_axes(dilation) == 1 and step in (1, 2) and margin in (0, 1)
-        fits = weight.shape[1:] == (shape[1], 3, 3) and _are_vectors(len(weight), bias)
-        if is_simple and fits and _suits_winograd(shape, len(weight), step, margin):
+        fits = weight.shape[1:] == (shape[1], 3, 3) and _are_vectors(weight.shape[0], bias)
+        if is_simple and fits and _suits_winograd(shape, weight.shape[0], step, margin):
             pending = _pending(input)
             if pending is None or (pending.skip is not None and margin == 0):
                 pending = Activation(_last(input))
             if not weight.is_contiguous():
                 weight = weight.contiguous(memory_format=LAST)
             self.has_fused, self.last = True, convolve(pending, weight, bias, step, margin)
+            self.n_multiply_adds += self.last.y.numel() * shape[1] * 9
             if isinstance(input, Promise) and self.last.activation is not None:
                 input.set(self.last.activation)
             return self.promise(self.last.y, layout)
         # An image's few channels are cheap to move last, and then all later layers have them so.
-        if not isinstance(input, Promise) and (layout == LAST or shape[1] > 4):
+        is_last = _is_hidden(input) or layout == LAST or shape[1] <= 4
+        # PyTorch would move the weights' channels too, which for a small map costs more.
+        if not is_last or (
+            layout != LAST and weight.shape[2:] != (1, 1) and weight.numel() > shape.numel()
+        ):
             return func(input, weight, bias, stride, padding, dilation, groups)
         y = func(_last(input), weight, bias, stride, padding, dilation, groups)
         return self.promise(y, layout)
@@ -113,14 +119,13 @@ class Fusing(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor | None:
         vectors = (running_mean, running_var, weight, bias)
-        if not (shape := _map_shape(input)) or not _are_plain(*vectors) or not eps > 0:
+        if not (shape := _map_shape(input)) or not _are_vectors(shape[1], *vectors) or not eps > 0:
             return None
         layout, n_pixels = _layout_of(input), shape.numel() // shape[1]
-        is_last = layout == LAST or isinstance(input, Promise)
-        fits = _are_vectors(shape[1], *vectors)
+        is_last = layout == LAST or _is_hidden(input)
         running = [vector for vector in vectors[:2] if vector is not None]
         tracks = len(running) == 2
-        if not (is_last and fits and n_pixels > 1 and (training or tracks)):
+        if not (is_last and n_pixels > 1 and (training or tracks)):
             return None
         x, owns_moments = _last(input), False
         if not training:
@@ -130,7 +135,7 @@ class Fusing(TorchFunctionMode):
         else:
             moments, owns_moments = moments_of(x), True
         if training and tracks:
-            mean, variance = moments.detach()
+            mean, variance = moments.detach().unbind()
             running[0].lerp_(mean, momentum)
             running[1].lerp_(variance * (n_pixels / (n_pixels - 1)), momentum)
         return self.promise(
@@ -154,6 +159,13 @@ class Fusing(TorchFunctionMode):
                     return self.extended(first, pending._replace(skip=_last(second)), is_in_place)
         return self.in_any_layout(func, *terms, **options)
 
+    def cat(self, func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        if "out" in kwargs or not tensors or not all(map(_is_hidden, tensors)):
+            return None
+        layouts = {promise.promised_layout for promise in tensors}
+        layout = LAST if layouts == {LAST} else torch.contiguous_format
+        return self.promise(func([_real(promise) for promise in tensors], *args, **kwargs), layout)
+
     def extended(self, promise: Promise, values: Activation, is_in_place: bool) -> Tensor:
         return promise.set(values) if is_in_place else self.promise(values, promise.promised_layout)
 
@@ -168,7 +180,7 @@ class Fusing(TorchFunctionMode):
         result = func(real, *others, **kwargs)
         if result is real:
             return input.set(result)
-        is_map = _are_plain(result) and result.dim() == 4
+        is_map = _is_plain(result) and result.dim() == 4
         return self.promise(result, input.promised_layout) if is_map else result.contiguous()
 
 
@@ -193,17 +205,20 @@ def _suits_winograd(shape: torch.Size, n_outputs: int, stride: int, padding: int
     return is_deep and fills_tiles and n_tiles >= min(least_tiles, max(n_inputs, n_outputs))
 
 
-def _are_plain(*tensors: Any) -> bool:
-    return all(
-        type(t) in (Tensor, nn.Parameter)
-        and (t.dtype, t.layout, t.is_cpu) == (torch.float32, torch.strided, True)
-        for t in tensors
-        if t is not None
+def _is_plain(value: Any) -> bool:
+    is_tensor = type(value) is Tensor or type(value) is nn.Parameter
+    return (
+        is_tensor
+        and value.dtype == torch.float32
+        and value.is_cpu
+        and value.layout == torch.strided
     )
 
 
-def _are_vectors(size: int, *tensors: Tensor | None) -> bool:
-    return all(t is None or (t.shape == (size,) and t.is_contiguous()) for t in tensors)
+def _are_vectors(size: int, *values: Any) -> bool:
+    return all(
+        v is None or (_is_plain(v) and v.shape == (size,) and v.is_contiguous()) for v in values
+    )
 
 
 def _is_hidden(value: Any) -> TypeGuard[Promise]:
@@ -215,12 +230,15 @@ def _map_shape(value: Any) -> torch.Size | None:
     if _is_hidden(value):
         return shape_of(value.content)
     value = _real(value)
-    is_map = value is not None and _are_plain(value) and value.dim() == 4
+    is_map = _is_plain(value) and value.dim() == 4
     return value.shape if is_map and value.numel() >= LEAST_VALUES else None
 
 
 def _layout_of(tensor: Tensor) -> torch.memory_format:
-    return tensor.promised_layout if _is_hidden(tensor) else suggest_memory_format(tensor)
+    if _is_hidden(tensor):
+        return tensor.promised_layout
+    _, channel_step, *pixel_steps = tensor.stride()
+    return LAST if channel_step == 1 and pixel_steps != [1, 1] else torch.contiguous_format
 
 
 def _pending(value: Any) -> Activation | None:
@@ -258,6 +276,7 @@ _GRADIENT_QUERIES = {
 }
 _HANDLERS: dict[object, Callable[..., Tensor | None]] = {
     torch.conv2d: Fusing.conv2d,
+    torch.cat: Fusing.cat,
     functional.batch_norm: Fusing.batch_norm,
     **dict.fromkeys(
         (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), Fusing.relu
@@ -267,7 +286,7 @@ _HANDLERS: dict[object, Callable[..., Tensor | None]] = {
         (
             *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d),
             *(functional.leaky_relu, functional.hardtanh, functional.hardswish, functional.relu6),
-            *(functional.silu, functional.gelu, functional.dropout, Tensor.mul),
+            *(functional.silu, functional.gelu, functional.dropout, Tensor.mul, Tensor.mean),
         ),
         Fusing.in_any_layout,
     ),

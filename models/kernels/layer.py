@@ -16,6 +16,7 @@ from torch import Tensor
 from models.kernels import build
 
 _INPUTS = ("x", "moments", "gamma", "beta", "skip", "weight", "bias")
+LEAST_FOR_HUGE_PAGES = 2**24  # bytes
 _SCRATCH = build.Scratch()
 
 
@@ -77,8 +78,8 @@ class _Layer(torch.autograd.Function):
             activation = _new_map(*x.shape)
         if weight is not None:
             sizes = ((size + 2 * padding - 3) // stride + 1 for size in x.shape[2:])
-            y = _new_map(len(x), len(weight), *sizes)
-            y_moments = x.new_empty(2, len(weight))
+            y = _new_map(x.shape[0], weight.shape[0], *sizes)
+            y_moments = x.new_empty(2, weight.shape[0])
         context.layer = _describe(source, weight, stride, padding)
         tensors = dict(zip(_INPUTS, inputs, strict=True))
         _call(
@@ -142,7 +143,10 @@ class _Layer(torch.autograd.Function):
 
 
 def _new_map(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, memory_format=torch.channels_last)
+    new = torch.empty(shape, dtype=torch.float32, memory_format=torch.channels_last)
+    if new.nbytes >= LEAST_FOR_HUGE_PAGES:
+        library().prefer_huge_pages(c_void_p(new.data_ptr()), c_int64(new.nbytes))
+    return new
 
 
 def _channels_last(gradient: Tensor | None) -> Tensor | None:
@@ -172,7 +176,7 @@ def _describe(source: Activation, weight: Tensor | None, stride: int, padding: i
         *(source.is_rectified, source.owns_moments, source.epsilon),
     )
     if weight is not None:
-        layer.n_outputs, layer.weight_strides = len(weight), weight.stride()
+        layer.n_outputs, layer.weight_strides = weight.shape[0], weight.stride()
         layer.stride, layer.padding = stride, padding
     return layer
 

@@ -46,7 +46,9 @@ class Promise(Tensor):
     @staticmethod
     def of(values: Activation | Tensor, layout: torch.memory_format, origin: Pass) -> "Promise":
         shape = shape_of(values)
-        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+        _, n_channels, height, width = shape
+        row = width * n_channels
+        strides = (height * row, 1, row, n_channels) if layout == torch.channels_last else None
         promise: Promise = Tensor._make_wrapper_subclass(
             Promise, shape, strides, dtype=torch.float32, device=CPU
         )

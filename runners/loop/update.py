@@ -1,6 +1,5 @@
 """One update: rate, forward and backward by chunks, unscale, clip, optimizer step."""
 
-import logging
 import math
 import re
 from contextlib import nullcontext
@@ -9,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.kernels.choice import fusing
-from models.kernels.promise import NeedsPlainTensors
+from models.kernels.choice import Passes
 from models.quantized.layers import QuantizedLayer
 from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
@@ -24,13 +22,16 @@ from utilities.training.objectives import Outcome
 from utilities.training.optimizers import optimized_parameters, set_rate
 from utilities.training.wrapping import Wrapped
 
-logger = logging.getLogger("prunelab")
-
 
 def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:
     is_amp = settings.use_amp and device.type == "cuda"
     dtype: torch.dtype = getattr(torch, "float16" if is_amp else settings.precision)
     return dtype
+
+
+def can_fuse(settings: UpdateSettings, device: torch.device) -> bool:
+    """Whether prunelab's training kernels can take such steps."""
+    return device.type == "cpu" and settings.precision == "float32" and not settings.compile
 
 
 class Updater:
@@ -57,7 +58,7 @@ class Updater:
         modules = (*strategy.model.modules(), *stage.module.modules())
         is_float = not any(isinstance(module, QuantizedLayer) for module in modules)
         self.rounding = tf32_convolutions if device.type == "cuda" and is_float else nullcontext
-        self.is_fused = is_float
+        self.passes = Passes(None if is_float else False)
         # Groups that stand for optimizers of their own are clipped apart.
         self.parts: dict[str | None, list[nn.Parameter]] = {}
         for group in stage.optimizer.param_groups:
@@ -98,12 +99,7 @@ class Updater:
         self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
     ) -> Outcome:
         """Leave the gradient of `factor` times the batch's mean loss, plus the penalty."""
-        try:
-            return self._run_chunks(batch, factor, penalty)
-        except NeedsPlainTensors as reason:
-            logger.info("This stage runs on PyTorch's kernels, since the model or loss %s.", reason)
-            self.is_fused = False
-            return self._run_chunks(batch, factor, penalty)
+        return self.passes.attempt(lambda: self._run_chunks(batch, factor, penalty))
 
     def _run_chunks(self, batch: Batch, factor: float, penalty: Tensor | None) -> Outcome:
         for parameter in self.parameters:  # zero_grad's bookkeeping shows in a small model's step
@@ -117,7 +113,7 @@ class Updater:
             with self.module.exchanging_gradients(is_last), self.rounding():
                 with (
                     torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32),
-                    fusing() if self.is_fused else nullcontext(),
+                    self.passes.fusing(),
                 ):
                     outcome = self.stage.objective(self.module, chunk)
                 loss = (
@@ -154,12 +150,12 @@ class Updater:
         return factor if math.isfinite(factor) and factor else self.norm_factor
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"norm_factor": self.norm_factor, "is_fused": self.is_fused}
+        own = {"norm_factor": self.norm_factor, "is_fused": self.passes.is_fused}
         return {"scaler": self.scaler.state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scaler.load_state_dict(state["scaler"])
-        self.norm_factor, self.is_fused = state["norm_factor"], state.get("is_fused", False)
+        self.norm_factor, self.passes.is_fused = state["norm_factor"], state.get("is_fused")
 
 
 def _norm_of(parameters: list[nn.Parameter]) -> Tensor:

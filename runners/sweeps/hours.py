@@ -9,13 +9,15 @@ import torch
 from torch.nn import functional
 
 from models.description import ModelDescription, build_model
-from runners.loop.update import autocast_dtype
+from models.kernels.choice import Fused, kernels_for
+from runners.loop.update import autocast_dtype, can_fuse
 from runners.resolve.jobs import Job
 from runners.resolve.lengths import stages_of
 from utilities.data.catalog import FOLDER, is_own, training_size
 from utilities.devices import DEFAULT_THREADS, select_device
 from utilities.errors import InputError
 from utilities.seeding import forked
+from utilities.training.cpu_kernels import PYTORCH, using_kernels
 
 TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
 DISTILLING = 4 / 3  # a teacher's pass, beside a step that costs three
@@ -40,7 +42,8 @@ def seconds_of(job: Job) -> float | None:
     n_images = min(training_size(data.info.sizes[0]), data.limit_train or torch.inf)
     n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
     dtype = autocast_dtype(settings.update, device)
-    each = _seconds_per_image(*model, data.forward_size, device, threads, dtype)
+    is_fused = settings.machine.kernels == "auto" and can_fuse(settings.update, device)
+    each = _seconds_per_image(*model, data.forward_size, device, threads, dtype, is_fused)
     return n_epochs * n_images * each * (DISTILLING if settings.loss.distill else 1)
 
 
@@ -53,6 +56,7 @@ def _seconds_per_image(
     device: torch.device,
     threads: int,
     dtype: torch.dtype,
+    is_fused: bool,
 ) -> float:
     torch.set_num_threads(threads)
     description = ModelDescription(
@@ -66,13 +70,14 @@ def _seconds_per_image(
             images = images.contiguous(memory_format=torch.channels_last)
             started = time.perf_counter()
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = functional.cross_entropy(model(images), images.new_zeros(size).long())
+                loss = functional.cross_entropy(Fused(model)(images), images.new_zeros(size).long())
             loss.backward()
             loss.item()  # waits for a GPU
             return time.perf_counter() - started
 
         # The first step at each size chooses kernels and takes memory.
-        return per_image(lambda size: min(step(size), step(size)), batch_size)
+        with using_kernels(kernels_for(model) if is_fused else PYTORCH):
+            return per_image(lambda size: min(step(size), step(size)), batch_size)
 
 
 def per_image(seconds_at: Callable[[int], float], batch_size: int) -> float:

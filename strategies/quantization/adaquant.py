@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.kernels.choice import Passes
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.quantized.quantizer import Quantizer
@@ -95,9 +96,12 @@ def _descend(
             rate = RELATIVE_GRID_RATE * float(grid.range.detach().median())
         groups.append({"params": list(grid.parameters()), "lr": rate})
     optimizer, kept = torch.optim.Adam(groups, fused=True), mask.to(layer.weight)
+    passes = Passes()
     for _ in range(settings.adaquant_steps):
         rows = torch.randperm(len(fit.inputs), generator=generator)[:size].to(mask.device)
-        functional.mse_loss(fit(fit.inputs[rows]), fit.targets[rows]).backward()
+        with passes.fusing():
+            loss = functional.mse_loss(fit(fit.inputs[rows]), fit.targets[rows])
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         layer.weight.detach().mul_(kept)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from models.kernels.choice import Fused
 from models.quantized.float_parts import RUINOUS, float_notices, float_parts
 from models.quantized.model import (
     FULL_BITS,
@@ -239,7 +240,7 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
             batches = calibration_images(
                 images, size, settings.recalibration.recalibrate_batches, settings.seed
             )
-            recalibrate(source, batches, settings.recalibration.recalibrate_momentum)
+            recalibrate(Fused(source), batches, settings.recalibration.recalibrate_momentum)
             model = QuantizedModel(source, images.info.input_shape, model.quantization)
         self.model, self.source = model, source
         self.calibration = CalibrationSet(images, settings.data.forward_size, model.in_float())

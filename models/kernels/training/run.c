@@ -2,6 +2,8 @@
 
    Each returns the bytes of scratch memory that it needs, and runs only if it is given memory. */
 
+#include <sys/mman.h>
+
 #include "../vectors.h"
 
 /* The work is split by thread count alone, so a result does not depend on which thread does it. */
@@ -66,6 +68,14 @@ static void for_each_pixel(Task task, const Layer *layer, const Affine *affine, 
       if (task != STORE) carry(sums + thread, n_channels, task == MEASURE ? stop - first : 0);
     }
   }
+}
+
+/* A large new map often gets its memory from the system, which would fault it in 4 kB at a time. */
+void prefer_huge_pages(char *start, int64_t n_bytes) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t offset = (uintptr_t)start % 4096;
+  madvise(start - offset, n_bytes + offset, MADV_HUGEPAGE);
+#endif
 }
 
 /* Stores the moments of x in `y_moments`. */

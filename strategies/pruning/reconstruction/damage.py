@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from models.kernels.choice import Fused
 from strategies.pruning.reconstruction.matrices import as_matrices
-from utilities.calls import Inputs, feed
+from utilities.calls import Inputs
 from utilities.data.batch_roles import positions_of
 from utilities.metrics.layers import prunable
 from utilities.metrics.reparametrizations import plain_copy
@@ -27,10 +28,11 @@ class Damage:
         weights = {key: by_name[weight.name] for key, weight in table.items()}
         tensors = [weight.form.stored.requires_grad_() for weight in weights.values()]
         self._gradients: dict[str, list[Tensor]] = {key: [] for key in weights}
+        fused = Fused(plain)
         for number, batch in enumerate(batches):
             # cuDNN has no gradient of a recurrent layer in evaluation mode.
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                counted = positions_of(batch).in_outputs(feed(plain, batch))
+                counted = positions_of(batch).in_outputs(fused(batch))
             outputs = [tensor for tensor in counted if tensor.requires_grad]
             generator = generator_for("signs", number)
             signs = [torch.randn(t.shape, generator=generator).sign_().to(t) for t in outputs]

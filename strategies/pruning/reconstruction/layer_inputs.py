@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from models.kernels.choice import Passes
 from strategies.pruning.reconstruction.matrices import as_matrices, input_rows
 from utilities.calls import Arguments, Inputs, copied, feed
 from utilities.data.batch_roles import positions_of
@@ -39,6 +40,7 @@ class LayerInputs:
         self._positions = list(map(positions_of, batches))
         self._repeated, self._batches = repeated, list(map(copied, batches)) if repeated else []
         self._passes = PausedPasses(model, batches, sites.values(), restarts=not can_pause)
+        self._kernels = Passes.tried_on(model, batches[0])
 
     def batch_numbers(self, key: str) -> list[int]:
         """The batches that a weight needs. A few fill the rows of a layer with large activations,
@@ -86,7 +88,8 @@ class LayerInputs:
     def _calls(self, key: str, numbers: Sequence[int]) -> list[Arguments | None]:
         keys = list(self.sites)
         self._passes.stop_only_at(self.sites[later] for later in keys[keys.index(key) :])
-        return self._passes.arguments_at(self.sites[key], numbers)
+        with self._kernels.fusing():
+            return self._passes.arguments_at(self.sites[key], numbers)
 
     def _most_rows(self, key: str) -> int:
         weight = self.weights[key]

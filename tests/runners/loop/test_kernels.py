@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,15 @@ from torch import nn
 
 import prunelab
 from models.kernels import layer
-from tests.support.cli import interrupted, snapshots, without_timings
+from tests.support.cli import interrupted, run_until_signal, snapshots, without_timings
 
-RUN = "--dataset digits --arch ResNet20 --n_epochs 2 --limit_train 192 --limit_test 40"
+RUN = "--dataset digits --arch ResNet20 --image_size 16 --n_epochs 2 --limit_train 192"
 FORWARD, BACKWARD = ("forward", True), ("backward", True)  # of a convolution
+
+
+@pytest.fixture
+def _for_small_steps_too(monkeypatch):
+    monkeypatch.setattr("models.kernels.choice.LEAST_MULTIPLY_ADDS", 0)
 
 
 def provenance_of(result):
@@ -34,7 +40,7 @@ def test_the_kernels_are_the_default_and_name_no_run(cli, kernel_calls):
 def test_accuracies_come_from_pytorchs_kernels(cli, kernel_calls):
     result = cli.json(RUN)
     kernel_calls.clear()
-    measured = cli.json(f"evaluate --checkpoint {result['run_dir']} --limit_test 40")
+    measured = cli.json(f"evaluate --checkpoint {result['run_dir']}")
     assert measured["final"]["test"]["loss"] == result["final"]["test"]["loss"] and not kernel_calls
 
 
@@ -64,6 +70,14 @@ def test_a_run_that_has_no_use_for_them_records_pytorch(cli, kernel_calls, flags
     assert provenance_of(result)["kernels"] == "pytorch" and not kernel_calls
 
 
+def test_steps_too_small_to_gain_leave_them_after_the_first(cli, kernel_calls):
+    small = "--dataset digits --arch ResNet20 --n_epochs 2 --limit_train 192 --batch_size 16"
+    unbroken = cli.json(f"{small} --out_dir unbroken")
+    assert 0 < kernel_calls.count(BACKWARD) <= 19
+    assert interrupted(cli, small, step=3)
+    assert cli.json(small)["weights_sha256"] == unbroken["weights_sha256"]
+
+
 def test_without_a_compiler_a_run_says_so_and_goes_on(cli, monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     monkeypatch.setattr("models.kernels.choice.library", layer.library.__wrapped__)
@@ -81,11 +95,13 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, kernel_calls):
 def own_call(**options):
     torch.manual_seed(0)
     blocks = ((nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.Tanh()) for _ in range(2))
-    model = nn.Sequential(*(m for block in blocks for m in block), nn.Flatten(), nn.Linear(1024, 3))
-    batches = [(torch.randn(16, 16, 8, 8), torch.randint(3, (16,))) for _ in range(4)]
+    model = nn.Sequential(
+        *(m for block in blocks for m in block), nn.Flatten(), nn.Linear(2**14, 3)
+    )
+    batches = [(torch.randn(16, 16, 32, 32), torch.randint(3, (16,))) for _ in range(4)]
     settings = {"goal_sparsity": 0.5, "recipe": "paper", "retrain_schedule": "FT", **options}
     result = prunelab.prune(
-        model, batches, n_epochs=10, learning_rate="(Constant, 0.01)", **settings
+        model, batches, n_epochs=10, learning_rate="(Constant, 0.001)", **settings
     )
     return torch.cat([parameter.detach().flatten() for parameter in result.model.parameters()])
 
@@ -120,3 +136,41 @@ def test_the_teacher_and_recalibration_run_on_them(cli, kernel_calls):
     assert n_forward_passes("") == 0
     assert n_forward_passes("--distill True") > 0
     assert n_forward_passes("--recalibrate_batches 2") > 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--strategy OneShot --calibration_size 64",
+        "--strategy PTQ --calibration_size 64 --adaquant_steps 2 --tuning_steps 0 --weight_bits 6",
+    ],
+)
+@pytest.mark.usefixtures("_for_small_steps_too")
+def test_fits_of_single_layers_run_on_them_to_the_same_end(cli, kernel_calls, flags):
+    source = cli.json(f"{RUN} --kernels pytorch")["run_dir"]
+    plain = cli.json(f"--checkpoint {source} {flags} --kernels pytorch --out_dir plain")
+    assert not kernel_calls
+    own = cli.json(f"--checkpoint {source} {flags}")
+    assert kernel_calls.count(FORWARD) > 19
+    assert own["final"]["test"]["loss"] == pytest.approx(plain["final"]["test"]["loss"], rel=0.02)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("name", ["BIMP", "GMP", "DPF", "DNW", "GSM", "LC", "STR", "CS", "DST"])
+@pytest.mark.usefixtures("_for_small_steps_too")
+def test_every_sparsifying_strategy_resumes_on_them_to_the_same_bits(cli, kernel_calls, name):
+    command = f"{RUN} --strategy {name} --n_epochs 4 --limit_train 96"
+    unbroken = cli.json(f"{command} --out_dir unbroken")
+    assert kernel_calls.count(BACKWARD) > 10 * 12
+    assert interrupted(cli, command, step=5)
+    assert cli.json(command)["weights_sha256"] == unbroken["weights_sha256"]
+
+
+@pytest.mark.drill
+def test_a_killed_run_resumes_on_them_to_the_same_bits(cli):
+    command = f"{RUN} --checkpoint_minutes 0 --threads 2"
+    step = "runners.loop.trainer:Trainer._step"
+    assert run_until_signal(command, step, 8, signal.SIGKILL) == -signal.SIGKILL
+    resumed = cli.json(command)
+    assert "after 7 steps" in cli.last.err and provenance_of(resumed)["kernels"] == "prunelab"
+    assert resumed["weights_sha256"] == cli.json(f"{command} --force")["weights_sha256"]
