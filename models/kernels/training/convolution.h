@@ -260,6 +260,7 @@ static void convolve(const Layer *layer, int is_backward, Arena *arena) {
   pass.kernel = kernel_of(layer, is_backward);
 
   const int64_t n_weights = N_POSITIONS * pass.kernel.position;
+  const int64_t n_vectors = vectors_for(pass.sink.n_channels);
   const int is_shared = n_weights > MOST_OWN_WEIGHTS;
   const int64_t n_blocks = is_shared ? 1 : least(n_threads, pass.n_tiles);
   /* A larger block reads the weights less often, but pushes its own tiles out of the cache. */
@@ -273,6 +274,9 @@ static void convolve(const Layer *layer, int is_backward, Arena *arena) {
   for (int64_t n = 0; n < n_blocks; n++) {
     blocks[n].sources = new_tiles(arena, pass.block_size, pass.source.n_channels);
     blocks[n].sinks = new_tiles(arena, pass.block_size, pass.sink.n_channels);
+    /* Products of a single pass over the columns may replace their factors, which are cached. */
+    if (!layer->d_weight && n_vectors <= least(MOST_COLUMNS, vectors_for(pass.source.n_channels)))
+      blocks[n].sinks = blocks[n].sources;
     blocks[n].prefetch = NULL;
     blocks[n].d_weights = d_weights[n] = layer->d_weight ? take(arena, n_weights) : NULL;
   }
@@ -289,7 +293,6 @@ static void convolve(const Layer *layer, int is_backward, Arena *arena) {
   } else {
     pass.values = pass.activation;
   }
-  const int64_t n_vectors = vectors_for(pass.sink.n_channels);
   if (has_sink(&pass)) {
     IN_PARALLEL(n_threads) for (int64_t vector = 0; vector < n_vectors; vector++)
       transform_weights(&pass.kernel, vector, layer->weight, pass.weights);

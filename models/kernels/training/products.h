@@ -35,72 +35,105 @@ INLINE void prefetch_some(Prefetch *prefetch) {
   prefetch->run += next >= prefetch->end[run];
 }
 
-/* Adds the product of one column of `left`, whose rows are `step` apart, and one row of `right`. */
-INLINE void add_outer(int n_rows, int n_columns, Floats sums[LANES][MOST_COLUMNS],
-                      const float *left, int64_t step, const float *right, int64_t panel) {
-  Floats row[MOST_COLUMNS];
-  UNROLLED for (int j = 0; j < n_columns; j++) row[j] = *vector_at(right + j * panel);
-  UNROLLED for (int i = 0; i < n_rows; i++) {
-    const Floats factor = all(left[i * step]);
-    UNROLLED for (int j = 0; j < n_columns; j++)
-      sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+/* A product with a single column would need a load for each multiply-add. So it takes its factors
+   in pairs, as (a, b, a, b, ...), and two rows of weights lie as the two vectors that fit those:
+   (a0, b1, a2, b3, ...) and (a1, b0, a3, b2, ...). */
+typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
+
+INLINE Floats all_pairs(const float *pair) { return (Floats)(*(uint64_t *)pair - (Pairs){0}); }
+INLINE Floats swapped(Floats v) { return (Floats)((Pairs)v << 32 | (Pairs)v >> 32); }
+
+static void change_pairing(float *weights, int64_t n_rows, int to_pairs) {
+  const Words is_even = (Words)(0xffffffffu - (Pairs){0});
+  if (to_pairs && n_rows % 2) vector_at(weights)[n_rows] = all(0);
+  for (Floats *row = vector_at(weights); row < vector_at(weights) + n_rows; row += 2) {
+    const Words first = (Words)row[0], second = (Words)(to_pairs ? row[1] : swapped(row[1]));
+    const Floats rest = (Floats)either(is_even, second, first);
+    row[0] = (Floats)either(is_even, first, second);
+    row[1] = to_pairs ? swapped(rest) : rest;
   }
 }
 
-/* Rows of result = tiles * weights, which sums over `depth` channels. */
-INLINE void tiles_block(int n_rows, int n_columns, int64_t row, int64_t depth, Matrix tiles,
-                        Matrix weights, Matrix result) {
-  Floats sums[LANES][MOST_COLUMNS];
-  UNROLLED for (int i = 0; i < n_rows; i++)
-    UNROLLED for (int j = 0; j < n_columns; j++) sums[i][j] = all(0);
+/* The sums of a block of the result, which stay in registers. */
+typedef Floats Registers[N_ROWS][MOST_COLUMNS];
+
+#define FOR_SUMS(i, j, n_rows, n_columns)                                                          \
+  UNROLLED for (int i = 0; i < (n_rows); i++) UNROLLED for (int j = 0; j < (n_columns); j++)
+
+/* Adds the product of a column of `left`, whose rows are `step` apart, and a row of vectors. */
+INLINE void add_outer(int n_rows, int n_columns, int is_paired, Registers sums, const float *left,
+                      int64_t step, const Floats *row) {
+  FOR_SUMS(i, j, n_rows, n_columns) {
+    const Floats factor = is_paired ? all_pairs(left + i * step) : all(left[i * step]);
+    sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+  }
+}
+
+/* N_ROWS rows of result = tiles * weights, which sums over `depth` channels. */
+INLINE void tiles_block(int n_columns, int64_t row, int64_t depth, Matrix tiles, Matrix weights,
+                        Matrix result) {
+  const int is_paired = n_columns == 1, n_sums = n_columns + is_paired, step = 1 + is_paired;
+  Registers sums;
+  FOR_SUMS(i, j, N_ROWS, n_sums) sums[i][j] = all(0);
   const float *left = tiles.start + row * TILE, *right = weights.start;
   /* Deep matrices lie beyond the cache, so each block of rows fetches a panel of later columns. */
-  const int64_t ahead = depth > 64 ? (n_columns + row / n_rows % MOST_COLUMNS) * weights.panel : 0;
+  const int64_t ahead = depth > 64 ? (n_columns + row / N_ROWS % MOST_COLUMNS) * weights.panel : 0;
   for (; depth > 0; depth -= LANES, left += tiles.panel) {
     if (ahead) {
-      UNROLLED for (int i = 0; i < n_rows; i++) __builtin_prefetch(left + tiles.panel + i * TILE);
+      UNROLLED for (int i = 0; i < N_ROWS; i++) __builtin_prefetch(left + tiles.panel + i * TILE);
       UNROLLED for (int i = 0; i < LANES * LANES; i += 16)
         __builtin_prefetch(right + ahead + i, 0, 2);
     }
     const float *const end = left + least(depth, LANES);
-    for (const float *column = left; column < end; column++, right += LANES)
-      add_outer(n_rows, n_columns, sums, column, TILE, right, weights.panel);
+    for (const float *column = left; column < end; column += step, right += step * LANES) {
+      Floats vectors[MOST_COLUMNS];
+      UNROLLED for (int j = 0; j < n_sums; j++)
+        vectors[j] = *vector_at(right + j * (is_paired ? LANES : weights.panel));
+      add_outer(N_ROWS, n_sums, is_paired, sums, column, TILE, vectors);
+    }
   }
-  UNROLLED for (int i = 0; i < n_rows; i++)
-    UNROLLED for (int j = 0; j < n_columns; j++)
-      *vector_at(result.start + j * result.panel + (row + i) * TILE) = sums[i][j];
+  FOR_SUMS(i, j, N_ROWS, n_columns) {
+    Floats *const place = vector_at(result.start + j * result.panel + (row + i) * TILE);
+    *place = is_paired ? sums[i][0] + swapped(sums[i][1]) : sums[i][j];
+  }
 }
 
-/* Rows of result += transposed(left) * right, which sums over `depth` tiles. */
-INLINE void weights_block(int n_rows, int n_columns, int64_t row, int64_t depth, Matrix left,
-                          Matrix right, Matrix result, int is_first) {
-  Floats sums[LANES][MOST_COLUMNS];
-  UNROLLED for (int i = 0; i < n_rows; i++)
-    UNROLLED for (int j = 0; j < n_columns; j++) {
-      sums[i][j] = all(0);
-      __builtin_prefetch(result.start + j * result.panel + (row + i) * LANES, 1);
-    }
-  const float *channels = left.start + row / LANES * left.panel + row % LANES;
-  for (int64_t tile = 0; tile < depth; tile++)
-    add_outer(n_rows, n_columns, sums, channels + tile * TILE, 1, right.start + tile * TILE,
-              right.panel);
-  UNROLLED for (int i = 0; i < n_rows; i++)
-    UNROLLED for (int j = 0; j < n_columns; j++) {
-      Floats *place = vector_at(result.start + j * result.panel + (row + i) * LANES);
-      *place = is_first ? sums[i][j] : *place + sums[i][j];
-    }
+/* Rows of result += transposed(left) * right, which sums over `depth` tiles. They are N_ROWS rows,
+   or LANES if they are paired. */
+INLINE void weights_block(int n_columns, int64_t row, int64_t depth, Matrix left, Matrix right,
+                          Matrix result, int is_first) {
+  const int is_paired = n_columns == 1, n_sums = n_columns + is_paired, step = 1 + is_paired;
+  const int n_rows = is_paired ? LANES / 2 : N_ROWS;
+  const int64_t panel = is_paired ? LANES : result.panel;
+  float *const corner = result.start + row * LANES;
+  Registers sums;
+  FOR_SUMS(i, j, n_rows, n_sums) {
+    sums[i][j] = all(0);
+    __builtin_prefetch(corner + j * panel + i * step * LANES, 1);
+  }
+  const float *const channels = left.start + row / LANES * left.panel + row % LANES;
+  for (int64_t tile = 0; tile < depth * TILE; tile += TILE) {
+    Floats vectors[MOST_COLUMNS];
+    UNROLLED for (int j = 0; j < n_columns; j++)
+      vectors[j] = *vector_at(right.start + tile + j * right.panel);
+    if (is_paired) vectors[1] = swapped(vectors[0]);
+    add_outer(n_rows, n_sums, is_paired, sums, channels + tile, step, vectors);
+  }
+  FOR_SUMS(i, j, n_rows, n_sums) {
+    Floats *const place = vector_at(corner + j * panel + i * step * LANES);
+    *place = is_first ? sums[i][j] : *place + sums[i][j];
+  }
 }
 
 typedef enum { TILES, FIRST_WEIGHTS, MORE_WEIGHTS } Product;
 
 INLINE void all_rows(int n_columns, Product product, int64_t n_rows, int64_t depth, Matrix left,
                      Matrix right, Matrix result, Prefetch *prefetch) {
-  /* A single column leaves registers for more rows, which hide the latency of the sums. */
-  const int most = n_columns == 1 ? LANES : N_ROWS;
-  for (int64_t row = 0; row < n_rows; row += most) {
+  const int step = product != TILES && n_columns == 1 ? LANES : N_ROWS;
+  for (int64_t row = 0; row < n_rows; row += step) {
     prefetch_some(prefetch);
-    if (product == TILES) tiles_block(most, n_columns, row, depth, left, right, result);
-    else weights_block(most, n_columns, row, depth, left, right, result, product == FIRST_WEIGHTS);
+    if (product == TILES) tiles_block(n_columns, row, depth, left, right, result);
+    else weights_block(n_columns, row, depth, left, right, result, product == FIRST_WEIGHTS);
   }
 }
 
@@ -108,7 +141,7 @@ INLINE void all_rows(int n_columns, Product product, int64_t n_rows, int64_t dep
 INLINE void multiply(Product product, int64_t n_rows, int64_t n_vectors, int64_t depth, Matrix left,
                      Matrix right, Matrix result, Prefetch *prefetch) {
   while (n_vectors > 0) {
-    /* A last single column would be slower than two passes of two. */
+    /* No single column is left over, since only a matrix of one column has paired weights. */
     const int64_t n_columns = n_vectors == MOST_COLUMNS + 1 ? 2 : least(n_vectors, MOST_COLUMNS);
     if (n_columns == 1) all_rows(1, product, n_rows, depth, left, right, result, prefetch);
     else if (n_columns == 2) all_rows(2, product, n_rows, depth, left, right, result, prefetch);

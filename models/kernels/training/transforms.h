@@ -203,6 +203,8 @@ static void transform_weights(const Kernel *kernel, int64_t vector, const float 
     for (int p = 0; p < N_POSITIONS; p++)
       *vector_at(out + p * kernel->position + source * LANES) = whole[p / 6][p % 6];
   }
+  for (int p = 0; kernel->n_sinks <= LANES && p < N_POSITIONS; p++)
+    change_pairing(out + p * kernel->position, kernel->n_sources, 1);
 }
 
 /* Gt u G of the sum of `n_parts` transformed gradients, for one vector of sink channels. */
@@ -210,6 +212,9 @@ static void store_weight_gradient(const Kernel *kernel, int64_t vector, float *c
                                   int64_t n_parts, float *gradient) {
   const int n = least(LANES, kernel->n_sinks - vector * LANES);
   gradient += kernel->start + vector * LANES * kernel->sink;
+  for (int64_t p = 0; kernel->n_sinks <= LANES && p < n_parts * N_POSITIONS; p++)
+    change_pairing(parts[p / N_POSITIONS] + p % N_POSITIONS * kernel->position,
+                   kernel->n_sources, 0);
   for (int64_t source = 0; source < kernel->n_sources; source++) {
     Floats whole[6][6], half[3][6], g[3];
     for (int p = 0; p < N_POSITIONS; p++) {
