@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from utilities.data import cache
 from utilities.errors import InputError, RunError
@@ -111,6 +112,13 @@ def compiled(kind: str, flags: Sequence[str], compiler: str | None = None) -> by
     )
 
 
+def aligned(n_bytes: int) -> NDArray[np.uint8]:
+    """Returns unset memory that begins at a cache line."""
+    memory = np.empty(n_bytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + n_bytes]
+
+
 class Scratch(threading.local):
     """Memory for a kernel's call. Each calling thread has its own, which all its calls share, so
     that it stays in the processor's cache.
@@ -120,6 +128,7 @@ class Scratch(threading.local):
 
     def address(self, n_bytes: int) -> int:
         if self.size < n_bytes:
-            self.size, self.array = n_bytes, np.zeros(n_bytes + CACHE_LINE, np.uint8)
-            self.start: int = -(-self.array.ctypes.data // CACHE_LINE) * CACHE_LINE
+            self.size, self.memory = n_bytes, aligned(n_bytes)
+            self.memory.fill(0)
+            self.start: int = self.memory.ctypes.data
         return self.start

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from models.kernels.fusing import Fusing
@@ -19,7 +20,7 @@ from utilities.training.cpu_kernels import KERNELS, OWN, PYTORCH
 logger = logging.getLogger("prunelab")
 
 # Watching a model costs time at each of its calls to PyTorch, which this much work makes up for.
-LEAST_MULTIPLY_ADDS = 2**20
+LEAST_MULTIPLY_ADDS_A_CALL = 2**20
 
 T = TypeVar("T")
 
@@ -38,20 +39,25 @@ def kernels_for(model: nn.Module) -> str:
     return OWN
 
 
-class Passes:
+class FusedPasses:
     """Runs one model's forward passes on the run's kernels, if the first shows that they pay."""
 
-    def __init__(self, is_fused: bool | None = None) -> None:
-        self.is_fused = is_fused  # None before the first pass
+    def __init__(self, model: nn.Module, is_fused: bool | None = None) -> None:
+        self.model = model
+        self.is_fused = is_fused  # None until the first pass has decided
 
-    @staticmethod
-    def tried_on(model: nn.Module, inputs: Inputs) -> "Passes":
-        """Decides beforehand, for passes that stop halfway and so cannot be repeated."""
-        fused = Fused(model)
+    def __call__(self, inputs: Inputs) -> Any:
+        def once() -> Any:
+            with self.fusing():
+                return feed(self.model, inputs)
+
+        return self.attempt(once)
+
+    def decide(self, inputs: Inputs) -> None:
+        """Takes the first pass beforehand, for passes that stop halfway and cannot be repeated."""
         if KERNELS.get() == OWN:
-            with evaluating(model):
-                fused(copied(inputs))
-        return fused.passes
+            with evaluating(self.model):
+                self(copied(inputs))
 
     @contextmanager
     def fusing(self) -> Iterator[None]:
@@ -61,28 +67,33 @@ class Passes:
         with eagerly(), Fusing() as mode:
             yield
         if self.is_fused is None:
-            self.is_fused = mode.n_multiply_adds >= LEAST_MULTIPLY_ADDS * mode.n_calls
+            self.is_fused = mode.n_multiply_adds >= LEAST_MULTIPLY_ADDS_A_CALL * mode.n_calls
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """Repeats the work on PyTorch's kernels if the model turns out to need them."""
+        """Repeats the work on PyTorch's kernels if the model turns out to need them. That nearly
+        always shows in the first pass, so only that one keeps what it takes to undo itself.
+        """
+        is_first = self.is_fused is None and KERNELS.get() == OWN
+        before = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if is_first else []
+        draws = torch.get_rng_state() if is_first else None
         try:
             return work()
         except NeedsPlainTensors as reason:
             logger.info("This stage runs on PyTorch's kernels, since the model or loss %s.", reason)
-            self.is_fused = False
-            return work()
+        self.is_fused = False
+        for buffer, saved in before:
+            buffer.data.copy_(saved)
+        if draws is not None:
+            torch.set_rng_state(draws)
+        return work()
 
 
 class Fused(Relay):
-    """Runs a model on the run's kernels, for calibration outside the training loop."""
+    """The same, for code that takes a module."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.passes = Passes()
+        self.passes = FusedPasses(model)
 
     def forward(self, inputs: Inputs) -> Any:
-        def once() -> Any:
-            with self.passes.fusing():
-                return feed(self.model, inputs)
-
-        return self.passes.attempt(once)
+        return self.passes(inputs)

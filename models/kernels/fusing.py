@@ -11,14 +11,19 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from models.kernels.layer import Activation, Convolved, convolve, moments_of
-from models.kernels.promise import SHAPE_QUERIES, NeedsPlainTensors, Pass, Promise, shape_of
+from models.kernels.promise import SHAPE_QUERIES, NeedsPlainTensors, Origin, Promise, shape_of
 
-LAST = torch.channels_last
+CHANNELS_LAST = torch.channels_last
 LEAST_VALUES = 2**13  # in a map that is worth the kernels' call
+# Winograd pays from this many tiles, if outputs fill this share of them. With fewer tiles,
+# transforming the weights costs more than it saves. A stride of 2 keeps a quarter of each tile, and
+# a wide layer then has little to spare.
+LEAST_TILES_AND_FILL, IF_STRIDED_AND_WIDE = (48, 0.5), (256, 0.85)
 
 
 class Fusing(TorchFunctionMode):
@@ -26,16 +31,16 @@ class Fusing(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.this_pass, self.has_fused = Pass(), False
+        self.origin, self.has_served = Origin(), False
         self.n_calls = self.n_multiply_adds = 0  # of all functions, and in Winograd's layers
         self.promises: list[weakref.ref[Promise]] = []  # those that may be pending
-        self.last: Convolved | None = None  # the last convolution, while its moments hold
+        self.latest: Convolved | None = None  # the latest convolution, while its moments hold
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.this_pass.is_running = False
-        if self.this_pass.refusal:
-            raise NeedsPlainTensors(self.this_pass.refusal)
+        self.origin.is_running = False
+        if self.origin.refusal:
+            raise NeedsPlainTensors(self.origin.refusal)
         if error[0] is None:
             self.settle()
 
@@ -43,9 +48,10 @@ class Fusing(TorchFunctionMode):
         kwargs = kwargs or {}
         self.n_calls += 1
         obstacle = "takes gradients by itself" if func in _GRADIENT_QUERIES else _obstacle()
-        if obstacle and self.has_fused:
-            self.this_pass.refuse(obstacle)
-        if func in _HANDLERS and not obstacle and not torch.is_autocast_enabled("cpu"):
+        if obstacle and self.has_served:
+            self.origin.refuse(obstacle)
+        is_plain_mode = not (torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled())
+        if func in _HANDLERS and not obstacle and is_plain_mode:
             result = _HANDLERS[func](self, func, *args, **kwargs)
             if result is not None:
                 return result
@@ -59,12 +65,12 @@ class Fusing(TorchFunctionMode):
         for reference in self.promises:
             if (promise := reference()) is not None:
                 promise.computed()
-        self.promises, self.last = [], None
+        self.promises, self.latest = [], None
 
     def promise(self, values: Activation | Tensor, layout: torch.memory_format) -> Tensor:
-        if isinstance(values, Tensor) and layout == LAST:
+        if isinstance(values, Tensor) and layout == CHANNELS_LAST:
             return values
-        self.has_fused, promise = True, Promise.of(values, layout, self.this_pass)
+        self.has_served, promise = True, Promise.of(values, layout, self.origin)
         self.promises.append(weakref.ref(promise))
         return promise
 
@@ -81,29 +87,32 @@ class Fusing(TorchFunctionMode):
     ) -> Tensor | None:
         if not (shape := _map_shape(input)) or not _is_plain(weight) or weight.dim() != 4:
             return None
-        layout = LAST if _layout_of(weight) == LAST else _layout_of(input)
+        layout = CHANNELS_LAST if _layout_of(weight) == CHANNELS_LAST else _layout_of(input)
         step, margin = _for_both_axes(stride), _for_both_axes(padding)
         is_simple = groups == _for_both_axes(dilation) == 1 and step in (1, 2) and margin in (0, 1)
         fits = weight.shape[1:] == (shape[1], 3, 3) and _are_vectors(weight.shape[0], bias)
-        if is_simple and fits and _suits_winograd(shape, weight.shape[0], step, margin):
+        suits = is_simple and fits and _suits_winograd(shape, weight.shape[0], step, margin)
+        if suits and _is_learnt(weight):
             pending = _pending(input)
             if pending is None or (pending.skip is not None and margin == 0):
-                pending = Activation(_last(input))
+                pending = Activation(_channels_last(input))
             if not weight.is_contiguous():
-                weight = weight.contiguous(memory_format=LAST)
-            self.has_fused, self.last = True, convolve(pending, weight, bias, step, margin)
-            self.n_multiply_adds += self.last.y.numel() * shape[1] * 9
-            if isinstance(input, Promise) and self.last.activation is not None:
-                input.set(self.last.activation)
-            return self.promise(self.last.y, layout)
+                weight = weight.contiguous(memory_format=CHANNELS_LAST)
+            self.has_served, self.latest = True, convolve(pending, weight, bias, step, margin)
+            self.n_multiply_adds += self.latest.y.numel() * shape[1] * 9
+            if isinstance(input, Promise) and self.latest.activation is not None:
+                input.set(self.latest.activation)
+            return self.promise(self.latest.y, layout)
         # An image's few channels are cheap to move last, and then all later layers have them so.
-        is_last = _is_hidden(input) or layout == LAST or shape[1] <= 4
+        is_last = _is_hidden(input) or layout == CHANNELS_LAST or shape[1] <= 4
         # PyTorch would move the weights' channels too, which for a small map costs more.
         if not is_last or (
-            layout != LAST and weight.shape[2:] != (1, 1) and weight.numel() > shape.numel()
+            layout != CHANNELS_LAST
+            and weight.shape[2:] != (1, 1)
+            and weight.numel() > shape.numel()
         ):
             return func(input, weight, bias, stride, padding, dilation, groups)
-        y = func(_last(input), weight, bias, stride, padding, dilation, groups)
+        y = func(_channels_last(input), weight, bias, stride, padding, dilation, groups)
         return self.promise(y, layout)
 
     def batch_norm(
@@ -122,22 +131,23 @@ class Fusing(TorchFunctionMode):
         if not (shape := _map_shape(input)) or not _are_vectors(shape[1], *vectors) or not eps > 0:
             return None
         layout, n_pixels = _layout_of(input), shape.numel() // shape[1]
-        is_last = layout == LAST or _is_hidden(input)
+        is_last = layout == CHANNELS_LAST or _is_hidden(input)
         running = [vector for vector in vectors[:2] if vector is not None]
         tracks = len(running) == 2
         if not (is_last and n_pixels > 1 and (training or tracks)):
             return None
-        x, owns_moments = _last(input), False
+        x, owns_moments = _channels_last(input), False
         if not training:
             moments = torch.stack(running)
-        elif self.last is not None and self.last.y is x:
-            moments = self.last.moments_in_use()
+        elif self.latest is not None and self.latest.y is x:
+            moments = self.latest.moments_in_use()
         else:
             moments, owns_moments = moments_of(x), True
         if training and tracks:
             mean, variance = moments.detach().unbind()
-            running[0].lerp_(mean, momentum)
-            running[1].lerp_(variance * (n_pixels / (n_pixels - 1)), momentum)
+            # PyTorch's BatchNorm does not count this as a change in place either.
+            running[0].data.lerp_(mean, momentum)
+            running[1].data.lerp_(variance * (n_pixels / (n_pixels - 1)), momentum)
         return self.promise(
             Activation(x, moments, weight, bias, None, eps, False, owns_moments), layout
         )
@@ -156,14 +166,16 @@ class Fusing(TorchFunctionMode):
                 if pending is None or pending.skip is not None or pending.is_rectified:
                     continue
                 if is_in_place or _layout_of(first) == _layout_of(second):
-                    return self.extended(first, pending._replace(skip=_last(second)), is_in_place)
+                    return self.extended(
+                        first, pending._replace(skip=_channels_last(second)), is_in_place
+                    )
         return self.in_any_layout(func, *terms, **options)
 
     def cat(self, func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         if "out" in kwargs or not tensors or not all(map(_is_hidden, tensors)):
             return None
         layouts = {promise.promised_layout for promise in tensors}
-        layout = LAST if layouts == {LAST} else torch.contiguous_format
+        layout = CHANNELS_LAST if layouts == {CHANNELS_LAST} else torch.contiguous_format
         return self.promise(func([_real(promise) for promise in tensors], *args, **kwargs), layout)
 
     def extended(self, promise: Promise, values: Activation, is_in_place: bool) -> Tensor:
@@ -173,7 +185,7 @@ class Fusing(TorchFunctionMode):
         self, func: Any, input: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor | None:
         """Keeps the channels last through a function that needs no particular layout."""
-        if not _is_hidden(input) or input.promised_layout == LAST or "out" in kwargs:
+        if not _is_hidden(input) or input.promised_layout == CHANNELS_LAST or "out" in kwargs:
             return None
         self.settle()
         real, *others = map(_real, (input, *args))
@@ -196,13 +208,17 @@ def _suits_winograd(shape: torch.Size, n_outputs: int, stride: int, padding: int
     n_images, n_inputs, *sides = shape
     height, width = (max(side + 2 * padding - 2, 0) for side in sides)
     n_tiles = n_images * -(-height // 4) * -(-width // 4)
-    # A stride of 2 computes the full-size output's tiles, and keeps a quarter of each.
-    least_tiles, least_fill = (256, 0.85) if stride == 2 and n_inputs > 64 else (48, 0.5)
+    is_costly = stride == 2 and n_inputs > 64
+    least_tiles, least_fill = IF_STRIDED_AND_WIDE if is_costly else LEAST_TILES_AND_FILL
     fills_tiles = n_images * height * width >= least_fill * 16 * n_tiles
     # With few inputs, as in a first layer, the transforms cost more than the products save.
     is_deep = n_inputs >= 8 or (stride == 1 and n_outputs <= 16)
-    # With few tiles, transforming the weights costs more.
     return is_deep and fills_tiles and n_tiles >= min(least_tiles, max(n_inputs, n_outputs))
+
+
+def _is_learnt(weight: Tensor) -> bool:
+    """A fixed filter, such as one that counts a mask's pixels, may need exact sums and zeros."""
+    return weight.requires_grad or len(weight[0].unique()) > 9
 
 
 def _is_plain(value: Any) -> bool:
@@ -237,8 +253,10 @@ def _map_shape(value: Any) -> torch.Size | None:
 def _layout_of(tensor: Tensor) -> torch.memory_format:
     if _is_hidden(tensor):
         return tensor.promised_layout
+    if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=CHANNELS_LAST)):
+        return suggest_memory_format(tensor)  # which is too slow to ask for every map
     _, channel_step, *pixel_steps = tensor.stride()
-    return LAST if channel_step == 1 and pixel_steps != [1, 1] else torch.contiguous_format
+    return CHANNELS_LAST if channel_step == 1 and pixel_steps != [1, 1] else torch.contiguous_format
 
 
 def _pending(value: Any) -> Activation | None:
@@ -256,8 +274,8 @@ def _real(value: Any) -> Any:
     return value.computed()
 
 
-def _last(tensor: Tensor) -> Tensor:
-    return _real(tensor).contiguous(memory_format=LAST)
+def _channels_last(tensor: Tensor) -> Tensor:
+    return _real(tensor).contiguous(memory_format=CHANNELS_LAST)
 
 
 def _for_both_axes(value: Any) -> int:

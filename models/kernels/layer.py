@@ -10,13 +10,15 @@ import functools
 from ctypes import c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from models.kernels import build
 
-_INPUTS = ("x", "moments", "gamma", "beta", "skip", "weight", "bias")
-LEAST_FOR_HUGE_PAGES = 2**24  # bytes
+_OF_ACTIVATION = ("x", "moments", "gamma", "beta", "skip")
+_INPUTS = (*_OF_ACTIVATION, "weight", "bias")
+_GRADIENTS = (*_OF_ACTIVATION, "weight")  # those that the kernels compute
 _SCRATCH = build.Scratch()
 
 
@@ -34,7 +36,7 @@ class Activation(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:5]
+        return self.x, self.moments, self.gamma, self.beta, self.skip
 
     def computed(self) -> Tensor:
         return _Layer.apply(*self.tensors, None, None, self, 1, 0, None)[0]
@@ -44,10 +46,12 @@ class Convolved(NamedTuple):
     activation: Tensor | None  # only that of a sum, since the next sum will need it
     y: Tensor
     moments: Tensor
-    keeper: Tensor
+    keeper: Tensor  # an empty tensor that the layer has saved for its backward pass
 
     def moments_in_use(self) -> Tensor:
-        """The gradient through the moments needs y, which is kept only once they are used."""
+        """The gradient through the moments needs y, so the saved `keeper` now takes its values.
+        Saving y at once would keep it alive in models that have no BatchNorm after it.
+        """
         self.keeper.data = self.y.data
         return self.moments
 
@@ -105,7 +109,7 @@ class _Layer(torch.autograd.Function):
             return (None,) * len(context.needs_input_grad)
         needed = dict(zip(_INPUTS, context.needs_input_grad, strict=False))
         found = {}
-        if any(context.needs_input_grad[:5]):
+        if any(needed[name] for name in _OF_ACTIVATION):
             found["x"] = _new_map(*x.shape)
             if moments is not None:
                 found["moments"] = torch.empty_like(moments)
@@ -129,7 +133,7 @@ class _Layer(torch.autograd.Function):
             d_y=_channels_last(d_y),
             d_y_moments=d_y_moments,
             d_activation=_channels_last(d_activation),
-            **{f"d_{name}": found.get(name) for name in _INPUTS[:6]},
+            **{f"d_{name}": found.get(name) for name in _GRADIENTS},
         )
         if d_y is not None and needed["bias"]:
             found["bias"] = d_y.sum((0, 2, 3)) + (0 if d_y_moments is None else d_y_moments[0])
@@ -142,11 +146,14 @@ class _Layer(torch.autograd.Function):
         )
 
 
-def _new_map(*shape: int) -> Tensor:
-    new = torch.empty(shape, dtype=torch.float32, memory_format=torch.channels_last)
-    if new.nbytes >= LEAST_FOR_HUGE_PAGES:
-        library().prefer_huge_pages(c_void_p(new.data_ptr()), c_int64(new.nbytes))
-    return new
+def _new_map(n_images: int, n_channels: int, height: int, width: int) -> Tensor:
+    """NumPy allocates it, since glibc does not reuse PyTorch's aligned blocks for the next of the
+    same size. That would grow the heap by a third, and NumPy also asks for huge pages.
+    """
+    values = build.aligned(4 * n_images * n_channels * height * width).view(np.float32)
+    return torch.from_numpy(
+        values.reshape(n_images, height, width, n_channels).transpose(0, 3, 1, 2)
+    )
 
 
 def _channels_last(gradient: Tensor | None) -> Tensor | None:
@@ -165,7 +172,7 @@ class _Description(ctypes.Structure):
         ("weight_strides", c_int64 * 4),
         *((name, c_void_p) for name in ("weight", "bias", "y", "y_moments")),
         *((name, c_void_p) for name in ("d_y", "d_y_moments", "d_activation")),
-        *((f"d_{name}", c_void_p) for name in _INPUTS[:6]),
+        *((f"d_{name}", c_void_p) for name in _GRADIENTS),
     )
 
 

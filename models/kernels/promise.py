@@ -16,7 +16,7 @@ SHAPE_QUERIES = {
 }
 
 
-CUSTOM_FUNCTION = "passes its maps to an autograd function of its own"
+CUSTOM_FUNCTION = "passes its maps to a custom autograd function or a backward hook"
 
 
 class NeedsPlainTensors(Exception):
@@ -24,7 +24,9 @@ class NeedsPlainTensors(Exception):
 
 
 @dataclass
-class Pass:
+class Origin:
+    """The forward pass that made a promise."""
+
     is_running: bool = True
     # The refusal is kept, since TorchScript or the model's own code may catch the exception.
     refusal: str | None = None
@@ -41,10 +43,10 @@ class Promise(Tensor):
     promised_layout: torch.memory_format
     is_shown = False  # whether the model has the real tensor, and so may have changed it
     has_gradient = False
-    origin: Pass
+    origin: Origin
 
     @staticmethod
-    def of(values: Activation | Tensor, layout: torch.memory_format, origin: Pass) -> "Promise":
+    def of(values: Activation | Tensor, layout: torch.memory_format, origin: Origin) -> "Promise":
         shape = shape_of(values)
         _, n_channels, height, width = shape
         row = width * n_channels
@@ -69,27 +71,33 @@ class Promise(Tensor):
     def computed(self) -> Tensor:
         """Returns the real tensor in whichever layout it has."""
         if isinstance(self.content, Activation):
-            with torch.set_grad_enabled(self.has_gradient):
+            with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
                 self.content = self.content.computed()
         return self.content
 
     def shown(self) -> Tensor:
         self.check()
         if not self.is_shown:
-            with torch.set_grad_enabled(self.has_gradient):
+            with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
                 self.content = self.computed().contiguous(memory_format=self.promised_layout)
             self.is_shown = True
         return self.computed()
 
     def check(self) -> None:
         """A custom autograd function would cut the gradient, since it takes a promise for a leaf.
-        Such a function runs without gradients, and it makes itself the origin of its outputs.
+        Unlike `no_grad`, such a function also turns forward gradients off. It gives its outputs a
+        `grad_fn`.
         """
         with torch._C.DisableTorchFunction():
             is_output = self.grad_fn is not None
-        is_input = self.has_gradient and self.origin.is_running and not torch.is_grad_enabled()
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        is_input = in_function and self.origin.is_running and self._wants_gradient()
         if is_input or is_output:
             self.origin.refuse(CUSTOM_FUNCTION)
+
+    def _wants_gradient(self) -> bool:
+        """A tensor that the model has changed in place may have gained a gradient."""
+        return self.has_gradient or (self.is_shown and self.computed().requires_grad)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +113,7 @@ class Promise(Tensor):
     ) -> Any:
         """Only code that is not Python gets here, and it is too late to record a gradient."""
         for argument in tree_leaves((args, kwargs)):
-            if isinstance(argument, Promise) and argument.has_gradient:
+            if isinstance(argument, Promise) and argument._wants_gradient():
                 argument.origin.refuse("passes its maps to compiled code")
         return cls.__torch_function__(func, types, args, kwargs)
 

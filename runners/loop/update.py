@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.kernels.choice import Passes
+from models.kernels.choice import FusedPasses
 from models.quantized.layers import QuantizedLayer
 from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
@@ -58,7 +58,7 @@ class Updater:
         modules = (*strategy.model.modules(), *stage.module.modules())
         is_float = not any(isinstance(module, QuantizedLayer) for module in modules)
         self.rounding = tf32_convolutions if device.type == "cuda" and is_float else nullcontext
-        self.passes = Passes(None if is_float else False)
+        self.passes = FusedPasses(stage.module, None if is_float else False)
         # Groups that stand for optimizers of their own are clipped apart.
         self.parts: dict[str | None, list[nn.Parameter]] = {}
         for group in stage.optimizer.param_groups:
@@ -73,7 +73,7 @@ class Updater:
         if settings.adapt_grad_norm and step % settings.adapt_grad_norm == 0:
             self.norm_factor = self.measure_norm_factor(batch, step)
         try:
-            outcome = self._backward(batch, self.norm_factor, strategy.penalty())
+            outcome = self._backward(batch, self.norm_factor, is_penalised=True)
         except RuntimeError as error:
             if match := re.search(r"(\w+).* does not have a deterministic impl", str(error)):
                 raise InputError(
@@ -95,13 +95,12 @@ class Updater:
         strategy.after_step(step)
         return outcome.counted(batch), norm
 
-    def _backward(
-        self, batch: Batch, factor: float = 1.0, penalty: Tensor | None = None
-    ) -> Outcome:
+    def _backward(self, batch: Batch, factor: float = 1.0, is_penalised: bool = False) -> Outcome:
         """Leave the gradient of `factor` times the batch's mean loss, plus the penalty."""
-        return self.passes.attempt(lambda: self._run_chunks(batch, factor, penalty))
+        return self.passes.attempt(lambda: self._run_chunks(batch, factor, is_penalised))
 
-    def _run_chunks(self, batch: Batch, factor: float, penalty: Tensor | None) -> Outcome:
+    def _run_chunks(self, batch: Batch, factor: float, is_penalised: bool) -> Outcome:
+        penalty = self.strategy.penalty() if is_penalised else None
         for parameter in self.parameters:  # zero_grad's bookkeeping shows in a small model's step
             parameter.grad = None
         chunks = batch.chunks(self.settings.chunk_size)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models.kernels.choice import Passes
+from models.kernels.choice import FusedPasses
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.quantized.quantizer import Quantizer
@@ -96,7 +96,7 @@ def _descend(
             rate = RELATIVE_GRID_RATE * float(grid.range.detach().median())
         groups.append({"params": list(grid.parameters()), "lr": rate})
     optimizer, kept = torch.optim.Adam(groups, fused=True), mask.to(layer.weight)
-    passes = Passes()
+    passes = FusedPasses(fit)
     for _ in range(settings.adaquant_steps):
         rows = torch.randperm(len(fit.inputs), generator=generator)[:size].to(mask.device)
         with passes.fusing():

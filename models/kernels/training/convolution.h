@@ -112,9 +112,9 @@ static void write_tiles(const Pass *pass, const Block *block, int64_t origin, in
       FOR_CHANNELS(n_channels, store_outputs, layer, window, products, sums, t == first);
       n_pixels += __builtin_popcount(window.rows) * __builtin_popcount(window.columns);
     } else if (layer->activation || layer->d_activation || layer->d_skip) {
-      FOR_CHANNELS(n_channels, return_outputs, layer, &pass->activation, 0, window, products, sums);
+      FOR_CHANNELS(n_channels, tile_backward, layer, &pass->activation, 0, window, products, sums);
     } else {
-      FOR_CHANNELS(n_channels, return_outputs, layer, &pass->activation, 1, window, products, sums);
+      FOR_CHANNELS(n_channels, tile_backward, layer, &pass->activation, 1, window, products, sums);
     }
   }
   carry(sums, n_channels, n_pixels);

@@ -3,7 +3,7 @@
    A layer computes activation = ReLU(BatchNorm(x) + skip) and y = convolution(activation), and
    measures the moments of y for the next BatchNorm. Each part is optional: a null pointer leaves
    it out. Maps are stored with their channels last, so a vector holds neighbouring channels.
-   Those that are written must begin at a multiple of 64 bytes, as PyTorch's new tensors do. */
+   Those that are written must begin at a multiple of 64 bytes. */
 
 #include <math.h>
 
@@ -156,11 +156,11 @@ typedef struct {
   const float *activation, *d_activation;
   float *d_x, *d_skip;
   Floats mean, first, second;
-} Return;
+} Backward;
 
-INLINE Return begin_return(const Layer *layer, const Affine *activation, int64_t channel, int n) {
+INLINE Backward begin_backward(const Layer *layer, const Affine *activation, int64_t channel, int n) {
   const Floats mean = layer->moments ? load_some(layer->moments + channel, n) : all(0);
-  return (Return){lanes_of(activation, channel),
+  return (Backward){lanes_of(activation, channel),
                   layer->activation,
                   layer->d_activation,
                   layer->d_x,
@@ -169,7 +169,7 @@ INLINE Return begin_return(const Layer *layer, const Affine *activation, int64_t
 }
 
 /* `gradient` is what the convolution sends to this pixel of the activation. */
-INLINE void return_pixel(Return *back, Floats gradient, int64_t place, int n, int is_streamed) {
+INLINE void pixel_backward(Backward *back, Floats gradient, int64_t place, int n, int is_streamed) {
   const Floats x = load_some(back->norm.x + place, n);
   const Floats value = back->activation ? load_some(back->activation + place, n)
                                         : multiply_add(x, back->norm.scale, back->norm.shift);

@@ -2,8 +2,6 @@
 
    Each returns the bytes of scratch memory that it needs, and runs only if it is given memory. */
 
-#include <sys/mman.h>
-
 #include "../vectors.h"
 
 /* The work is split by thread count alone, so a result does not depend on which thread does it. */
@@ -26,7 +24,7 @@ INLINE int64_t n_pixels_of(const Layer *layer) {
   return layer->n_images * layer->height * layer->width;
 }
 
-typedef enum { MEASURE, STORE, RETURN } Task;
+typedef enum { MEASURE, STORE, BACKWARD } Task;
 
 INLINE void do_run(int64_t channel, int n, Task task, const Layer *layer, const Affine *affine,
                    float *out, int64_t first, int64_t end, const Sums *sums) {
@@ -35,10 +33,10 @@ INLINE void do_run(int64_t channel, int n, Task task, const Layer *layer, const 
     const Lanes lanes = lanes_of(affine, channel);
     for (int64_t place = start; place < stop; place += step)
       store_some(out + place, value_at(&lanes, place, n), n);
-  } else if (task == RETURN) {
-    Return back = begin_return(layer, affine, channel, n);
+  } else if (task == BACKWARD) {
+    Backward back = begin_backward(layer, affine, channel, n);
     for (int64_t place = start; place < stop; place += step)
-      return_pixel(&back, all(0), place, n, 0);
+      pixel_backward(&back, all(0), place, n, 0);
     add_sums(sums, channel, back.first, back.second);
   } else {
     const Floats pivot = *vector_at(sums->pivot + channel);
@@ -68,14 +66,6 @@ static void for_each_pixel(Task task, const Layer *layer, const Affine *affine, 
       if (task != STORE) carry(sums + thread, n_channels, task == MEASURE ? stop - first : 0);
     }
   }
-}
-
-/* A large new map often gets its memory from the system, which would fault it in 4 kB at a time. */
-void prefer_huge_pages(char *start, int64_t n_bytes) {
-#ifdef MADV_HUGEPAGE
-  const uintptr_t offset = (uintptr_t)start % 4096;
-  madvise(start - offset, n_bytes + offset, MADV_HUGEPAGE);
-#endif
 }
 
 /* Stores the moments of x in `y_moments`. */
@@ -112,7 +102,7 @@ int64_t backward(const Layer *layer, char *memory) {
     convolve(layer, 1, &arena);
   } else if (memory) {
     set_activation(&activation, layer);
-    for_each_pixel(RETURN, layer, &activation, NULL, sums);
+    for_each_pixel(BACKWARD, layer, &activation, NULL, sums);
     store_norm_gradients(layer, &activation, sums);
   }
   if (memory && layer->owns_moments && layer->d_x) {

@@ -146,16 +146,16 @@ INLINE void store_outputs(int64_t channel, int n, const Layer *layer, Window win
 }
 
 /* Takes a tile of the activation's gradient back to x and the skip. */
-INLINE void return_outputs(int64_t channel, int n, const Layer *layer, const Affine *activation,
+INLINE void tile_backward(int64_t channel, int n, const Layer *layer, const Affine *activation,
                            int is_plain, Window window, Matrix tile, const Sums *sums) {
-  Return back = begin_return(layer, activation, channel, n);
+  Backward back = begin_backward(layer, activation, channel, n);
   if (is_plain) back.activation = back.d_activation = back.d_skip = NULL;
   Floats half[4][6];
   begin_outputs(channel, tile, half);
   FOR_ROWS(i, 4, window, channel) {
     Floats line[4];
     times_at(half[i], 1, line, 1);
-    FOR_PIXELS(i, j, 4, window) return_pixel(&back, line[j], place, n, window.is_streamed);
+    FOR_PIXELS(i, j, 4, window) pixel_backward(&back, line[j], place, n, window.is_streamed);
   }
   add_sums(sums, channel, back.first, back.second);
 }

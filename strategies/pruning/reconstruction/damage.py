@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from models.kernels.choice import Fused
+from models.kernels.choice import FusedPasses
 from strategies.pruning.reconstruction.matrices import as_matrices
 from utilities.calls import Inputs
 from utilities.data.batch_roles import positions_of
@@ -28,7 +28,7 @@ class Damage:
         weights = {key: by_name[weight.name] for key, weight in table.items()}
         tensors = [weight.form.stored.requires_grad_() for weight in weights.values()]
         self._gradients: dict[str, list[Tensor]] = {key: [] for key in weights}
-        fused = Fused(plain)
+        fused = FusedPasses(plain)
         for number, batch in enumerate(batches):
             # cuDNN has no gradient of a recurrent layer in evaluation mode.
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):

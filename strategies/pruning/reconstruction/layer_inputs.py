@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from models.kernels.choice import Passes
+from models.kernels.choice import FusedPasses
 from strategies.pruning.reconstruction.matrices import as_matrices, input_rows
 from utilities.calls import Arguments, Inputs, copied, feed
 from utilities.data.batch_roles import positions_of
@@ -40,7 +40,8 @@ class LayerInputs:
         self._positions = list(map(positions_of, batches))
         self._repeated, self._batches = repeated, list(map(copied, batches)) if repeated else []
         self._passes = PausedPasses(model, batches, sites.values(), restarts=not can_pause)
-        self._kernels = Passes.tried_on(model, batches[0])
+        self._fused = FusedPasses(model)
+        self._fused.decide(batches[0])
 
     def batch_numbers(self, key: str) -> list[int]:
         """The batches that a weight needs. A few fill the rows of a layer with large activations,
@@ -88,7 +89,7 @@ class LayerInputs:
     def _calls(self, key: str, numbers: Sequence[int]) -> list[Arguments | None]:
         keys = list(self.sites)
         self._passes.stop_only_at(self.sites[later] for later in keys[keys.index(key) :])
-        with self._kernels.fusing():
+        with self._fused.fusing():
             return self._passes.arguments_at(self.sites[key], numbers)
 
     def _most_rows(self, key: str) -> int:

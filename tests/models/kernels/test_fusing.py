@@ -106,6 +106,36 @@ def in_bfloat16(net, x):
         return net.second(hidden).dtype == torch.bfloat16 and hidden + 1
 
 
+def beside_a_teacher(net, x):
+    hidden = normalised(net, x).relu()
+    with torch.inference_mode():
+        net.second(x.tanh())
+    return functional.avg_pool2d(hidden, 1) + hidden.mean(1, keepdim=True)
+
+
+def with_a_statistic(net, x):
+    hidden = normalised(net, x)
+    with torch.no_grad():
+        largest = net.second(hidden).abs().max() + hidden.relu().max()
+    return net.second(hidden) / largest
+
+
+def at_two_scales(net, x):
+    return normalised(net, x[:, :, :2, :2]).mean() + normalised(net, x)
+
+
+def counting_pixels(net, x):
+    counts = functional.conv2d((x > 2).float(), torch.ones(16, 16, 3, 3), padding=1)
+    return normalised(net, x) * ((counts == 0) + (counts == 3))
+
+
+def gaining_a_gradient(net, x):
+    with torch.no_grad():
+        hidden = normalised(net, x)
+    hidden[:, :4] = x[:, :4]
+    return Doubling.apply(hidden) + x
+
+
 def normalised(net, x):
     return net.norm(net.first(x))
 
@@ -114,6 +144,9 @@ SERVED = {
     **{f.__name__: f for f in (changed_after_the_sum, changed_through_a_view, aliased)},
     **{f.__name__: f for f in (changed_before_the_norm, changed_in_shape, read_twice)},
     **{f.__name__: f for f in (frozen_part, in_bfloat16, normalised)},
+    **{f.__name__: f for f in (beside_a_teacher, with_a_statistic)},
+    **{f.__name__: f for f in (at_two_scales, counting_pixels)},
+    "transposed": lambda net, x: normalised(net, x.transpose(2, 3)).relu(),
     "joined": lambda net, x: torch.cat([normalised(net, x), x], 1),
     "joined promises": lambda net, x: torch.cat([normalised(net, x), net.second(x)], dim=1),
     "gated": lambda net, x: (y := normalised(net, x)) * y.mean((2, 3), keepdim=True).sigmoid(),
@@ -130,7 +163,7 @@ SERVED = {
 }
 REFUSED = {
     "TorchScript": lambda net, x: torch.jit.trace(torch.tanh, x.detach())(normalised(net, x)),
-    **{f.__name__: f for f in (penalised, hooked_late, swallowing)},
+    **{f.__name__: f for f in (penalised, hooked_late, swallowing, gaining_a_gradient)},
     "custom function": lambda net, x: net.second(Doubling.apply(normalised(net, x))),
     "unread input": lambda net, x: Redirecting.apply(x, normalised(net, x)),
     "checkpoint": lambda net, x: checkpoint(net.second, normalised(net, x), use_reentrant=False),

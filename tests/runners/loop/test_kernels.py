@@ -19,7 +19,7 @@ FORWARD, BACKWARD = ("forward", True), ("backward", True)  # of a convolution
 
 @pytest.fixture
 def _for_small_steps_too(monkeypatch):
-    monkeypatch.setattr("models.kernels.choice.LEAST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr("models.kernels.choice.LEAST_MULTIPLY_ADDS_A_CALL", 0)
 
 
 def provenance_of(result):
@@ -78,6 +78,15 @@ def test_steps_too_small_to_gain_leave_them_after_the_first(cli, kernel_calls):
     assert cli.json(small)["weights_sha256"] == unbroken["weights_sha256"]
 
 
+def test_a_recorded_teacher_gives_the_same_targets_after_a_resume(cli):
+    small = "--dataset digits --arch ResNet20 --limit_train 64 --batch_size 16 --n_epochs 1"
+    teacher = cli.json(small)["run_dir"]
+    command = f"{small} --distill True --teacher {teacher} --teacher_outputs recorded"
+    unbroken = cli.json(f"{command} --out_dir unbroken")
+    assert interrupted(cli, command, step=2)
+    assert cli.json(command)["weights_sha256"] == unbroken["weights_sha256"]
+
+
 def test_without_a_compiler_a_run_says_so_and_goes_on(cli, monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     monkeypatch.setattr("models.kernels.choice.library", layer.library.__wrapped__)
@@ -103,7 +112,7 @@ def own_call(**options):
     result = prunelab.prune(
         model, batches, n_epochs=10, learning_rate="(Constant, 0.001)", **settings
     )
-    return torch.cat([parameter.detach().flatten() for parameter in result.model.parameters()])
+    return torch.cat([tensor.flatten() for tensor in result.model.state_dict().values()])
 
 
 def test_a_users_model_trains_on_them_to_the_same_weights(kernel_calls):
