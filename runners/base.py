@@ -19,7 +19,7 @@ from runners.earlier_runs import (
     LAYER_TABLE,
     LAYER_TABLE_VERSION,
     as_it_began,
-    knows_all_layers,
+    layer_table_of,
     warn_of_unknown_layers,
 )
 from runners.loop.journal import Journal
@@ -168,11 +168,12 @@ class Runner:
         return kernels_for(self.strategy.model) if are_usable else PYTORCH
 
     def _train(self, progress: Progress) -> None:
-        if not distributed.on_main(lambda: knows_all_layers(self.run)):
-            context = replace(self.strategy.context, is_of_first_release=True)
-            settings, spared = as_it_began(self.settings, context.model)
-            if spared or settings != self.settings or getattr(settings, "pattern", "") == "channel":
-                self._build_strategy(settings, context, spared)
+        if (version := distributed.on_main(lambda: layer_table_of(self.run))) < LAYER_TABLE_VERSION:
+            context = replace(self.strategy.context, is_of_first_release=version == 1)
+            settings, spared = as_it_began(self.settings, context.model, version)
+            context.spared.update(spared)
+            if settings != self.settings or getattr(settings, "pattern", "") == "channel":
+                self._build_strategy(settings, context, self.task.unprunable(context.model))
         notices, layers = self.strategy.notices(), layers_of(self.strategy.settings)
         if layers:
             notices = [*notices, *rescaling_notices(self.strategy.model, layers.exclude)]

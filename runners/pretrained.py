@@ -30,12 +30,17 @@ def complete(job: Job, task: Task, force: bool, wait: bool) -> dict[str, Any]:
             return _after_training(job, training, force, wait)
         source = RunSource(found)
     assert source is not None
-    runner = runner_for(job, task, source)
+    runner = runner_for(job, task, source, force)
     with announce(runner.job, task, source) as progress:
         return runner.complete(progress, force, wait)
 
 
-def runner_for(job: Job, task: Task, source: Source) -> Runner:
+def runner_for(job: Job, task: Task, source: Source, force: bool = False) -> Runner:
+    runner_on = partial(_runner, job, source)
+    return runner_on(task) if force else scratch.under_either_loss(runner_on, task)
+
+
+def _runner(job: Job, source: Source, task: Task) -> Runner:
     model, has_own_head = intake_of(job.strategy).load(source, task)
     epoch = job.strategy.source_epoch(job.settings)
     early = None if epoch is None else source.early_weights(epoch, task)

@@ -11,6 +11,7 @@ from models.quantized.model import QuantizedModel
 from runners.api.dispatch import prepare_job, run_job
 from runners.api.handover import confirm_own_weights, confirm_scores, confirm_zeros
 from runners.api.result import Result
+from runners.earlier_runs import has_former_loss
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config, refuse_unknown, strategy_named
 from runners.resolve.own_data import OwnData
@@ -87,6 +88,7 @@ def _checked_result(job: Job, force: bool) -> Result:
     model.eval()
     if live:
         confirm_own_weights(model, live.original, task)
+    if live and not has_former_loss(record.run):
         confirm_scores(model, metrics["final"], task.evaluator(job.settings))
     inputs, stock = task.model_inputs(model), live.copy().cpu() if live else None
     model = model.to(device := live.device if live else CPU)

@@ -48,6 +48,7 @@ class OwnTask(Task):
     data: Data[OwnSplit]
     loss: Loss | None = None
     metric: Metric | None = None
+    former_loss: Loss | None = None  # the loss by whose value an earlier version named the run
     _known: dict[str, bool] = field(default_factory=dict, repr=False)
     _label_keys: dict[Any, frozenset[str]] = field(default_factory=dict, repr=False)
 
@@ -168,7 +169,9 @@ class OwnTask(Task):
         harmless = NoLoss if self.loss else Exception
         with contextlib.suppress(harmless), _in_training_but_unchanged(model), torch.no_grad():
             reseed_all(0)
-            values.append(float(OwnLoss(self.loss)(model, self._batch_for_loss).loss))
+            values.append(
+                float(OwnLoss(self.former_loss or self.loss)(model, self._batch_for_loss).loss)
+            )
         layouts = [
             split.census.layout for split in (self.data.train, self.data.val, self.data.test)
         ]

@@ -82,9 +82,12 @@ class OwnLoss:
         if self.function is None:
             output = (call := self.call(model, batch))(model)
             loss, logits = loss_in(output, call), logits_of(output)
+            smoothing = self.settings.label_smoothing
+            if smoothing and loss is not None and _is_cross_entropy(loss, logits, batch.targets):
+                loss = None
             if loss is None and batch.targets is not None:
-                loss = _cross_entropy(logits, batch.targets, self.settings.label_smoothing)
-            elif self.settings.label_smoothing:
+                loss = cross_entropy(logits, batch.targets, smoothing)
+            elif smoothing:
                 raise InputError("--label_smoothing cannot change the model's own loss. Drop it.")
             return loss, output
         outputs: list[Any] = []
@@ -168,7 +171,15 @@ def _captured_arguments(loss: Loss, model: nn.Module, content: Any) -> Arguments
     return found[-1]
 
 
-def _cross_entropy(logits: Tensor | None, targets: Any, smoothing: float) -> Tensor:
+def _is_cross_entropy(loss: Tensor, logits: Tensor | None, targets: Any) -> bool:
+    """The mean of no labels is not a number, and tells nothing."""
+    with contextlib.suppress(NoLoss):
+        plain = cross_entropy(logits, targets).float()
+        return bool(loss.isnan() or torch.isclose(loss.float(), plain, rtol=1e-4))
+    return False
+
+
+def cross_entropy(logits: Tensor | None, targets: Any, smoothing: float = 0.0) -> Tensor:
     """With the classes on the second axis, as PyTorch has them, or else on the last."""
     if logits is not None and isinstance(targets, Tensor) and logits.dim() > 1:
         if targets.shape == logits.shape[:-1] and targets.shape[1:] != logits.shape[2:]:
