@@ -32,7 +32,7 @@ def complete(job: Job, task: Task, force: bool, wait: bool) -> dict[str, Any]:
     assert source is not None
     runner = runner_for(job, task, source, force)
     with announce(runner.job, task, source) as progress:
-        return runner.complete(progress, force, wait)
+        return scratch.completed(runner, progress, force, wait)
 
 
 def runner_for(job: Job, task: Task, source: Source, force: bool = False) -> Runner:
@@ -66,7 +66,7 @@ def _after_training(job: Job, source: Runner, force: bool, wait: bool) -> dict[s
     Runner(trial, task, model, SourceFacts(history=history), source=None)
     with announce(job, task) as progress:
         # Another process may be training this very source; then its work is used.
-        source.complete(progress, wait=True)
+        scratch.completed(source, progress, force=False, wait=True)
         runner = runner_for(job, task, RunSource(source.run))
         progress.time_anew(total_steps(runner.settings, task))
-        return runner.complete(progress, force, wait)
+        return scratch.completed(runner, progress, force, wait)

@@ -13,6 +13,7 @@ from runners.resolve.jobs import Job
 from strategies.base import SourceFacts
 from strategies.tasks.base import Task
 from strategies.tasks.own import OwnTask
+from utilities.terminal.progress import Progress
 
 logger = logging.getLogger("prunelab")
 
@@ -68,4 +69,12 @@ def _runner(job: Job, task: Task) -> Runner:
 def complete(job: Job, task: Task, force: bool, wait: bool) -> dict[str, Any]:
     runner = runner_for(job, task, force)
     with announce(runner.job, task) as progress:
-        return runner.complete(progress, force, wait)
+        return completed(runner, progress, force, wait)
+
+
+def completed(runner: Runner, progress: Progress, force: bool, wait: bool) -> dict[str, Any]:
+    """A new run records its images, so that those which start from it never score on them."""
+    result = runner.complete(progress, force, wait)
+    if (splits := runner.task.data.image_splits) and not result["reused"]:
+        runner.run.write_image_splits(splits)
+    return result

@@ -64,6 +64,9 @@ def task_for(settings: EvaluateSettings, source: Source, is_folder_named: bool) 
     """A folder without splits is scored whole, unless a run brings it along with its own."""
     n_outputs, description = source.n_outputs(), source.described()
     imagenet = hubs.imagenet_classes() if n_outputs == DATASETS["imagenet"].n_classes else ()
+    settings = settings.model_copy(
+        update={"checkpoint": source.reference(settings.machine.out_dir)}
+    )
     task = prepare(settings, description, imagenet, whole=is_folder_named or not source.made_by())
     data, is_folder = task.data, settings.data.dataset == FOLDER
     if n_outputs not in (None, len(data.class_names)):

@@ -8,6 +8,7 @@ import torch
 from models.description import CHANGES, ModelDescription
 from models.loading import hubs
 from runners.resolve import trust
+from runners.resolve.known_images import KnownImages
 from runners.resolve.memory import refuse_oversized
 from runners.resolve.own_data import OwnData, open_data, own_task
 from runners.resolve.plugin_requests import used_by
@@ -49,9 +50,13 @@ def prepare(
         model_classes = hubs.imagenet_classes()
     classes = source.class_names if source else model_classes
     pixel_range = source.pixel_range if source else None
+    known = KnownImages.of(settings)
     data = distributed.main_first(
-        lambda: load_data(chosen, device, machine.num_workers, classes, whole, pixel_range)
+        lambda: load_data(
+            chosen, device, machine.num_workers, classes, whole, pixel_range, known.splits
+        )
     )
+    known.refuse_redrawn_splits(settings, data)
     if settings.keep_head and (data.class_names, hubs.card(settings.arch).n_classes) != (
         classes,
         len(classes),

@@ -33,11 +33,11 @@ def warn_if_data_changed(run: Run, task: Task) -> None:
     place = run.data_dir()
     is_meant = data.info.name != FOLDER or (place is not None and data.directory.samefile(place))
     if is_meant and data.fingerprint != run.provenance()["data"]["fingerprint"]:
+        leak = ", and it may have trained on images that now validate or test"
         logger.warning(
             "The data in %s is not what %s was trained on. Its figures do not compare with new "
-            "ones, and it may have trained on images that now validate or test.",
-            data.directory,
-            run.name,
+            "ones%s.",
+            *(data.directory, run.name, "" if run.image_splits() else leak),
         )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
@@ -15,10 +15,18 @@ from utilities.data.inspection import inspected
 from utilities.data.pictures import Survey, survey
 from utilities.data.pixel_range import DARK_SHARE, PixelRange, fitting_range
 from utilities.data.raw import Content, EncodedImages, hash_arrays
+from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.names import counted
 
 logger = logging.getLogger("prunelab")
+
+ImageSplits = dict[str, list[str]]  # the splits that an image is in, by a short hash of its pixels
+
+
+@dataclass(frozen=True)
+class FolderContent(Content):
+    image_splits: ImageSplits = field(default_factory=dict)  # also of the source's former images
 
 
 @dataclass(frozen=True)
@@ -28,17 +36,22 @@ class _File:
 
 
 def read_folder(
-    folder: Folder, pixel_range: PixelRange | None = None, model_classes: Sequence[str] = ()
-) -> Content:
+    folder: Folder,
+    pixel_range: PixelRange | None = None,
+    model_classes: Sequence[str] = (),
+    known: ImageSplits | None = None,
+) -> FolderContent:
     """Check every image of a scanned `folder`, log what was found, and fingerprint it.
 
     Images of more than 8 bits are scaled by `pixel_range`, or else by a range that fits them all.
     But a model that states no range and knows the folder's classes, as `model_classes` tell, may
     have learnt from images that were each scaled alone. It gets them that way again.
+    The images that are `known` from a source's run stay in their splits.
     """
     files = _inspect(folder)
     pictures = {path: file.image.digest for path, file in files.items()}
     folder.keep_copies_together(pictures)
+    image_splits = _settle_splits(folder, pictures, known or {})
     for note in folder.summary():
         logger.info("%s", note)
     for warning in (*folder.warnings, *_copies_across_splits(folder, pictures)):
@@ -62,7 +75,26 @@ def read_folder(
     # A range counts only where it changes a pixel, so that stored runs keep their names.
     is_rescaled = pixel_range and _is_rescaled(deep, pixel_range)
     parts = [hash_value(hashes), names, *([pixel_range] if is_rescaled else [])]
-    return Content(raw, hash_value(parts), folder.directory, pixel_range)
+    return FolderContent(raw, hash_value(parts), folder.directory, pixel_range, image_splits)
+
+
+def _settle_splits(folder: Folder, pictures: dict[str, bytes], known: ImageSplits) -> ImageSplits:
+    """A folder without a training split is scored as it is, since the user asks for just that."""
+    hashes = {path: digest[:8].hex() for path, digest in pictures.items()}
+    earlier = {path: known[short] for path, short in hashes.items() if short in known}
+    if folder.made:
+        folder.keep_in_their_splits(earlier)
+    present: ImageSplits = {}
+    for name in (name for name in ("train", "val", "test") if name in folder.splits):
+        for path, _ in folder.splits[name]:
+            before = earlier.get(path, [name])
+            if "train" in before and name not in before and "train" in folder.splits:
+                raise InputError(
+                    f"The source was trained on {path}, which is now in the {name} split. Move "
+                    "the images that it has seen to the training split."
+                )
+            present.setdefault(hashes[path], []).append(name)
+    return known | present
 
 
 def _inspect(folder: Folder) -> dict[str, _File]:

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, training_size
 from utilities.data.class_names import paired
+from utilities.data.folder_content import FolderContent, ImageSplits
 from utilities.data.formats.layout import LayoutChoices
 from utilities.data.pixel_range import PixelRange
 from utilities.data.raw import EncodedImages, RawSplit
@@ -42,6 +43,7 @@ class Data(Generic[S]):
     fingerprint: str  # of the files' content
     directory: Path | None
     identity: str  # of the batches: the content, the subsets and the normalisation
+    image_splits: ImageSplits | None = None  # of a folder of the user's own
 
 
 def load_data(
@@ -51,15 +53,17 @@ def load_data(
     model_classes: Sequence[str] = (),
     whole: bool = False,
     model_range: PixelRange | None = None,
+    known: ImageSplits | None = None,
 ) -> Data:
     """A folder that has some of `model_classes` takes their labels. `whole` is for evaluation: a
-    folder without splits is then all test set. `model_range` is the model's scale of pixels.
+    folder without splits is then all test set. `model_range` is the model's scale of pixels,
+    and `known` has the splits that its images were in.
     """
     pixel_range = cast(PixelRange | None, settings.pixel_range) or model_range
     choices = LayoutChoices(**settings.model_dump(include=set(LAYOUT_SETTINGS)))
     data_dir = expanded_path(settings.data_dir)
     stock = DATASETS[settings.dataset]
-    content = read_dataset(stock, data_dir, whole, choices, pixel_range, model_classes)
+    content = read_dataset(stock, data_dir, whole, choices, pixel_range, model_classes, known)
     raw, names = content.raw, content.raw.class_names
     pairs = paired(names, model_classes)
     if len(pairs) == len(names) and (
@@ -97,6 +101,7 @@ def load_data(
         fingerprint=content.fingerprint,
         directory=content.directory,
         identity=hash_value([content.fingerprint, names, shaping]),
+        image_splits=content.image_splits if isinstance(content, FolderContent) else None,
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from utilities.data import cache
 from utilities.data.catalog import FOLDER, DatasetInfo
 from utilities.data.download import download
-from utilities.data.folder_content import read_folder
+from utilities.data.folder_content import ImageSplits, read_folder
 from utilities.data.formats import cifar, folders, idx, imagenet_archives, own_folder, parquet
 from utilities.data.formats.digits import read_digits
 from utilities.data.formats.layout import LayoutChoices
@@ -44,11 +44,12 @@ def read_dataset(
     choices: LayoutChoices | None = None,
     pixel_range: PixelRange | None = None,
     model_classes: Sequence[str] = (),
+    known: ImageSplits | None = None,
 ) -> Content:
     """Read the data set that `info` describes from `data_dir`, downloading it if need be.
 
     The other arguments are for a folder of one's own: `whole` and `choices` go to
-    `own_folder.scan`, and `pixel_range` and `model_classes` to `read_folder`.
+    `own_folder.scan`, and the rest to `read_folder`.
 
     Example: `read_dataset(DATASETS["folder"], Path("photos")).raw.class_names`.
     """
@@ -58,7 +59,7 @@ def read_dataset(
     try:
         if info.name == FOLDER:
             return read_folder(
-                own_folder.scan(data_dir, whole, choices), pixel_range, model_classes
+                own_folder.scan(data_dir, whole, choices), pixel_range, model_classes, known
             )
         found = _find(info, data_dir)
         if found is None:

@@ -33,6 +33,7 @@ MODEL = "model.safetensors"
 MASKS = "masks.safetensors"
 RATES = "rates.safetensors"
 RESULT = "result.json"
+IMAGE_SPLITS = "image_splits.json"
 TEACHER_LOGITS = "teacher_logits.safetensors"
 VARIANTS = {"ema.safetensors": "ema", "best.safetensors": "best"}
 
@@ -68,7 +69,8 @@ class Run:
         """Whether the run has a file of this name, or may still write one."""
         fixed = (CONFIG, PROVENANCE, METRICS, DESCRIPTION, MODEL, MASKS, RATES, RESULT, *VARIANTS)
         others = (TEACHER_LOGITS, "initial.safetensors", "epoch-*.safetensors", "checkpoint*.pt*")
-        return self.started and any(fnmatch(name.lower(), own) for own in (*fixed, *others))
+        names = (*fixed, IMAGE_SPLITS, *others)
+        return self.started and any(fnmatch(name.lower(), own) for own in names)
 
     def provenance(self) -> dict[str, Any]:
         provenance = self._read(PROVENANCE, _json_object)
@@ -104,6 +106,10 @@ class Run:
 
     def description(self) -> dict[str, Any]:
         return self._read(DESCRIPTION, _json_object)
+
+    def image_splits(self) -> dict[str, list[str]] | None:
+        """Return the splits of each image by its hash, if the run has recorded a folder's."""
+        return self._read(IMAGE_SPLITS, _json_object) if self._has(IMAGE_SPLITS) else None
 
     def snapshots(self) -> list[Snapshot]:
         if not self._has(METRICS):
@@ -170,6 +176,10 @@ class Run:
     @distributed.only_on_main
     def write_provenance(self, provenance: dict[str, Any]) -> None:
         self._write_json(PROVENANCE, {"format_version": FORMAT_VERSION, **provenance})
+
+    @distributed.only_on_main
+    def write_image_splits(self, splits: Mapping[str, list[str]]) -> None:
+        self._write(IMAGE_SPLITS, to_json(splits).encode())
 
     @distributed.only_on_main
     def write_epoch_weights(self, epoch: int, weights: Mapping[str, Tensor]) -> None:

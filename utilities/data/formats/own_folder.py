@@ -72,6 +72,20 @@ class Folder(Layout):
             n_copies = counted(len(self.pool) - len(originals), "image")
             self.notes.append(f"Each copy stays in the split of its original: {n_copies}.")
 
+    def keep_in_their_splits(self, earlier: Mapping[str, list[str]]) -> None:
+        """Undo what drawing the splits anew has moved. `earlier` has each image's splits by path."""
+        drawn = {file: name for name in ("train", *self.made) for file in self.splits[name]}
+        for file, name in drawn.items():
+            if name not in (before := earlier.get(file[0], [name])):
+                drawn[file] = before[0] if before[0] in self.made else "train"
+        for name in ("train", *self.made):
+            self.splits[name] = [file for file in self.pool if drawn[file] == name]
+            if not self.splits[name]:
+                raise InputError(
+                    f"{self.directory} has no image left for the {name} split, since the source's "
+                    "images stay in their splits. Add new images."
+                )
+
     @property
     def sample(self) -> list[str]:
         """The paths of a few images from all over the folder."""
