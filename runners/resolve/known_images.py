@@ -43,14 +43,15 @@ class KnownImages:
     def refuse_redrawn_splits(self, settings: ModelSettings, data: Data) -> None:
         """Another folder than the run's is other data on purpose."""
         for run in self.unrecorded if data.train and data.directory else ():
-            place, fingerprint = run.data_dir(), run.provenance()["data"]["fingerprint"]
+            place = run.data_dir() if run.config()["dataset"] == FOLDER else None
             if not (place and data.directory and data.directory.samefile(place)):
                 continue
             folder = scan_if_folder(settings.model_dump())
-            if fingerprint != data.fingerprint and folder and folder.made:
+            is_changed = run.provenance()["data"]["fingerprint"] != data.fingerprint
+            if is_changed and folder and folder.made:
                 raise InputError(
                     f"The data in {place} is not what {run.name} was trained on, and that run has "
                     "no record of its images, so the splits that are made now may hold its "
                     "training images. Train the source again on this folder, restore the folder, "
-                    "or give it a train/ and a val/ and test/ of images that the source has not seen."
+                    "or split it yourself, with only new images in val/ and test/."
                 )

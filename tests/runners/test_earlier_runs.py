@@ -64,7 +64,7 @@ class Wrapper(nn.Module):
 def as_before():
     with (
         mock.patch.object(base, "LAYER_TABLE_VERSION", 2),
-        mock.patch.object(layers, "_expert_stacks", lambda _: []),
+        mock.patch.object(layers, "_expert_stacks", return_value=[]),
         mock.patch.object(batch_roles, "_takes", lambda model, _: isinstance(model, Text)),
         mock.patch.object(own_loss, "loss_in", lambda o, _: batch_roles.named_entry(o, "loss")),
     ):
@@ -81,13 +81,13 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("model", "options", "digest", "had_other_loss"), CALLS)
-def test_a_call_finds_the_run_of_its_former_loss(model, options, digest, had_other_loss, caplog):
+def test_a_call_finds_the_run_of_its_former_loss(model, options, digest, had_other_loss, capsys):
     with as_before():
         old = prunelab.prune(model, TEXTS, out_dir="runs", **options)
     found = prunelab.prune(model, TEXTS, out_dir="runs", **options)
     assert found.metrics["reused"] and found.run.name.endswith(digest)
     torch.testing.assert_close(found.model.state_dict(), old.model.state_dict())
-    assert ("plain cross-entropy" in caplog.text) == had_other_loss
+    assert ("plain cross-entropy" in capsys.readouterr().err) == had_other_loss
     if had_other_loss:
         new = prunelab.prune(model, TEXTS, out_dir="runs", force=True, **options)
         assert old.run.finished and new.run.name != old.run.name
@@ -116,11 +116,14 @@ def begin(options):
 
 
 @pytest.mark.parametrize("options", UNFINISHED)
-def test_a_run_begun_before_experts_were_known_ends_as_it_would_have(options, caplog):
+def test_a_run_begun_before_experts_were_known_ends_as_it_would_have(options, capsys):
     with as_before():
         unbroken = begin(options)
     (checkpoint,) = Path("runs").glob("*/checkpoint.pt")
     model = Text(1, has_experts=True)
     result = prunelab.prune(model, TEXTS, n_epochs_per_phase=2, out_dir="runs", **options)
-    assert result.run.name == checkpoint.parent.name and "prune middle.stack" in caplog.text
+    assert (
+        result.run.name == checkpoint.parent.name
+        and "prune middle.stack" in capsys.readouterr().err
+    )
     assert result.metrics["weights_sha256"] == unbroken.metrics["weights_sha256"]

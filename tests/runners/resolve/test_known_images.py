@@ -1,5 +1,6 @@
 """No command scores a source on its training images after their folder has changed."""
 
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -19,7 +20,8 @@ def reading(cli, command):
     read, original = {True: set(), False: set()}, _Decoder.__getitem__
 
     def recording(decoder, position):
-        read[decoder.seed is not None].add(decoder.images.name(int(decoder.indices[position])))
+        path = decoder.images.name(int(decoder.indices[position]))
+        read[decoder.seed is not None].add(os.path.relpath(path))
         return original(decoder, position)
 
     with mock.patch.object(_Decoder, "__getitem__", recording):
@@ -58,7 +60,7 @@ def test_a_source_remembers_images_that_were_away_during_a_later_run(cli, source
 
 
 @pytest.mark.parametrize(
-    "command", [IMP, drill("compress --goal size --time_budget 20 --output small")]
+    "command", [IMP, drill("compress --goal size --time_budget 5 --output small.onnx")]
 )
 def test_an_exported_file_knows_the_images_of_its_run(cli, source, command):
     run, trained = source
@@ -88,5 +90,5 @@ def test_a_source_without_a_record_serves_only_while_its_folder_is_unchanged(cli
     (run / "image_splits.json").unlink()
     assert cli.json(f"{IMP} --checkpoint {run}")["run_dir"] == pruned["run_dir"]
     write("cat", "dog", count=25)
-    for command in (IMP, "evaluate", "compress --output small"):
+    for command in (IMP, "evaluate", "compress --output small.onnx"):
         assert "no record of its images" in cli.refusal(f"{command} --checkpoint {run}")

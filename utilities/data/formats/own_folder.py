@@ -73,7 +73,7 @@ class Folder(Layout):
             self.notes.append(f"Each copy stays in the split of its original: {n_copies}.")
 
     def keep_in_their_splits(self, earlier: Mapping[str, list[str]]) -> None:
-        """Undo what drawing the splits anew has moved. `earlier` has each image's splits by path."""
+        """Move each image back into the split that `earlier` names for its path."""
         drawn = {file: name for name in ("train", *self.made) for file in self.splits[name]}
         for file, name in drawn.items():
             if name not in (before := earlier.get(file[0], [name])):
