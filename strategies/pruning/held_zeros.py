@@ -195,7 +195,11 @@ class HeldZeros:
         if misfits := shapes ^ {(key, mask.shape) for key, mask in kept.items()}:
             names = listing(sorted({key for key, _ in misfits}))
             raise InputError(f"The saved masks are those of another model. They differ at {names}.")
-        self._is_pruned = {key: mask == 0 for key, mask in kept.items()}
+        # A CUDA graph goes on reading the tensors that it was captured with.
+        self._is_pruned = {
+            key: self._is_pruned[key].copy_(mask == 0) if key in self._is_pruned else mask == 0
+            for key, mask in kept.items()
+        }
         counts = {key: int(pruned.count_nonzero()) for key, pruned in self._is_pruned.items()}
         self._sparse_keys = {key for key, count in counts.items() if count}
         self.sparsity = sum(counts.values()) / self.n_weights

@@ -81,6 +81,8 @@ class Pruner:
         self._stepping: set[Optimizer] = set()
         self._stepped: set[Optimizer] = set()
         self._is_called_between_steps = False
+        self._awaits_call = False  # the optimizer has stepped, and `step` has not followed yet
+        self._is_replayed: bool | None = None  # from a CUDA graph; None until that shows
         for notice in self._zeros.notices():
             self._say(notice)
 
@@ -131,12 +133,18 @@ class Pruner:
         zeros.zero_gradients()
 
     def _before_step(self, optimizer: Optimizer) -> None:
+        self._awaits_call = not _is_capturing()
+        self._is_replayed = self._is_replayed or _is_capturing()
+        if _is_capturing():
+            return
         self.start()
         self._stepping.add(optimizer)
         if self._restarts:
             self._restarts.before_step(self.n_steps_done)
 
     def _after_step(self, optimizer: Optimizer) -> None:
+        if _is_capturing():
+            return
         self._zeros.zero_weights()
         if optimizer in self._stepping:  # the hooks run twice if `step` calls its parent class's
             self._stepping.remove(optimizer)
@@ -147,14 +155,24 @@ class Pruner:
     def step(self) -> None:
         """Call this after each `optimizer.step()`. Steps are counted at the optimizer, so further
         calls do no harm. It adds those that no hook sees, such as one that a GradScaler skipped.
+        Under a CUDA graph no hook runs, so each call then counts.
         """
-        is_uncounted = bool(self._stepped) or self._has_ended_step()
+        is_uncounted = bool(self._stepped) or self._has_replayed_step() or self._has_ended_step()
+        self._awaits_call = False
         self.start()
         self._zeros.zero_weights()  # a wrapper of the optimizer may have moved them since
         self._zeros.version_at_gradient = None
         if is_uncounted:
             self._count_step()
         self._set_rates()
+
+    def _has_replayed_step(self) -> bool:
+        """Gradients that no hook has seen show a graph that is older than the pruner."""
+        if self._is_replayed is None and self._zeros.version_at_gradient is not None:
+            self._is_replayed = False
+        elif self._is_replayed is None and torch.cuda.is_initialized():
+            self._is_replayed = any(w.grad is not None for w in self._zeros.weights.values())
+        return bool(self._is_replayed) and not self._awaits_call
 
     def _has_ended_step(self) -> bool:
         """Tell a step that was skipped, or taken by another optimizer, from a micro-batch."""
@@ -301,6 +319,11 @@ class Pruner:
         if warning not in self._said:
             self._said.add(warning)
             logger.warning("%s", with_keywords(warning))
+
+
+def _is_capturing() -> bool:
+    """While a CUDA graph is captured, a step is only recorded, with whatever its hooks do."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _bare_optimizer(optimizer: object) -> Optimizer:

@@ -280,6 +280,37 @@ def test_steps_are_counted_at_the_optimizer(settings, calls):
     assert_same_weights(trained(*counts[calls]), trained(0, 1))
 
 
+@pytest.mark.parametrize("is_graph_older", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"strategy": "IMP", "n_phases": 3}])
+def test_steps_that_a_cuda_graph_replays_are_counted(settings, is_graph_older, monkeypatch):
+    """A replay changes gradients and weights, but runs no hook and raises no tensor's version."""
+    model, twin = network(), network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    pruner = Pruner(model, optimizer, n_steps=20, **settings)
+    pruner.start()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    if not is_graph_older:
+        optimizer.step()  # without gradients it changes nothing, as a capture does
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for number in range(20):
+        if number % 7 == 6:  # a last batch of another size does not fit the graph
+            train(model, optimizer, pruner, [number])
+            continue
+        twin.load_state_dict(model.state_dict())
+        gradients = torch.autograd.grad(loss(twin, number), list(twin.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.grad = gradient
+            weight.data.add_(gradient, alpha=-optimizer.param_groups[0]["lr"])
+        pruner.step()
+    assert (pruner.n_steps_done, n_zeros(model)) == (20, 180)
+    optimizer = torch.optim.SGD((eager := network()).parameters(), 0.1)
+    pruner = Pruner(eager, optimizer, n_steps=20, **settings)
+    pruner.start()
+    train(eager, optimizer, pruner, range(20))
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
 def test_the_steps_of_an_optimizer_that_the_pruner_does_not_know_count_too():
     model, _, pruner = pruning()
     train(model, sgd(model), pruner, range(20))
