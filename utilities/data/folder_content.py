@@ -58,6 +58,9 @@ def read_folder(
         logger.warning("%s", warning)
     images = [file.image for file in files.values()]
     deep = [image for image in images if image.own_white]
+    cut = [image.highest for image in images if image.is_cut and not image.own_white]
+    if cut and max(cut) < 255 * DARK_SHARE:
+        _refuse_cut_images(len(cut), max(cut) + 1)
     is_known = len(paired(folder.class_names, model_classes)) == len(folder.class_names)
     if deep and is_known and not pixel_range and _is_rescaled(deep, _fitting_range(deep)):
         _warn_of_own_scales(deep)
@@ -100,7 +103,7 @@ def _settle_splits(folder: Folder, pictures: dict[str, bytes], known: ImageSplit
 def _inspect(folder: Folder) -> dict[str, _File]:
     names = sorted(path for files in folder.splits.values() for path, _ in files)
     paths = list(map(Path, names))
-    key = cache.key_for("surveys", paths)
+    key = cache.key_for("surveys-2", paths)
     if entry := cache.load(key):
         arrays = entry[0]
     else:
@@ -160,6 +163,13 @@ def _warn_of_own_scales(deep: list[Survey]) -> None:
     )
 
 
+def _refuse_cut_images(n_images: int, n_levels: float) -> None:
+    raise InputError(
+        f"Only the upper 8 of 16 bits can be read in {counted(n_images, 'image')}, which would "
+        f"leave {n_levels:.0f} levels. Save them as 16-bit PNG without an alpha channel."
+    )
+
+
 def _stated_range(deep: list[Survey], given: PixelRange | None) -> PixelRange:
     lowest, highest = _extremes(deep)
     black, white = map(float, given or _fitting_range(deep))
@@ -170,11 +180,7 @@ def _stated_range(deep: list[Survey], given: PixelRange | None) -> PixelRange:
         *(black, white),
     )
     if white - black < 65535 and (n_cut := sum(bool(image.is_cut) for image in deep)):
-        logger.warning(
-            "Only the upper 8 of 16 bits of colour are read, which leaves %d levels at that scale "
-            "in %s. To keep more, save them with 8 bits, or in grey.",
-            *((white - black) // 256 + 1, counted(n_cut, "image")),
-        )
+        _refuse_cut_images(n_cut, (white - black) // 256 + 1)
     margin = (white - black) * DARK_SHARE
     if lowest < black - margin or highest > white + margin:
         logger.warning("Values beyond %g to %g are clipped. See --pixel_range.", black, white)

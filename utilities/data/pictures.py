@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import Image, ImageOps, PpmImagePlugin, TiffImagePlugin
 
 from utilities.data.pixel_range import PixelRange, usual_whites
 from utilities.errors import InputError
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
     highest: float
     own_white: float = 0  # the value for white that the image alone suggests; 0 with 8 bits
     is_float: bool = False
-    is_cut: bool = False  # it has 16 bits of colour, of which Pillow reads the upper 8
+    is_cut: bool = False  # it has 16 bits, of which only the upper 8 can be read
 
 
 def opened(file: str | IO[bytes]) -> Image.Image:
@@ -66,17 +66,16 @@ def survey(content: bytes, name: str) -> Survey:
     with _opened(content, name) as image:
         size = repr(image.size).encode()
         image.draft(None, SURVEY_SIZE)
+        is_cut = _has_16_bits(image, content) and not _is_read_whole(image)
         deep = _deep_values(image, content)
         image.load()
         values = np.asarray(_as_shown(image).convert("RGB")) if deep is None else deep
         digest = hashlib.sha256(size + values.tobytes()).digest()
     if deep is None:
-        return Survey(digest, float(values.min()), float(values.max()))
+        return Survey(digest, float(values.min()), float(values.max()), is_cut=is_cut)
     finite = deep[np.isfinite(deep)]
     lowest, highest = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-    return Survey(
-        digest, lowest, highest, _own_white(image, deep), image.mode == "F", deep.ndim == 3
-    )
+    return Survey(digest, lowest, highest, _own_white(image, deep), image.mode == "F", is_cut)
 
 
 @contextlib.contextmanager
@@ -101,15 +100,30 @@ def _deep_values(image: Image.Image, content: bytes) -> NDArray[np.float64] | No
     """The values of an image with more than 8 bits, on its file's scale; None for any other."""
     if image.mode.startswith("I") or image.mode == "F":
         return np.asarray(image, dtype=np.float64)
-    if image.mode == "RGB" and _has_16_bits(image, content):
+    if image.mode != "RGB" or image.format == "PPM" or not _has_16_bits(image, content):
+        return None
+    if not _is_read_whole(image):
         return np.asarray(image, dtype=np.float64) * (65535 / 255)
-    return None
+    import torch
+    from torchvision.io import decode_image
+
+    image.load()  # Pillow says better what is wrong with a file
+    warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
+    planes = decode_image(torch.frombuffer(bytearray(content), dtype=torch.uint8), "RGB")
+    return np.asarray(planes.permute(1, 2, 0).numpy(), dtype=np.float64)
+
+
+def _is_read_whole(image: Image.Image) -> bool:
+    """Pillow reads all bits of grey, and torchvision those of a colour PNG."""
+    return image.mode.startswith(("I", "F")) or (image.mode, image.format) == ("RGB", "PNG")
 
 
 def _has_16_bits(image: Image.Image, content: bytes) -> bool:
     """Pillow's mode does not tell this for colour, so the file's header must."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    if isinstance(image, PpmImagePlugin.PpmImageFile):  # its tile has the format's highest value
+        return any(tile.args[-1] == 65535 for tile in image.tile if isinstance(tile.args, tuple))
     return image.format == "PNG" and content[PNG_BIT_DEPTH_OFFSET] == 16
 
 

@@ -29,10 +29,13 @@ def deep_png(values, channels):
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
         )
 
-    rows = b"".join(b"\0" + row.repeat(channels).astype(">u2").tobytes() for row in values)
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, {1: 0, 3: 2}[channels], 0, 0, 0))
-    pixels = chunk(b"IDAT", zlib.compress(rows, level=0))
-    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+    pixels = values if values.ndim == 3 else values.repeat(channels, axis=1)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = chunk(
+        b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
+    )
+    data = chunk(b"IDAT", zlib.compress(rows, level=0))
+    return b"\x89PNG\r\n\x1a\n" + header + data + chunk(b"IEND", b"")
 
 
 def fill(dtype, ending, dark, bright, count=5):
@@ -60,7 +63,8 @@ def fill(dtype, ending, dark, bright, count=5):
         (np.int32, "tif", (100, 300), (50, 150), {}),
         (np.uint16, "pgm", (100, 300), (50, 150), {}),
         (np.uint16, "png", (819, 4095), (51, 255), {}),
-        (np.uint16, "rgb.png", (819, 4095), (48, 240), {}),  # upper bytes 3 and 15, of 16 levels
+        (np.uint16, "rgb.png", (819, 4095), (51, 255), {}),
+        (np.uint16, "rgb.png", (20, 200), (20, 200), {}),
         (np.uint16, "rgb.png", (257 * 20, 257 * 200), (20, 200), {}),
         (np.uint16, "png", (257 * 20, 257 * 200), (20, 200), {}),
         (np.uint16, "png", (1100, 1200), (51, 102), {"pixel_range": "[1000, 1500]"}),
@@ -106,9 +110,39 @@ def test_pngs_that_use_their_16_bits_keep_their_fingerprint(ending, fingerprint)
     assert "WARNING" not in notices
 
 
-def test_colour_that_loses_levels_is_warned_of():
+def test_colour_pngs_of_12_bits_keep_their_fingerprint():
     fill(np.uint16, "rgb.png", 819, 4095)
-    assert "leaves 16 levels at that scale in 10 images" in read_with_notices()[1]
+    assert read_with_notices()[0].fingerprint[:12] == "37423fa49a6d"  # as when 8 bits were read
+
+
+def deep_tiff(values):
+    tags = {256: 8, 257: 8, 258: 16, 259: 1, 262: 2, 273: 110, 277: 3, 279: 384}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0\x08\0\0\0\x08\0" + entries + bytes(4) + values.repeat(3).astype("<u2").tobytes()
+
+
+def opaque_png(values):
+    return deep_png(np.dstack([values] * 3 + [np.full((8, 8), 65535)]), 4)
+
+
+def deep_ppm(values):
+    return b"P6 8 8 65535\n" + values.repeat(3).astype(">u2").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("ending", "encode"), [("tif", deep_tiff), ("png", opaque_png), ("ppm", deep_ppm)]
+)
+def test_colour_that_cannot_be_read_whole_is_refused_if_few_levels_remain(cli, ending, encode):
+    def write(highest):
+        for number in range(10):
+            (folder := ROOT / str(number % 2)).mkdir(parents=True, exist_ok=True)
+            values = np.full((8, 8), highest - 300 * number)
+            (folder / f"{number}.{ending}").write_bytes(encode(values))
+
+    write(4000)
+    assert "upper 8 of 16 bits can be read in 10 images" in cli.refusal(TRAIN)
+    write(60000)
+    assert "WARNING" not in read_with_notices()[1]
 
 
 def test_a_model_without_a_range_gets_the_pixels_that_it_was_trained_on():
