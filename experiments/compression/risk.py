@@ -110,10 +110,10 @@ def share_of_bad_winners(world: World, n_searches: int, seed: int) -> float:
     return n_bad / n_searches
 
 
-def rows(n_searches: int, seed: int) -> Iterator[list[str]]:
-    for sizes in itertools.product((700, 2000, 5000), (1, 3, 10, 30)):
-        worlds = (World(*sizes, **column) for column in COLUMNS.values())
-        shares = [share_of_bad_winners(world, n_searches, seed) for world in worlds]
+def rows(options: Any) -> Iterator[list[str]]:
+    for sizes in itertools.product(options.n_samples, options.n_candidates):
+        worlds = (World(*sizes, **COLUMNS[column]) for column in options.columns)
+        shares = [share_of_bad_winners(world, options.n_searches, options.seed) for world in worlds]
         yield [*map(str, sizes), *(f"{share:.1%}" for share in shares)]
 
 
@@ -121,8 +121,11 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("experiments/compression/risk.sh", __doc__)
     parser.add_argument("--n_searches", type=int, default=1000, help="For each cell.")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--n_samples", type=int, nargs="+", default=[700, 2000, 5000])
+    parser.add_argument("--n_candidates", type=int, nargs="+", default=[1, 3, 10, 30])
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     options = parser.parse_args(arguments)
-    print_markdown(("Samples", "Candidates", *COLUMNS), rows(options.n_searches, options.seed))
+    print_markdown(("Samples", "Candidates", *options.columns), rows(options))
 
 
 if __name__ == "__main__":
