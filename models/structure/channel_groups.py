@@ -19,7 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from models.structure.channel_flow import INPUTS, NO_CHANNEL, OUTPUTS, ChannelFlow
-from models.structure.modes import return_all_outputs, training_only_layers
+from models.structure.modes import execution_order, return_all_outputs, training_only_layers
 from models.structure.widths import (
     channels_of_weight,
     has_fixed_shape,
@@ -145,8 +145,21 @@ class ChannelTracer:
                         if buffer.is_floating_point():
                             buffer.uniform_(0.8, 1.2).sub_(float(name in ("bias", "running_mean")))
             self.logits = _run(self.model, self.images, training=False)[0]
-            self.modes = [False, True] if training_only_layers(self.model, self.images) else [False]
+            self.modes = [False, True] if self._has_training_only_layers() else [False]
             self.outputs = self._outputs(self.model)
+
+    def _has_training_only_layers(self) -> bool:
+        """A detector trains only with targets, which is no obstacle if evaluation uses it all."""
+        try:
+            return bool(training_only_layers(self.model, self.images))
+        except Exception as error:  # the model's own code can raise anything
+            makers = {name for name, layer in self.model.named_modules() if makes_channels(layer)}
+            if unused := makers - set(execution_order(self.model, self.images, makes_channels)):
+                raise InputError(
+                    f"The channels that {min(unused)} reads cannot be followed: evaluation skips "
+                    f"it, and training fails on inputs alone ({error}). Choose another --pattern."
+                ) from error
+            return False
 
     def _outputs(self, model: nn.Module) -> Tensor:
         """All that it returns in the modes that are tried, as one vector."""
