@@ -66,6 +66,6 @@ FIGURES = {
     "layer_bits": (
         layer_bits,
         "Each layer's widths, and the error of its output against the float model's, as means "
-        "over seeds.",
+        "over seeds. A layer that stays in float lies above the panel of widths.",
     ),
 }
