@@ -109,9 +109,10 @@ def keep_channels(layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
     """
     is_mixing, forms = makes_channels(layer), computed_forms(layer)
     rows, columns = (inputs, outputs) if _has_inputs_first(layer) else (outputs, inputs)
+    joining = form_of(layer).stored.shape if is_mixing else None
 
     def part_of(tensor: Tensor, layout: torch.memory_format) -> Tensor:
-        if is_mixing and tensor.dim() > 1:
+        if tensor.shape == joining:  # unlike a bias, or a gain for each filter
             n_groups = getattr(layer, "groups", 1)
             within = (columns % tensor.shape[1]).view(n_groups, 1, -1)
             part = tensor.detach()[rows.view(n_groups, -1, 1), within].flatten(0, 1)
