@@ -1,6 +1,7 @@
 import csv
 import importlib.util
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -9,11 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from experiments.benchmarks import speed
+from experiments.benchmarks.baseline import Images, PlainRun
+from runners.resolve.jobs import resolve_job
 from runners.sweeps import hours
 from tests.support import ROOT
 from tests.support.drills import drill
+from utilities.data.loading import load_data
 
 EXPERIMENTS = ROOT / "experiments"
 GRIDS = sorted(path for path in EXPERIMENTS.glob("*/*.yaml") if not path.is_symlink())
@@ -113,3 +118,19 @@ def test_both_sides_of_the_benchmark_learn_alike(strategy):
     ours = speed.own_trial(case).accuracy
     assert min(baseline, ours) > 0.88
     assert baseline == pytest.approx(ours, abs=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:.*(pin_memory|worker processes)")
+def test_the_gpu_baseline_forks_its_loader_workers_in_a_spawned_process(monkeypatch):
+    settings, cpu = resolve_job({"dataset": "digits"}).settings, torch.device("cpu")
+    run = PlainRun(settings, load_data(settings.data, cpu), cpu)
+    run.device = torch.device("cuda")
+    # Only a forked worker sees this patch. A spawned one imports everything again.
+    monkeypatch.setattr(Images, "__getitem__", lambda *_: -1)
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        batch = next(iter(run._loader(run.data.val)))
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert list(batch) == [-1] * settings.data.batch_size

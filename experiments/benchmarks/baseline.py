@@ -108,7 +108,14 @@ class PlainRun:
         on_gpu = self.device.type == "cuda"
         images = Images(split, transforms.Compose(steps))
         return DataLoader(
-            images, settings.data.batch_size, training, num_workers=2 * on_gpu, pin_memory=on_gpu
+            images,
+            settings.data.batch_size,
+            training,
+            num_workers=2 * on_gpu,
+            pin_memory=on_gpu,
+            # A plain script forks its workers. The benchmark's spawned process would spawn them,
+            # and the baseline would then pay for importing PyTorch again in every pass.
+            multiprocessing_context="fork" if on_gpu else None,
         )
 
     def _prune(self, weights: dict[str, Tensor]) -> float:
