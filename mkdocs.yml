@@ -53,6 +53,7 @@ nav:
   - Measurements:
       - results.md
       - performance.md
+      - gpu.md
   - Reference:
       - api.md
       - settings.md
