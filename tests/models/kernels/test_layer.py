@@ -113,6 +113,9 @@ def check(seed, sizes=None, widths=None, is_rectified=None):
             # BatchNorm cancels some gradients, of which float32 then leaves only its roundings.
             rounding = (plain[name] - wanted).abs().max()
             tolerance = 1e-4 * wanted.abs().max() + 30 * rounding
+            if str(name).startswith("gradient of norms"):
+                # This sums a term of size 1 for each pixel, and may be near 0 by chance.
+                tolerance += 1e-5 * (n * sides[0] * sides[1]) ** 0.5
             assert (found[name] - wanted).abs().max() <= tolerance, (seed, name)
     return None
 
