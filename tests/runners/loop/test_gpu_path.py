@@ -92,7 +92,7 @@ def test_what_trains_compiles_to_one_graph_and_only_once(cli, monkeypatch, strat
     monkeypatch.setattr(
         torch, "compile", lambda m, **_: compile_module(m, backend=backend, fullgraph=True)
     )
-    command = f"{SMALL} --strategy {strategy} --arch {arch}"
+    command = f"{SMALL} --strategy {strategy} --arch {arch} --kernels pytorch"
     compiled, eager = cli.json(f"{command} --compile"), cli.json(f"{command} --out_dir eager")
     assert len(graphs) == 1
     assert compiled["weights_sha256"] == eager["weights_sha256"]
