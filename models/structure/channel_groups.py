@@ -30,7 +30,7 @@ from models.structure.widths import (
     mixes_channels,
     sizes_following,
 )
-from utilities.calls import Arguments, Example, Inputs, feed
+from utilities.calls import Arguments, Example, Inputs, copied, feed
 from utilities.data.containers import tensors_in
 from utilities.errors import InputError
 from utilities.metrics.reparametrizations import copy_of, form_of, plain_copy
@@ -154,7 +154,9 @@ class ChannelTracer:
             return bool(training_only_layers(self.model, self.images))
         except Exception as error:  # the model's own code can raise anything
             makers = {name for name, layer in self.model.named_modules() if makes_channels(layer)}
-            if unused := makers - set(execution_order(self.model, self.images, makes_channels)):
+            if unused := makers - set(
+                execution_order(self.model, copied(self.images), makes_channels)
+            ):
                 raise InputError(
                     f"The channels that {min(unused)} reads cannot be followed: evaluation skips "
                     f"it, and training fails on inputs alone ({error}). Choose another --pattern."
@@ -264,7 +266,11 @@ def _trial_inputs(example: Example) -> Inputs:
 
 def _run(model: nn.Module, images: Inputs, training: bool) -> list[Tensor]:
     with seeded(0), _WithoutDropout() if training else nullcontext():
-        return [t for t in tensors_in(feed(model.train(training), images)) if t.is_floating_point()]
+        return [
+            t
+            for t in tensors_in(feed(model.train(training), copied(images)))
+            if t.is_floating_point()
+        ]
 
 
 def _as_group(

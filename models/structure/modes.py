@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from utilities.calls import Inputs, feed
+from utilities.calls import Inputs, copied, feed
 from utilities.metrics.layers import restoring_modes
 from utilities.seeding import forked
 
@@ -30,7 +30,7 @@ def training_only_layers(model: nn.Module, images: Inputs) -> list[str]:
     """The modules with parameters that evaluation skips. Pass a copy: BatchNorm learns from it."""
     with restoring_modes(model), forked():
         evaluation, training = (
-            execution_order(model.train(mode), images, lambda m: list(m.parameters(False)))
+            execution_order(model.train(mode), copied(images), lambda m: list(m.parameters(False)))
             for mode in (False, True)
         )
     return [name for name in dict.fromkeys(training) if name not in evaluation]

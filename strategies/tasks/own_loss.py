@@ -57,7 +57,7 @@ class OwnLoss:
     def call(self, model: nn.Module, batch: OwnBatch) -> Arguments:
         """Return what this loss calls the model with, including any labels."""
         if self.function is None:
-            return usual_call(model, batch.content)
+            return usual_call(model, _copied(batch.content))
         return _captured_arguments(self.function, model, batch.content)
 
     def _outcome(self, model: nn.Module, batch: OwnBatch) -> Outcome:
@@ -92,7 +92,7 @@ class OwnLoss:
             return loss, output
         outputs: list[Any] = []
         with model.register_forward_hook(lambda *call: outputs.append(call[2])):
-            loss = self.function(model, _in_new_containers(batch.content))
+            loss = self.function(model, _copied(batch.content))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(f"The loss must return a tensor of one value, and returned a {found}.")
@@ -153,13 +153,16 @@ def _has_classes(logits: Tensor, n_samples: int) -> bool:
     return logits.dim() == 2 and len(logits) == n_samples and logits.shape[1] > 1
 
 
-def _in_new_containers(content: Any) -> Any:
-    """A loss may take the labels out of its dict, and others still need them."""
-    return mapped(lambda tensor: tensor, content)
+def _copied(content: Any) -> Any:
+    """A model may change its inputs in place, and a loss may take the labels out of its dict. The
+    user's data, the teacher and the next epoch still need them as they were.
+    """
+    return mapped(torch.clone, content)
 
 
 def _captured_arguments(loss: Loss, model: nn.Module, content: Any) -> Arguments:
-    found = [Arguments((content,), through=loss)]  # stays if the loss calls only parts of the model
+    # The first stays if the loss calls only parts of the model.
+    found = [Arguments((_copied(content),), through=loss)]
 
     def capture(_model: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         found.append(Arguments(positional, keywords))
@@ -167,7 +170,7 @@ def _captured_arguments(loss: Loss, model: nn.Module, content: Any) -> Arguments
 
     hook = model.register_forward_pre_hook(capture, with_kwargs=True, prepend=True)
     with hook, evaluating(model), contextlib.suppress(_Captured):
-        loss(model, _in_new_containers(content))
+        loss(model, _copied(content))
     return found[-1]
 
 

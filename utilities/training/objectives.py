@@ -72,7 +72,8 @@ class Classification:
 
     def __call__(self, module: Forward, batch: Batch) -> Outcome:
         with self._mixing_inside(batch):
-            logits = module(batch.images)
+            # A model may change its input in place, and the teacher reads it too.
+            logits = module(batch.images if self.teacher is None else batch.images.clone())
         logits = batch.averaged(logits) if self.average_outputs else logits
         targets = self._per_row(batch, batch.targets)
         loss = self._cross_entropy(logits, targets)
