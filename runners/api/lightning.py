@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.swa_utils import AveragedModel
 
 from strategies.pruning.held_zeros import unwrapped
 from strategies.pruning.masks import unmasked_norm
@@ -18,7 +17,6 @@ from strategies.pruning.pruner import Pruner
 from strategies.pruning.pruner_settings import PrunerSettings
 from utilities.errors import InputError, RunError
 from utilities.keywords import naming_keywords
-from utilities.metrics.layers import prunable
 from utilities.names import suggestion
 from utilities.training.optimizers import optimized_parameters
 
@@ -92,11 +90,14 @@ class PruningCallback(Callback):
         if n_steps is None:
             # A plan that has begun stays as it is, even if the trainer now has more epochs.
             n_steps = resumed["settings"]["n_steps"] if resumed else _n_steps_left(trainer)
-        self.pruner = _TrainersPruner(model, optimizers, **self.settings | {"n_steps": n_steps})
+        settings: dict[str, Any] = self.settings | {"n_steps": n_steps}
+        self.pruner = _TrainersPruner(model, optimizers, **settings)
         if resumed:
             self.pruner.load_state_dict(resumed)
         self.pruner.start()
-        self._prune_averages(trainer)
+        for callback in _callbacks(trainer):
+            if (average := getattr(callback, "_average_model", None)) is not None:
+                self.pruner._averages.add(average, pl_module)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any
@@ -106,8 +107,7 @@ class PruningCallback(Callback):
         for _step in range(self._n_counted, n_taken):  # none while gradients accumulate
             self.pruner.step()
         self._n_counted = n_taken
-        if has_pruned := self.pruner.sparsity != sparsity:
-            self._prune_averages(trainer)
+        has_pruned = self.pruner.sparsity != sparsity
         is_early = self.pruner.n_steps_done < self.pruner.settings.pruning_steps[-1]
         for callback in _callbacks(trainer):
             if has_pruned and hasattr(callback, "best_k_models"):
@@ -146,16 +146,6 @@ class PruningCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Lightning calls this before the optimizers exist, so the state waits for the pruner."""
         self._resumed = state_dict
-
-    def _prune_averages(self, trainer: "Trainer") -> None:
-        """An average remembers the pruned weights. Once they are 0 in both models, they stay so."""
-        assert self.pruner
-        for callback in _callbacks(trainer):
-            if (average := getattr(callback, "_average_model", None)) is not None:
-                twin = average.module if isinstance(average, AveragedModel) else average
-                weights = prunable(unwrapped(self._chosen_module(twin)))
-                for key, mask in self.pruner.masks.items():
-                    weights[key].form.zero(~mask.to(weights[key].form.stored.device))
 
     def _chosen_module(self, pl_module: nn.Module) -> nn.Module:
         modules = dict(pl_module.named_modules(remove_duplicate=False))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from strategies.pruning.averages import Averages
 from strategies.pruning.coverage import lost_class_warning
 from strategies.pruning.held_zeros import HeldZeros, unwrapped
 from strategies.pruning.masks import blank_weights
@@ -37,6 +38,8 @@ class Pruner:
         model: The module, bare or wrapped by DistributedDataParallel or `torch.compile`.
         optimizer: Its optimizer, or a list of them.
         n_steps: How many steps the optimizer will take.
+        averages: Modules that keep a running average of the model, and are to get its zeros. An
+            `AveragedModel` of PyTorch gets them without being named.
         **settings: `strategy` ("GMP"), `goal_sparsity` (0.9), `pattern`, `allocation`,
             `layer_floor` and `exclude`, as on the command line, and `n_steps_dense`, the steps
             before any pruning. For GMP, `pruning_interval`, in steps. For IMP, `n_phases`,
@@ -63,6 +66,7 @@ class Pruner:
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         n_steps: int,
+        averages: Sequence[nn.Module] = (),
         **settings: Any,
     ) -> None:
         self.settings = PrunerSettings.from_keywords({"n_steps": n_steps, **settings})
@@ -72,6 +76,9 @@ class Pruner:
         self._optimizers = list(map(_bare_optimizer, listed))
         self._zeros = HeldZeros(unwrapped(model), self.settings)
         self._check_optimized()
+        self._averages = Averages(
+            self._zeros, [averages] if isinstance(averages, nn.Module) else averages
+        )
         is_imp = self.settings.strategy == "IMP"
         self._restarts = Restarts(self._optimizers, self.settings) if is_imp else None
         self.n_steps_done = 0
@@ -205,6 +212,7 @@ class Pruner:
             sparsity, is_last = settings.sparsity_at(event, start), event == len(steps) - 1
             norm = parameter_norm(self._zeros.model) if self._restarts else 0.0
             norm_drop = self._zeros.prune(sparsity, is_last, self._optimizers)
+            self._averages.zero()
             if self._restarts:
                 fraction = pruned_fraction(settings.goal_sparsity, settings.n_phases, start)
                 peak = self._restarts.restart(event, norm_drop / norm if norm else 0.0, fraction)
@@ -242,6 +250,7 @@ class Pruner:
         settings, n_done = self.settings, self.n_steps_done
         if self._start_sparsity is not None:
             self._zeros.zero_weights()
+        self._averages.finish()
         early = f"finish() came after {n_done} of {settings.n_steps} steps."
         if self._start_sparsity is None or n_done < settings.pruning_steps[-1]:
             self._say(
