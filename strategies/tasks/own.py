@@ -26,6 +26,7 @@ from utilities.data.batch_roles import BatchInputs, label_keys, without_labels_o
 from utilities.data.containers import mapped
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnBatch, OwnSplit
+from utilities.data.padding import Markers
 from utilities.data.training_batches import OwnBatches
 from utilities.eager import eagerly
 from utilities.errors import InputError, memory_advice
@@ -51,6 +52,7 @@ class OwnTask(Task):
     former_loss: Loss | None = None  # the loss by whose value an earlier version named the run
     _known: dict[str, bool] = field(default_factory=dict, repr=False)
     _label_keys: dict[Any, frozenset[str]] = field(default_factory=dict, repr=False)
+    _markers: Markers = field(default_factory=dict, repr=False)
 
     def example(self, model: nn.Module, n_samples: int = 1) -> Arguments:
         return self.arguments(model, self.data.train.first_batch.part(0, n_samples))
@@ -61,11 +63,13 @@ class OwnTask(Task):
         call = OwnLoss(self.loss if has_form_of_loss else None).call(model, batch)
         if (form := (type(model), len(call.positional), *call.keywords)) not in self._label_keys:
             self._label_keys[form] = label_keys(model, call)
-        return BatchInputs.of(model, call, batch.targets, self._label_keys[form])
+        return BatchInputs.of(model, call, batch.targets, self._label_keys[form], self._markers)
 
     def _without_padding(self, model: nn.Module, content: Any) -> OwnBatch:
         """A loss of the user's own gets the batch as it is."""
-        return OwnBatch(content if self.loss else without_labels_of_padding(model, content))
+        if self.loss:
+            return OwnBatch(content)
+        return OwnBatch(without_labels_of_padding(model, content, self._markers))
 
     @cached_property
     def _batch_for_loss(self) -> OwnBatch:
@@ -113,7 +117,7 @@ class OwnTask(Task):
     ) -> Objective:
         assert isinstance(teacher, LiveTeacher | None)
         taught = teacher.model if teacher else None
-        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model))
+        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model), self._markers)
         return lambda module, batch: loss(module, self._without_padding(model, batch.content))
 
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> "OwnEvaluator":

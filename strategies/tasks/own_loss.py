@@ -20,6 +20,7 @@ from utilities.data.batch_roles import (
 )
 from utilities.data.containers import mapped, tensors_in
 from utilities.data.own_split import OwnBatch
+from utilities.data.padding import Markers
 from utilities.errors import InputError
 from utilities.metrics.layers import evaluating
 from utilities.settings.recipe import LossSettings
@@ -50,6 +51,7 @@ class OwnLoss:
     settings: LossSettings = field(default_factory=LossSettings)
     teacher: nn.Module | None = None
     has_accuracy: bool = True  # if the outputs and the labels have the shapes for one
+    markers: Markers = field(default_factory=dict, compare=False)
 
     def __call__(self, module: Forward, batch: OwnBatch) -> Outcome:
         return feed(module, lambda model: self._outcome(model, batch))
@@ -106,7 +108,7 @@ class OwnLoss:
             return None
         with torch.no_grad():  # it gets the labels too, since a decoder may read them
             wanted = (call := self.call(self.teacher, batch))(self.teacher)
-        positions = Positions.of(self.teacher, call, batch.targets)
+        positions = Positions.of(self.teacher, call, batch.targets, self.markers)
         logits, taught = logits_of(output), logits_of(wanted)
         if logits is None or taught is None or logits.shape != taught.shape:
             if self.settings.distill_blocks:

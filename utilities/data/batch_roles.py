@@ -1,7 +1,7 @@
 """Which entries of a user's batch are inputs, which are labels, and which positions count.
 
 The student, the teacher, calibration and export all ask here. The names follow the conventions of
-Hugging Face and of PyTorch's transformer layers.
+Hugging Face and of PyTorch's transformer layers. Padding under other names is found by trial.
 """
 
 import inspect
@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from utilities.calls import Arguments, Inputs
 from utilities.data.containers import tensors_in
+from utilities.data.padding import Markers, probed_masks, rows
 from utilities.errors import InputError
 from utilities.metrics.layers import evaluating
 from utilities.seeding import seeded
@@ -26,6 +27,8 @@ TARGET_KEYS = ("labels", "label", "targets", "target")
 OWN_LOSS = (
     "Give a loss of your own, such as loss=lambda model, batch: F.{}(model(batch[0]), batch[1])."
 )
+_MASKS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
+_DECODER_MASKS = ("decoder_attention_mask", "tgt_key_padding_mask")
 _LABEL = re.compile(r"(?!input_)(\w+_)?labels?(_\w+)?|targets?|(start|end)_positions")
 # These layers and outputs of an encoder-decoder model run over the encoder's positions. In the
 # decoder, that holds for the keys and values of cross-attention.
@@ -116,11 +119,10 @@ class Positions:
     scored: Tensor | None = None  # False at the outputs that no label asks for
 
     @classmethod
-    def of(cls, model: nn.Module, call: Arguments, targets: Any) -> Self:
+    def of(cls, model: nn.Module, call: Arguments, targets: Any, known: Markers) -> Self:
         """`call` still has the labels, if the model takes them."""
         given = _by_name(model, call)
-        tokens = _unpadded(given, "attention_mask", "src_key_padding_mask", "key_padding_mask")
-        decoder = _unpadded(given, "decoder_attention_mask", "tgt_key_padding_mask")
+        tokens, decoder = _padding(model, call, known)
         labels = given.get("labels", targets)
         if not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.dim():
             return cls(tokens, decoder)
@@ -140,14 +142,14 @@ class Positions:
 
     def in_layer(self, name: str, values: Tensor) -> Tensor:
         """Keep the rows of a layer's inputs or outputs that are no padding."""
-        return _rows(values, self._masks_for(name))
+        return rows(values, self._masks_for(name))
 
     def in_output(self, values: Tensor, name: str = "") -> Tensor:
         """Keep the rows of a model's output that count. Its features are on the last axis."""
         if name in ("start_logits", "end_logits"):  # one value for each token
             return self.in_output(values[..., None])
         masks = self._masks_for(name)
-        return _rows(values, masks if _OF_THE_ENCODER.search(name) else [self.scored, *masks])
+        return rows(values, masks if _OF_THE_ENCODER.search(name) else [self.scored, *masks])
 
     def in_outputs(self, output: Any) -> list[Tensor]:
         """Keep what counts of each float tensor that a model returns, apart from any loss."""
@@ -174,10 +176,17 @@ class BatchInputs(Arguments):
     positions: Positions = field(default=Positions(), compare=False)
 
     @classmethod
-    def of(cls, model: nn.Module, call: Arguments, targets: Any, labels: Collection[str]) -> Self:
+    def of(
+        cls,
+        model: nn.Module,
+        call: Arguments,
+        targets: Any,
+        labels: Collection[str],
+        known: Markers,
+    ) -> Self:
         """`labels` are the `label_keys` of the call."""
         inputs = _without(model, call, labels)
-        positions = Positions.of(model, call, targets)
+        positions = Positions.of(model, call, targets, known)
         return cls(inputs.positional, inputs.keywords, inputs.through, positions)
 
 
@@ -185,14 +194,18 @@ def positions_of(inputs: Inputs) -> Positions:
     return inputs.positions if isinstance(inputs, BatchInputs) else Positions()
 
 
-def without_labels_of_padding(model: nn.Module, content: Any) -> Any:
+def without_labels_of_padding(model: nn.Module, content: Any, known: Markers) -> Any:
     """Ignore each label that is padding, or that a language model would predict from padding."""
     if not isinstance(content, Mapping) or not isinstance(labels := content.get("labels"), Tensor):
         return content
     generator = _text_generator(model)
     has_decoder = bool(generator and generator.config.is_encoder_decoder)
-    tokens = _unpadded(content, "decoder_attention_mask" if has_decoder else "attention_mask")
-    if tokens is None or tokens.shape != labels.shape or labels.dtype != torch.int64:
+    if labels.dim() != 2 or labels.dtype != torch.int64:
+        return content
+    tokens, decoder = _padding(model, usual_call(model, content), known)
+    if has_decoder or (decoder is not None and decoder.shape == labels.shape):
+        tokens = decoder
+    if tokens is None or tokens.shape != labels.shape:
         return content
     if generator and not has_decoder and _takes(model, "labels"):
         tokens = tokens & functional.pad(tokens[:, :-1], (1, 0), value=True)
@@ -251,6 +264,20 @@ def _by_name(model: nn.Module, call: Arguments) -> dict[str, Any]:
     return dict(zip(names, call.positional, strict=False)) | dict(call.keywords)
 
 
+def _padding(model: nn.Module, call: Arguments, known: Markers) -> list[Tensor | None]:
+    """Return the masks of the tokens and of the decoder's. A trial overrules a name, except in a
+    Hugging Face model, which keeps to its names.
+    """
+    given, masks = _by_name(model, call), []
+    is_conventional = hasattr(type(model), "can_generate") and "attention_mask" in given
+    found = {} if is_conventional else probed_masks(model, call, Positions().in_outputs, known)
+    for keys in (_MASKS, _DECODER_MASKS):
+        probed = (found.pop(id(given[key])) for key in keys if id(given.get(key)) in found)
+        masks.append(next(probed, _unpadded(given, *keys)))
+    others = iter(found.values())
+    return [next(others, None) if mask is None else mask for mask in masks]
+
+
 def _unpadded(given: Mapping[str, Any], *keys: str) -> Tensor | None:
     key = next((key for key in keys if isinstance(given.get(key), Tensor)), None)
     if key is None:
@@ -270,13 +297,3 @@ def _all_tokens(given: Mapping[str, Any]) -> Tensor | None:
 
 def _both(mask: Tensor, other: Tensor | None) -> Tensor:
     return mask & other if other is not None and other.shape == mask.shape else mask
-
-
-def _rows(values: Tensor, masks: list[Tensor | None]) -> Tensor:
-    """The first mask that fits decides. Tokens may lie by sample, by time, or all in one list."""
-    for mask in (mask for mask in masks if mask is not None):
-        layouts = (mask, mask.T, mask.flatten()) if mask.dim() == 2 else (mask,)
-        for layout in layouts:
-            if values.dim() > layout.dim() and values.shape[: layout.dim()] == layout.shape:
-                return values if layout.all() else values[layout.to(values.device)]
-    return values

@@ -72,7 +72,7 @@ def test_the_tokens_under_the_padding_change_nothing(name, data, options):
 
 def test_each_layer_of_an_encoder_decoder_gets_its_own_sides_positions():
     batch = translations()[0]
-    positions = Positions.of(tiny("BartForConditionalGeneration"), Arguments((), batch), None)
+    positions = Positions.of(tiny("BartForConditionalGeneration"), Arguments((), batch), None, {})
     values, sides = torch.randn(16, 10, 4), (batch["attention_mask"] == 1, batch["labels"] != -100)
     layers = {"encoder.layers.0.fc1": 0, "decoder.layers.0.encoder_attn.k_proj": 0}
     layers |= {"decoder.layers.0.encoder_attn.q_proj": 1, "decoder.layers.0.fc1": 1}
@@ -85,7 +85,7 @@ def test_a_language_model_is_scored_where_it_predicts_a_label():
         "input_ids": torch.ones(1, 5).long(),
         "labels": torch.tensor([[-100, -100, 7, 8, -100]]),
     }
-    positions = Positions.of(tiny("LlamaForCausalLM"), Arguments((), batch), None)
+    positions = Positions.of(tiny("LlamaForCausalLM"), Arguments((), batch), None, {})
     places = torch.arange(5.0).view(1, 5, 1)
     assert positions.in_output(places).flatten().tolist() == [1, 2]
     assert positions.in_layer("lm_head", places).flatten().tolist() == [0, 1, 2, 3]
