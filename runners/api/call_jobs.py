@@ -19,10 +19,13 @@ from runners.resolve.plugin_requests import for_call
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from strategies.pruning.held_zeros import unwrapped
+from strategies.pruning.masks import included_weights
+from strategies.pruning.options import layers_of
 from strategies.pruning.recipes import recipe_for_call
 from utilities.data.catalog import OWN
 from utilities.eager import eagerly
 from utilities.errors import InputError
+from utilities.metrics.layers import prunable
 from utilities.seeding import CPU
 from utilities.settings.flags import normalise
 from utilities.store.memory import MemoryStore
@@ -79,7 +82,9 @@ def _checked_result(job: Job, force: bool) -> Result:
     task = prepare_job(job)
     if live:  # before the run too, so that a refusal costs no training
         task.check(copy := live.model(task), job.settings, trains=False)
-        confirm_own_weights(copy, live.original, task)
+        layers = layers_of(job.settings)
+        pruned = included_weights(copy, layers.exclude) if layers and prunable(copy) else {}
+        confirm_own_weights(copy, live.original, task, pruned)
         del copy
     metrics = run_job(job, force, task=task)
     record = RunSource(job.store.holding(metrics))
@@ -87,7 +92,7 @@ def _checked_result(job: Job, force: bool) -> Result:
     model = record.load(record.described(), task.device, live.copy() if live else None)
     model.eval()
     if live:
-        confirm_own_weights(model, live.original, task)
+        confirm_own_weights(model, live.original, task, pruned)
     if live and not has_former_loss(record.run):
         confirm_scores(model, metrics["final"], task.evaluator(job.settings))
     inputs, stock = task.model_inputs(model), live.copy().cpu() if live else None

@@ -1,13 +1,14 @@
 """The last step of a call: checking the very model that the user gets against its report."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from strategies.pruning.masks import unmasked_norm
@@ -16,7 +17,14 @@ from utilities.calls import Inputs, copied, feed
 from utilities.data.containers import tensors_in
 from utilities.errors import InputError, RunError
 from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import LayerWeight, evaluating, layer_name, prunable
+from utilities.metrics.layers import (
+    EMBEDDINGS,
+    LayerWeight,
+    evaluating,
+    layer_name,
+    layer_weights,
+    prunable,
+)
 from utilities.metrics.reparametrizations import plain_view
 from utilities.metrics.snapshots import flattened
 from utilities.names import listing
@@ -24,6 +32,8 @@ from utilities.names import listing
 N_BATCHES, BATCH_SIZE = 3, 5
 # A stored run may have been scored on other hardware, or in half precision.
 TOLERANCE = 0.02
+# Two vectors with this many different values do not reach this cosine by chance.
+N_TELLING_VALUES, PARALLEL = 6, 0.9999
 
 
 def confirm_zeros(model: nn.Module, masks: Mapping[str, Tensor], final: Mapping[str, Any]) -> None:
@@ -38,8 +48,13 @@ def confirm_zeros(model: nn.Module, masks: Mapping[str, Tensor], final: Mapping[
         raise RunError("The finished model has weights where its masks say that it has none.")
 
 
-def confirm_own_weights(model: nn.Module, original: nn.Module, task: Task) -> None:
-    """Run a copy of the user's model on a few batches, and watch which tensors it reads."""
+def confirm_own_weights(
+    model: nn.Module, original: nn.Module, task: Task, pruned: Collection[str]
+) -> None:
+    """Run a copy of the user's model on a few batches, and watch which tensors it reads.
+
+    `pruned` has the keys of the weights that the call prunes.
+    """
     foreign = {id(tensor): name for name, tensor in original.named_parameters()}
     weights, ran = prunable(model).values(), set[nn.Module]()
     batches = task.data.train.evaluation_batches(BATCH_SIZE)
@@ -63,6 +78,10 @@ def confirm_own_weights(model: nn.Module, original: nn.Module, task: Task) -> No
                     f"The model runs {listing(names)} without reading the weight, so changing "
                     "that would have no effect. Remove the copy of it that the layer keeps."
                 )
+            unread = [
+                w for w in weights if w.key in pruned and id(w.form.stored) not in reading.ids
+            ]
+            _refuse_stale_copies(model, inputs, unread, reading.matrices)
 
 
 def confirm_scores(model: nn.Module, final: Mapping[str, Any], evaluator: Evaluator) -> None:
@@ -86,26 +105,68 @@ def confirm_scores(model: nn.Module, final: Mapping[str, Any], evaluator: Evalua
             )
 
 
+def _refuse_stale_copies(
+    model: nn.Module, inputs: Inputs, unread: list[LayerWeight], read: Mapping[int, Tensor]
+) -> None:
+    """An unread weight is harmless unless a copy stands in for it. Another layer that began with
+    the same values, as a cloned head or expert does, is no such copy.
+    """
+    of_layers = {id(p) for w in layer_weights(model).values() for p in w.form.parameters()}
+    of_layers |= {id(m.weight) for m in model.modules() if isinstance(m, EMBEDDINGS)}
+    for key in (key for key in read if key not in of_layers):
+        stale = [w for w in unread if _holds_copy(read[key], w) and _is_idle(w, model, inputs)]
+        if stale:
+            held = (*model.named_buffers(), *model.named_parameters())
+            name = next((name for name, t in held if t is read[key]), "a tensor that it keeps")
+            raise InputError(
+                f"The model computes with {name}, a copy of {listing([w.name for w in stale])}, so "
+                "pruning would have no effect there. Let forward build it from the weights, or "
+                "name them in --exclude."
+            )
+
+
+def _holds_copy(tensor: Tensor, weight: LayerWeight) -> bool:
+    """One row or column gives a copy away, also a fused, transposed, rescaled or rounded one."""
+    matrix = weight.form.value().movedim(weight.output_axis, 0).flatten(1).float()
+    for vectors in (matrix, matrix.T):
+        vector = vectors[vectors.norm(dim=1).argmax()].to(tensor.device)
+        if tensor.numel() % len(vector) or len(vector.unique()) < N_TELLING_VALUES:
+            continue
+        for rows in (tensor.reshape(-1, len(vector)), tensor.reshape(len(vector), -1).T):
+            if (functional.cosine_similarity(rows.float(), vector[None]).abs() > PARALLEL).any():
+                return True
+    return False
+
+
 def _is_idle(weight: LayerWeight, model: nn.Module, inputs: Inputs) -> bool:
     """A compiled extension reads a weight unseen, so only changing the weight can tell."""
     stored = weight.form.stored
     values, before = stored.clone(), tensors_in(feed(model, copied(inputs)))
     try:
         stored.add_(1)
+        model.eval()  # some models renew their copies here
         return all(map(torch.equal, before, tensors_in(feed(model, copied(inputs)))))
     finally:
         stored.copy_(values)
+        model.eval()
 
 
 class _Reading(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ids: set[int] = set()
+        self.matrices: dict[int, Tensor] = {}  # those that are older than the pass, by id
+        self._made: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if tensors_in(result):  # asking for a shape or a device reads no value
-            self.ids.update(
-                id(t) for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter)
-            )
+        if made := tensors_in(result):  # asking for a shape or a device reads no value
+            for tensor in tensors_in((args, kwargs)):
+                if isinstance(tensor, nn.Parameter):
+                    self.ids.add(id(tensor))
+                is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
+                is_dense = tensor.layout == torch.strided and not tensor.is_nested
+                if is_matrix and is_dense and id(tensor) not in self._made:
+                    self.matrices[id(tensor)] = tensor
+            self._made.update(map(id, made))
         return result

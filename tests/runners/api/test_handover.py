@@ -1,5 +1,6 @@
 """The model that a call returns is the one that it has reported on."""
 
+import copy
 import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -194,3 +195,40 @@ def test_messages_name_keywords_and_no_flags(capsys):
         prunelab.prune(net(), loader(), batch_size=8)
     prunelab.prune(net(), loader(), n_epochs=5, **UNTRAINED)
     assert "--" not in capsys.readouterr().err
+
+
+class Fusing(nn.Module):
+    """`fuse` makes the matrix that stands in for two layers, which never run."""
+
+    def __init__(self, fuse):
+        super().__init__()
+        self.left, self.right, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(16, 3)
+        self.fused = fuse(torch.cat([self.left.weight, self.right.weight]).detach())
+
+    def forward(self, features):
+        matrix = self.fused.float()
+        return self.head(features @ (matrix if len(matrix) == 8 else matrix.T))
+
+
+@pytest.mark.parametrize(
+    "fuse",
+    [nn.Buffer, nn.Parameter, lambda w: w.T.bfloat16(), lambda w: w * torch.arange(1, 17)[:, None]],
+)
+def test_a_fused_copy_of_idle_weights_is_refused_unless_they_are_excluded(fuse):
+    with pytest.raises(prunelab.InputError, match=r"a copy of left\.weight.* right\.weight"):
+        prunelab.prune(Fusing(fuse), loader(), **ONE_SHOT)
+    result = prunelab.prune(Fusing(fuse), loader(), exclude=["left", "right"], **ONE_SHOT)
+    assert result.model.head.weight.count_nonzero() == 24
+
+
+def test_idle_weights_without_a_stale_copy_are_pruned():
+    class Renewing(Fusing):
+        def train(self, mode=True):
+            self.fused = torch.cat([self.left.weight, self.right.weight]).detach()
+            return super().train(mode)
+
+    features = samples()[0]
+    assert prunelab.prune(Renewing(nn.Buffer), features, **ONE_SHOT).model.fused.eq(0).sum() == 64
+    model = Fusing(lambda w: nn.Buffer(torch.randn_like(w)))  # a fixed projection
+    model.auxiliary = copy.deepcopy(model.head)
+    assert prunelab.prune(model, features, **ONE_SHOT).model.head.weight.count_nonzero() == 24
