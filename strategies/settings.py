@@ -229,7 +229,8 @@ class PretrainedSettings(RunSettings):
         role=Role.OPERATION,
     )
     set_aside: int | None = setting(
-        "Leave out this many training samples, always the same ones. compress steers by them.",
+        "Validate on this many training samples, and leave them out of the training, as compress "
+        "does. The validation data then serves as the test data if there is none.",
         None,
         ge=1,
     )

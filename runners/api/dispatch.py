@@ -65,7 +65,9 @@ def prepare_job(job: Job) -> Task:
         return task
     if source is None:  # which would be trained on the smaller data, under its usual name
         raise InputError("--set_aside needs a trained model. Give --checkpoint.")
-    _, train = set_aside(task.data.train, job.settings.set_aside)
+    aside, train = set_aside(task.data.train, job.settings.set_aside)
     identity = task.data.identity and hash_value([task.data.identity, job.settings.set_aside])
-    data = replace(task.data, train=train, identity=identity)
+    # Whatever the run chooses, such as its rate, it must not choose on the validation data.
+    test = task.data.test or task.data.val
+    data = replace(task.data, train=train, val=aside, test=test, identity=identity)
     return replace(task, data=data, steps_per_epoch=n_batches(train, job.settings.data.batch_size))

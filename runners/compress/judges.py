@@ -75,6 +75,17 @@ class ByOutputs:
             raise InputError(f"The loss is not one of class labels, {NEEDS_A_METRIC}")
         return self.measure
 
+    @property
+    def may_regress(self) -> bool:
+        """A few bare outputs may as well be coordinates, whose highest one means nothing."""
+        is_narrow = self._rows.shape[1] < LEAST_VECTOR_WIDTH
+        return is_narrow and self.labels is None and not self._shows_classes()
+
+    def _shows_classes(self) -> bool:
+        rows = self._rows
+        is_named = "logits" in self._names or getattr(self.model, "num_classes", 0) == rows.shape[1]
+        return is_named or _are_shares(rows) or _are_shares(rows.exp())
+
     def _has_vectors(self) -> bool:
         """Among a classifier's many outputs one stands out, and among an embedding's none does."""
         rows, width = self._rows, self._rows.shape[1]
@@ -82,13 +93,7 @@ class ByOutputs:
             return "logits" not in self._names
         if torch.allclose(rows.norm(dim=1), torch.ones(()), atol=1e-2) and not _are_shares(rows):
             return True
-        is_classifier = getattr(self.model, "num_classes", None) == width
-        if (
-            width < LEAST_VECTOR_WIDTH
-            or is_classifier
-            or _are_shares(rows)
-            or _are_shares(rows.exp())
-        ):
+        if width < LEAST_VECTOR_WIDTH or self._shows_classes():
             return False
         if rows.min() > -rows.max() / 20:  # pooled features, whose activation cuts off negatives
             return True

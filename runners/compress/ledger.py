@@ -40,7 +40,10 @@ class Ledger(BaseModel):
                 f"{path} is damaged, or from a later prunelab. Delete it to search anew."
             ) from None
         if ledger.report and "outcomes" not in ledger.model_fields_set:  # it had no finalists
-            ledger.report["notes"] += [EARLIER_RULE] if ledger.report["max_drop"] else []
+            if ledger.report["max_drop"]:
+                ledger.report["notes"].append(EARLIER_RULE)
+                for claim in (ledger.report, *ledger.report["candidates"]):
+                    claim["is_met"] = False
             ledger.findings = [
                 finding.model_copy(update={"has_passed": entry.get("is_winner", False)})
                 for finding, entry in zip(ledger.findings, ledger.report["candidates"], strict=True)

@@ -92,10 +92,7 @@ def with_instructions(
     path = setup.settings.file
     output = str(path or DEFAULT_STEM + SUFFIXES[FORMAT_IN[setup.settings.running_in]])
     again = instructions.calls if setup.maker.live else instructions.commands
-    # An earlier prunelab may have stored a claim that rests on data which the source has seen.
-    is_doubted = report["max_drop"] and (setup.doubts or setup.holdout != report["holdout"])
     return report | {
-        "is_met": report["is_met"] and not is_doubted,
         "notes": [with_keywords(note) if setup.maker.live else note for note in report["notes"]],
         "output": path and str(path),
         "page": None,

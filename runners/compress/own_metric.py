@@ -53,7 +53,9 @@ class ByMetric:
         self.source = Comparison(score=self.recording.score, drop=0.0)
         n_samples = len(set(self.recording.inputs))  # a metric may pass over its data twice
         if n_samples > 1 and self._is_replayable(self.recording):
-            spread = Spread(n_samples=n_samples, n_values=N_PARTS, worst=self._hidden_drop())
+            spread = Spread(
+                n_samples=n_samples, n_values=N_PARTS, worst=self._hidden_drop(n_samples)
+            )
             self.source = self.source.model_copy(update={"spread": spread})
 
     def compare(self, model: nn.Module) -> Comparison:
@@ -62,9 +64,10 @@ class ByMetric:
         plain = Comparison(score=new.score, drop=old.score - new.score)
         if not (self.source.spread and new.inputs == old.inputs and self._is_replayable(new)):
             return plain
-        n_parts = min(N_PARTS, sum(map(_n_turns, old.outputs, new.outputs)))
-        mixes = (_mixed_calls(old.outputs, new.outputs, part, n_parts) for part in range(n_parts))
-        drops = [n_parts * self._drop(mix) for mix in mixes]
+        turns = range(sum(map(_n_turns, old.outputs, new.outputs)))
+        n_parts = min(N_PARTS, len(turns))
+        parts = (turns[first::n_parts] for first in range(n_parts))
+        drops = [n_parts * self._drop(_mixed_calls(old.outputs, new.outputs, p)) for p in parts]
         if n_parts < 2 or not all(map(math.isfinite, drops)):
             return plain
         # The worst part may owe all of its excess to a single sample.
@@ -74,7 +77,7 @@ class ByMetric:
             n_samples=n_samples,
             n_values=n_parts,
             error=statistics.stdev(drops) / n_parts**0.5,
-            worst=self.source.spread.worst or observed,
+            worst=max(self.source.spread.worst, observed),
         )
         return plain.model_copy(update={"spread": spread})
 
@@ -87,15 +90,31 @@ class ByMetric:
                 return drop / share**2
         return bound if self.source.spread else None
 
-    def _hidden_drop(self) -> float:
+    def _hidden_drop(self, n_samples: int) -> float:
         """A metric that moves in steps, such as an accuracy, shows nothing of the damage until a
-        sample turns wrong. Return what such a sample costs, or 0 for a smooth metric.
+        sample turns wrong. Return that cost times the samples, or 0 for a smooth metric.
         """
         outputs = self.recording.outputs
         if self._drop(_blended(outputs, 1e-3)) != 0 and self._drop(_scaled(outputs, 2)) != 0:
             return 0.0
-        drops = self._drop(_blended(outputs, 1)), self._drop(_scaled(outputs, -1))
-        return max([abs(self.source.score), *filter(math.isfinite, drops)])
+        spoilt = list(_blended(outputs, 1)), list(_scaled(outputs, -1))
+        drops = [abs(self.source.score), *map(self._drop, (_scaled(calls, 1) for calls in spoilt))]
+        # A correlation of ranks has steps too, but so fine that the least blur moves it.
+        if self._drop(_blended(outputs, 1e-5)) == 0:
+            drops += [n_samples * self._costliest_step(calls) for calls in spoilt]
+        return max(filter(math.isfinite, drops))
+
+    def _costliest_step(self, spoilt: list[Any]) -> float:
+        """Under a recall or a macro average, a rare class's sample counts far more than the others.
+        Find one by spoiling half of the samples, and going on with the half that costs more.
+        """
+        outputs, drop = self.recording.outputs, 0.0
+        turns = range(sum(map(_n_turns, outputs, spoilt)))
+        while len(turns) > 1:
+            halves = turns[::2], turns[1::2]
+            drops = [self._drop(_mixed_calls(outputs, spoilt, half)) for half in halves]
+            drop, turns = max(drops), halves[drops[1] > drops[0]]
+        return drop
 
     def _is_replayable(self, recording: Recording) -> bool:
         """It is not if the metric also uses the model in ways that were not recorded."""
@@ -193,12 +212,10 @@ def _n_turns(source: Any, candidate: Any) -> int:
     return old[0][0] if old == new and len(lengths) == 1 and old[0] else 1
 
 
-def _mixed_calls(
-    sources: list[Any], candidates: list[Any], part: int, n_parts: int
-) -> Iterator[Any]:
+def _mixed_calls(sources: list[Any], candidates: list[Any], part: range) -> Iterator[Any]:
     turns = itertools.count()
     for source, candidate in zip(sources, candidates, strict=True):
-        is_new = [next(turns) % n_parts == part for _ in range(_n_turns(source, candidate))]
+        is_new = [next(turns) in part for _ in range(_n_turns(source, candidate))]
         if len(is_new) > 1:
             pairs = zip(tensors_in(source), tensors_in(candidate), strict=True)
             rows = (_with_rows(*pair, torch.tensor(is_new)) for pair in pairs)

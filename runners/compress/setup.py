@@ -98,6 +98,12 @@ class Setup:
         self.measure = self.judge.measure
         self.aim = self._aim()
         self._prepare_steering()
+        is_guessed = self.measure == AGREEMENT and not settings.measure
+        if is_guessed and self._steering and self._steering.may_regress:
+            self.doubts.append(
+                "nothing shows that the outputs are class scores. If they are, say so with "
+                "--measure agreement, and else give a metric"
+            )
         logger.info("%s", wording.source_score(self.measure, self.judge.source.score, self.holdout))
         self.notes = [*self._too_few_samples(), *self._suspect_score()]
         if metric and self.task.data.test:
@@ -198,12 +204,12 @@ class Setup:
         if not (bound and n_samples) or least <= bound / 2:
             return []
         is_like_a_share = self.measure != ByMetric.measure and bound < LIKE_A_SHARE
+        unit = " The bound is in points, so 1% is 1." if is_like_a_share else ""
         return [
             f"The validation set is too small for --max_drop {bound:g}: on {n_samples:,} samples, "
             f"even a model with the source's very answers may lose {least:.2g}, so little can "
             f"pass. Raise the bound, or give {2 * n_samples * least / bound:,.0f} samples or more."
-            + " The bound is in points, so 1% is 1."
-            * is_like_a_share
+            + unit
         ]
 
     def _suspect_score(self) -> list[str]:

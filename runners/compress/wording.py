@@ -61,9 +61,11 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
         return f"That failed. {finding.failure}"
     comparison, cost = measured.comparison, aim.cost(measured)
     gain = f"{1 / cost:.2f} times as {'fast' if aim.goal == LATENCY else 'small'}"
-    change = f"{'gain' if comparison.drop < 0 else 'lose'}{'s' * (not measured.forecast)}"
-    change += f" {abs(comparison.drop):.3g}{' points' * bool(comparison.counts)}"
-    change = f"is expected to {change}" if measured.forecast else f"{change} in validation"
+    verb = "gain" if comparison.drop < 0 else "lose"
+    amount = f"{abs(comparison.drop):.3g}{' points' if comparison.counts else ''}"
+    change = f"{verb}s {amount} in validation"
+    if measured.forecast:
+        change = f"is expected to {verb} {amount}"
     is_best = finding == aim.best(findings)
     if aim.is_met(measured):
         end = "It looks the best so far" if is_best else "An earlier one looks better"

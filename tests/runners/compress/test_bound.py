@@ -278,7 +278,7 @@ def test_a_search_that_an_earlier_release_stored_is_found_and_can_go_on(script, 
     planners = script(MILD, RUINOUS, Candidate(route=SPARSE, kept=0.4))
     result = stored_search.call(time_budget=100)
     report = result.metrics["compression"]
-    assert not planners and (report["winner"], report["is_met"]) == ("50.4% sparse", True)
+    assert not planners and (report["winner"], report["is_met"]) == ("50.4% sparse", False)
     assert result.metrics["reused"] and says(report, "An earlier prunelab made")
     assert stored_search.call(time_budget=100).metrics["compression"] == report
     report = stored_search.call(time_budget=200).metrics["compression"]
@@ -302,3 +302,34 @@ def test_weights_from_elsewhere_on_a_folder_without_splits_get_no_claim(cli, scr
     )
     assert own["compression"]["is_met"] and not foreign["compression"]["is_met"]
     assert says(foreign["compression"], "all images of this folder")
+
+
+def test_a_few_bare_outputs_without_labels_get_no_claim(script):
+    script(MILD)
+    model, (train, validation) = classifier(), torch.randn(2, 500, 8)
+    with_labels = labelled(model, 500)
+    report = report_of(model, train, validation=validation, max_drop=20)
+    assert report["winner"] and not report["is_met"] and says(report, "class scores")
+    assert report_of(model, with_labels, validation=validation, max_drop=20)["is_met"]
+
+
+def test_the_rate_of_a_retraining_is_not_chosen_on_the_validation_data(script):
+    script(Candidate(route=SPARSE, kept=0.3, n_steps=30, optimizer="adamw"))
+    model = classifier()
+    train, views = labelled(model, 500), []
+    for validation in (labelled(model, 400), labelled(model, 400)):
+        result = prunelab.compress(model, train, validation=validation, goal="size", max_drop=30)
+        trials = result.metrics["phases"][0]["rate_search"]["trials"]
+        views.append((trials, result.metrics["weights_sha256"]))
+    assert views[0] == views[1] and len(views[0][0]) > 2
+
+
+def test_a_loss_for_labelled_batches_is_not_given_the_unlabelled_ones_that_steer(script):
+    def loss(module, batch):
+        inputs, labels = batch
+        return functional.cross_entropy(module(inputs), labels)
+
+    script(MILD)
+    model = classifier()
+    settings = {"validation": labelled(model, 400), "loss": loss, "max_drop": 30}
+    assert report_of(model, torch.randn(500, 8), **settings)["is_met"]

@@ -211,7 +211,13 @@ def test_without_labels_the_disagreement_is_bounded(script):
     model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 3))
     inputs, others = torch.randn(2, 600, 8)
     result = prunelab.compress(
-        model, inputs, validation=others, goal="size", max_drop=20, verbose=False
+        model,
+        inputs,
+        validation=others,
+        measure="agreement",
+        goal="size",
+        max_drop=20,
+        verbose=False,
     )
     report = result.metrics["compression"]
     changed = (result.model(others).argmax(1) != model(others).argmax(1)).float().mean()

@@ -76,3 +76,18 @@ def test_samples_that_a_metric_passes_twice_count_once():
     rows = torch.arange(30)
     judge = ByMetric(lambda model: (model(rows) + model(rows)).mean(), Scores(torch.randn(30)))
     assert judge.source.n_samples == 30
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("classes", [[1], [0, 1]])
+def test_a_recall_has_the_margin_of_its_rare_class(classes, is_sorted):
+    """No loss among 20 samples leaves room for a loss of 17% on that class."""
+    labels = ((torch.arange(2000) if is_sorted else torch.randperm(2000)) < 20).long()
+
+    def mean_recall(model):
+        answers = model(torch.arange(2000)).argmax(1)
+        return sum((answers[labels == n] == n).double().mean() for n in classes) / len(classes)
+
+    model = Scores(nn.functional.one_hot(labels).float() - 0.5)
+    exact = stats.binomtest(0, 20).proportion_ci(0.95).high / len(classes)
+    assert exact <= ByMetric(mean_recall, model).compare(model).limit(0.025) < 1.5 * exact
