@@ -37,6 +37,8 @@ from utilities.seeding import CPU
 LAYOUT_KEY = "prunelab_outputs"
 # And for each parameter of its `forward`, the values other than tensors that it was traced with.
 CONSTANTS_KEY = "prunelab_arguments"
+# And the parameters that were not at their defaults, so that a call must pass them.
+REQUIRED_KEY = "prunelab_required_arguments"
 WITHOUT_EFFECT = ("return_dict", "use_cache")  # on the tensors that a Hugging Face model returns
 
 # A program that imported ONNX Runtime before prunelab has started it without the variable.
@@ -157,6 +159,7 @@ class OnnxModel(nn.Module):
         # Without one, the model is a classifier, whose logits come first.
         self.layout = json.loads(metadata.get(LAYOUT_KEY, "null"))
         self.constants = json.loads(metadata.get(CONSTANTS_KEY, "{}"))
+        self.required = json.loads(metadata.get(REQUIRED_KEY, "[]"))
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -224,6 +227,11 @@ class OnnxModel(nn.Module):
             ) from None
 
     def _refuse_other_constants(self, arguments: dict[str, Any]) -> None:
+        if omitted := [n for n in self.required if n not in (*arguments, *WITHOUT_EFFECT)]:
+            raise InputError(
+                f"This graph was traced with a value for {listing(omitted)}, and does not hold for "
+                "the default. Pass that value, or export the model with data that leaves it out."
+            )
         for name, value in arguments.items():
             given = constants_in(value)
             is_exempt = name in WITHOUT_EFFECT or (tensors_in(value) and not given)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from models.export.onnx_file import (
     CONSTANTS_KEY,
     LAYOUT_KEY,
+    REQUIRED_KEY,
     constants_in,
     refuse_fixed_batch,
     serialised,
@@ -53,6 +54,7 @@ class Signature:
     outputs: list[str]
     layout: JsonValue  # of the outputs
     constants: dict[str, list[Any]]  # by parameter, in the order of `forward`
+    required: list[str]  # the parameters whose constants are not their defaults
 
     @classmethod
     def of(cls, model: nn.Module, inputs: ModelInputs) -> Self:
@@ -70,11 +72,17 @@ class Signature:
         named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         defaults = {p.name: None if p.default is p.empty else p.default for p in named}
         constants = {name: constants_in(value) for name, value in (defaults | given).items()}
+        required = [n for n in given if constants[n] != constants_in(defaults.get(n))]
         renamed = [f"{OUTPUT}.{name}" if name in names else name for name in outputs]
-        return cls(names, renamed, layout, constants)
+        return cls(names, renamed, layout, constants, required)
 
     def metadata(self) -> dict[str, str]:
-        return {LAYOUT_KEY: json.dumps(self.layout), CONSTANTS_KEY: json.dumps(self.constants)}
+        parts = {
+            LAYOUT_KEY: self.layout,
+            CONSTANTS_KEY: self.constants,
+            REQUIRED_KEY: self.required,
+        }
+        return {key: json.dumps(part) for key, part in parts.items()}
 
     def traced(
         self, model: nn.Module, inputs: ModelInputs, more_outputs: Sequence[str] = ()
