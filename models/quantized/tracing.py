@@ -161,11 +161,18 @@ def _output(model: nn.Module, images: Tensor) -> Any:
 def _check_graph(
     network: fx.GraphModule, model: nn.Module, trials: list[tuple[Tensor, Any]]
 ) -> None:
-    """The graph may refuse an input, but must not answer differently."""
+    """The graph may refuse an input, but must not crash or answer differently."""
     for images, expected in (trial for trial in trials if trial[1] is not None):
-        found = expected
-        with suppress(Exception):
+        try:
             found = fx.Interpreter(network).run(images)
+        except InputError:
+            continue
+        except Exception as error:  # the model's own operations can raise anything
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{type(model).__name__} takes an input of {list(images.shape)}, but fails on it "
+                f"once it is traced ({reason}), so it cannot be quantized."
+            ) from None
         refuse_other_outputs(model, found, expected)
 
 

@@ -69,6 +69,7 @@ SHORT, ONLY_8 = SIZES[:4], [(2, 8), (7, 8)]
         (lambda x: x * {100: 3.0}.get(x.shape[1], 1.0), ONLY_8),
         (lambda x: x * int(x.shape[1]), ONLY_8),
         (lambda x: x * (x.shape[1] if isinstance(x.shape[1], int) else 8), ONLY_8),
+        (lambda x: x.view(x.size(0), n if isinstance(n := x.size(1), int) else 8, 8), ONLY_8),
         (lambda x: torch.stack([x[:, n] for n in range(x.size(1))], 1), ONLY_8),
         (lambda x: torch.cat([part.flip(1) for part in x.split(32, 1)], 1), SHORT),
         (lambda x: -x if len(x) == 7 else x, [size for size in SIZES if size[0] != 7]),
@@ -148,6 +149,20 @@ def test_an_argument_that_is_no_tensor_must_keep_its_value():
     for arguments, name in [((3,), "gain"), ((2, "negated"), "mode")]:
         with pytest.raises(prunelab.InputError, match=f"traced with another {name}"):
             loaded(x, *arguments)
+
+
+def test_an_omitted_argument_counts_as_its_default():
+    class Normalising(nn.Linear):
+        def forward(self, x, normalise=False, gain=1):
+            return gain * super().forward(functional.normalize(x) if normalise else x)
+
+    batch = {"x": (x := steps(4, 8)), "normalise": True, "gain": 1}
+    result = prunelab.prune(Normalising(4, 3), [batch], goal_sparsity=0.2, **UNTRAINED)
+    result.export("a.onnx")
+    loaded = prunelab.load("a.onnx")
+    torch.testing.assert_close(loaded(x, True), result.model(**batch))
+    with pytest.raises(prunelab.InputError, match="value for normalise, and does not hold"):
+        loaded(x)
 
 
 class Caching(Around):
