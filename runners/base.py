@@ -20,6 +20,7 @@ from runners.earlier_runs import (
     LAYER_TABLE_VERSION,
     as_it_began,
     layer_table_of,
+    warn_of_missing_repairs,
     warn_of_unknown_layers,
 )
 from runners.loop.journal import Journal
@@ -151,6 +152,7 @@ class Runner:
         logger.info("%s has finished before; --force trains it anew.", self.run.name)
         self._mention_other_code()
         warn_of_unknown_layers(self.run, self.settings, self.strategy.context.model)
+        warn_of_missing_repairs(self.run, self.settings)
         mirror_finished(self.settings.tracking, self.run)
         return self.run.result() | {"reused": True}
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from strategies.pruning.options import layers_of
+from strategies.quantization.repair import PREDATES_REPAIRS
 from strategies.settings import RunSettings
 from strategies.tasks.own_loss import cross_entropy, logits_of
 from utilities.data.batch_roles import TARGET_KEYS, named_entry, targets_of, usual_call
@@ -67,6 +68,15 @@ def warn_of_unknown_layers(run: Run, settings: RunSettings, model: nn.Module) ->
             "trains it anew, with them.",
             listing(unknown),
         )
+
+
+def warn_of_missing_repairs(run: Run, settings: RunSettings) -> None:
+    """The repairs came with version 3 of `Quantization`."""
+    if (
+        getattr(settings, "repair", False)
+        and run.description()["quantization"].get("version", 1) < 3
+    ):
+        logger.warning(PREDATES_REPAIRS)
 
 
 def _unknown_weights(model: nn.Module, version: int) -> list[LayerWeight]:

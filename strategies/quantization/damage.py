@@ -14,6 +14,7 @@ from utilities.metrics.layers import evaluating
 
 LEAST_SAMPLES, MOST_SAMPLES, MOST_VALUES = 32, 256, 2**22
 ENLARGED_STRIDE = 8
+LEAST_VARIATION = 1e-5  # of a channel's size; any less is the noise of float32
 
 
 class Damage:
@@ -22,9 +23,13 @@ class Damage:
     It needs no labels, and does not depend on which loss judges the stages.
     """
 
-    def __init__(self, source: nn.Module, samples: Tensor, batch_size: int) -> None:
+    def __init__(
+        self, source: nn.Module, samples: Tensor, batch_size: int, usual: Self | None = None
+    ) -> None:
+        """A few unusual samples do not show how much a channel varies, so the `usual` ones do."""
         self.source, self.samples, self.batch_size = source, samples, batch_size
         self.wanted = self._outputs(source)
+        self.usual: list[tuple[Tensor, ...]] = (usual or self).wanted
 
     @classmethod
     def on(cls, calibration: CalibrationSet, source: nn.Module) -> Self:
@@ -49,10 +54,10 @@ class Damage:
                 samples = larger
         if samples.shape[1:] == self.samples.shape[1:]:
             return None
-        return type(self)(self.source, samples, math.ceil(self.batch_size / ENLARGED_STRIDE))
+        return type(self)(self.source, samples, math.ceil(self.batch_size / ENLARGED_STRIDE), self)
 
     def of(self, model: nn.Module) -> float:
-        return max(map(_share_of_signal, self._outputs(model), self.wanted))
+        return max(map(_share_of_signal, self._outputs(model), self.wanted, self.usual))
 
     def _outputs(self, model: nn.Module) -> list[tuple[Tensor, ...]]:
         """Return each float output in its batches."""
@@ -62,27 +67,41 @@ class Damage:
         return list(zip(*outputs, strict=True))
 
 
-def _share_of_signal(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+def _share_of_signal(
+    found: Sequence[Tensor], wanted: Sequence[Tensor], usual: Sequence[Tensor]
+) -> float:
     """A few large samples or channels must not hide the ruin of the others. So the error is taken
     sample by sample and channel by channel, and the larger mean counts.
     """
     if [part.shape for part in found] != [part.shape for part in wanted]:
         return math.inf
-    own, aim = _as_table(found), _as_table(wanted)
+    own, aim = _joined(found), _joined(wanted)
     if not aim.numel():
         return 0.0
     errors = (own - aim).where(aim.isfinite(), 0).square().nan_to_num(math.inf)
-    aim = aim.where(aim.isfinite(), 0)
-    powers = (aim - aim.median()).square().mean((1, 2))
+    aim, common = aim.nan_to_num(0, 0, 0), _joined(usual).nan_to_num(0, 0, 0)
+    powers = (aim - aim.median()).square().flatten(1).mean(1)
     typical = max(float(powers.median()), 1e-4 * float(powers.mean())) or 1.0
-    by_sample = (errors.mean((1, 2)) / powers.clamp(min=typical)).mean()
-    is_active = (aim != 0).float().mean((0, 2)) > 0.5
-    by_channel = (errors.mean((0, 2)) / aim.square().mean((0, 2))).where(is_active, 0)
-    return max(float(by_sample), float(by_channel.clamp(max=1).mean()))
+    shares = [float((errors.flatten(1).mean(1) / powers.clamp(min=typical)).mean())]
+    # An image has its channels first, and a sequence has them last.
+    for axis in (1, -1) if len(common) > 1 else (1,):
+        rows = (tensor.movedim(axis, 0).flatten(1) for tensor in (errors, aim, common))
+        shares.append(_share_of_variance(*rows))
+    return max(shares)
 
 
-def _as_table(parts: Sequence[Tensor]) -> Tensor:
-    """Return samples x channels x positions. Parts that do not stack are one row of values."""
+def _share_of_variance(errors: Tensor, aim: Tensor, usual: Tensor) -> float:
+    """Each row is a channel. Its offset is no signal, and a constant channel has none."""
+    usual = usual if len(usual) == len(aim) else aim
+    variances = (aim - usual.mean(1, keepdim=True)).square().mean(1)
+    variances = variances.maximum(usual.var(1, correction=0))
+    varies = variances > LEAST_VARIATION**2 * aim.square().mean(1)
+    is_active = varies & ((aim != 0).float().mean(1) > 0.5)
+    return float((errors.mean(1) / variances).where(is_active, 0).clamp(max=1).mean())
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Parts that do not stack count as one sample with one channel."""
     if parts[0].dim() < 2 or len({part.shape[1:] for part in parts}) > 1:
         return torch.cat([part.flatten() for part in parts]).double().view(1, 1, -1)
-    return torch.cat(list(parts)).double()[..., None].flatten(2)
+    return torch.cat(list(parts)).double()

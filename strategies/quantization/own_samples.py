@@ -7,18 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from models.quantized.model import QuantizedModel
 from models.structure.nesting import named_tensors
 from strategies.tasks.own import OwnTask
 from utilities.calls import Arguments
 from utilities.data.containers import tensors_in
-from utilities.data.own_split import OwnSplit
 from utilities.data.splits import Normaliser, ResidentSplit
 from utilities.errors import InputError
 from utilities.names import listing
-from utilities.seeding import derive_seed, generator_for
+from utilities.seeding import derive_seed
 
 NO_LABEL = -1
 # Samples are outliers if there are so few of them, and all are this much larger than any other.
@@ -33,16 +31,9 @@ class _Unchanged(Normaliser):
 
 def own_samples(task: OwnTask, model: nn.Module, size: int, seed: int) -> ResidentSplit:
     """At most `size` inputs, as the model gets them. Those without a class have `NO_LABEL`."""
-    split, seed = task.data.train, derive_seed(seed, "calibration")
-    if len(split) <= size:
-        batches = split.evaluation_batches(split.batch_size)
-    elif _is_stream(split):  # whose start may hold one class alone
-        batches = split.balanced_subset(size, seed).evaluation_batches(split.batch_size)
-    else:
-        batches = _shuffled(split, seed).training_batches(split.batch_size, seed)
     inputs: list[Tensor] = []
     labels: list[Tensor] = []
-    for batch in batches:
+    for batch in task.data.train.sampled(size, derive_seed(seed, "calibration")):
         inputs.append(_only_tensor(model, task.arguments(model, batch)).detach().clone())
         if len(inputs[-1]) != len(batch):
             raise InputError(
@@ -66,8 +57,10 @@ def own_samples(task: OwnTask, model: nn.Module, size: int, seed: int) -> Reside
 
 
 @torch.no_grad()
-def without_unfit(samples: ResidentSplit, reference: QuantizedModel) -> ResidentSplit:
-    """Drop the samples that give NaN, and outliers, which would stretch every grid.
+def usual_and_outliers(
+    samples: ResidentSplit, reference: QuantizedModel
+) -> tuple[ResidentSplit, Tensor]:
+    """Set apart the outliers, which would stretch every grid. Samples that give NaN are dropped.
 
     The first layer's output shows a slip in one small feature, which the input's size does not.
     """
@@ -87,7 +80,8 @@ def without_unfit(samples: ResidentSplit, reference: QuantizedModel) -> Resident
         )
     is_fit = is_finite & (table <= torch.stack([*map(_usual_limit, table[is_finite].T)])).all(1)
     kept = samples.pixels[is_fit.to(samples.pixels.device)], samples.labels[is_fit]
-    return ResidentSplit(*kept, samples.info, samples.normalise).plain()
+    outliers = samples.pixels[(is_finite & ~is_fit).to(samples.pixels.device)]
+    return ResidentSplit(*kept, samples.info, samples.normalise).plain(), outliers
 
 
 def _usual_limit(peaks: Tensor) -> Tensor:
@@ -102,27 +96,6 @@ def has_classes(task: OwnTask) -> bool:
     """Whether any of the data has a class index for each sample."""
     splits = (task.data.train, task.data.val, task.data.test)
     return any(split.first_batch.labels is not None for split in splits if split)
-
-
-def _is_stream(split: OwnSplit) -> bool:
-    if isinstance(source := split.source, DataLoader):
-        return isinstance(source.dataset, IterableDataset) or not source.batch_size
-    return isinstance(source, IterableDataset) or (
-        split.is_batched and not isinstance(source, list | tuple)
-    )
-
-
-def _shuffled(split: OwnSplit, seed: int) -> OwnSplit:
-    """Data that comes in order is often sorted by class."""
-    source = split.source
-    if isinstance(source, list | tuple) and split.is_batched:
-        order = torch.randperm(len(source), generator=generator_for(seed)).tolist()
-        return replace(split, source=[source[number] for number in order])
-    is_in_order = isinstance(source, DataLoader) and isinstance(source.sampler, SequentialSampler)
-    if is_in_order and source.batch_size:
-        loader = DataLoader(source.dataset, source.batch_size, True, collate_fn=source.collate_fn)
-        return replace(split, source=loader)
-    return split
 
 
 def _only_tensor(model: nn.Module, arguments: Arguments) -> Tensor:

@@ -30,9 +30,9 @@ from strategies.quantization.damage import Damage
 from strategies.quantization.losses import chosen_loss
 from strategies.quantization.noise import layer_errors
 from strategies.quantization.observers import Bounds, calibrate, calibrate_weights
-from strategies.quantization.own_samples import own_samples, without_unfit
+from strategies.quantization.own_samples import own_samples, usual_and_outliers
 from strategies.quantization.powell import GridVector, powell_search
-from strategies.quantization.repair import Repair
+from strategies.quantization.repair import MOST_FOR_ALL, PREDATES_REPAIRS, Repair
 from strategies.quantization.settings import PIPELINES, PTQSettings, Step
 from strategies.quantization.tuning import Tuning
 from strategies.settings import SOURCE_OPTIMIZER
@@ -115,16 +115,26 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         self.model.set_bits(bits)
 
     @cached_property
-    def damage(self) -> Damage:
-        return Damage.on(self.calibration, self.source)
+    def damages(self) -> list[Damage]:
+        """The usual samples come first. Outliers are too few to show among them."""
+        usual = Damage.on(self.calibration, self.source)
+        if not len(self.outliers):
+            return [usual]
+        return [usual, Damage(self.source, self.outliers, usual.batch_size, usual)]
 
     def notices(self) -> list[str]:
         lines = [*filter(None, [self.loss_notice]), *float_notices(float_parts(self.model))]
-        if self.n_unfit:
+        n_outliers = len(self.outliers)
+        if n_broken := self.n_unfit - n_outliers:
             lines.append(
-                f"Calibration leaves out {counted(self.n_unfit, 'sample')} with values that are "
-                "not finite, or over ten times as large as any other's. The quantized model clips "
-                "such inputs; --repair False keeps them."
+                f"Calibration leaves out {counted(n_broken, 'sample')} with values that are not "
+                "finite."
+            )
+        if n_outliers:
+            lines.append(
+                f"The ranges leave out {counted(n_outliers, 'sample')} with values over ten times "
+                "as large as any other's. A tensor stays in float if clipping those would do harm, "
+                "so remove them if they are mistakes."
             )
         pinned, settings = pinned_layers(self.model, self.settings), self.settings
         if pinned and min(*settings.widths, settings.grids.activation_bits or 8) < 8:
@@ -182,7 +192,7 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
             "float_bytes": stored_bytes(self.context.model),
             "mask_sparsity": sum(n_masked.values()) / sum(m.numel() for m in self.masks.values()),
             "calibration_loss": self.loss,
-            "relative_error": math.sqrt(self.damage.of(model)),
+            "relative_error": math.sqrt(max(damage.of(model) for damage in self.damages)),
             "n_calibration_images": len(self.calibration),
             "n_unfit_samples": self.n_unfit,
             "repairs": self.repair.summary(),
@@ -214,6 +224,8 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         state = dict(state)
         if (version := state.pop("version", 1)) != self.model.quantization.version:
             self._build(version)
+            if self.settings.grids.repair and not self.repairs:
+                logger.warning(PREDATES_REPAIRS)
         super().load_state_dict(state)
         self.candidates.count_costs()
 
@@ -230,10 +242,10 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         plan["version"], self.repairs = version, settings.grids.repair and version > 2
         first = next(images.evaluation_batches(3)).images
         model = QuantizedModel(source, images.info.input_shape, Quantization(**plan), first)
-        n_samples = len(images)
+        n_samples, self.outliers = len(images), first[:0]
         if self.repairs and isinstance(task, OwnTask):  # an image's pixels are bounded
             assert isinstance(images, ResidentSplit)
-            images = without_unfit(images, model.in_float())
+            images, self.outliers = usual_and_outliers(images, model.in_float())
         self.n_unfit = n_samples - len(images)
         if settings.recalibration.recalibrate_batches:
             source, size = copy_of(source), settings.data.forward_size
@@ -285,8 +297,8 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         is_repaired_now = self.repairs and not self.repair.is_done
         if is_repaired_now:  # at 8 bits: what narrower widths cost, the user has asked for
             is_own_data = self.context.task.description.has_own_data  # or the size never changes
-            larger = is_own_data and self.damage.when_enlarged(self.calibration.reference)
-            self.repair.run([self.damage, larger] if larger else [self.damage], self._lay_grids)
+            larger = is_own_data and self.damages[0].when_enlarged(self.calibration.reference)
+            self.repair.run([*self.damages, larger] if larger else self.damages, self._lay_grids)
             self.candidates.count_costs()
             left_out = [part for part in float_parts(model) if part.reason == RUINOUS]
             for notice in (*self.repair.notices(), *float_notices(left_out)):
@@ -341,12 +353,22 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         values = powell_search(vector, objective, settings.tuning.powell_evaluations)
         return {"n_evaluations": len(values), "evaluations": values}
 
+    def _has_harmed_outliers(self) -> bool:
+        """A stage fits only the usual samples, and may narrow a grid that the outliers need."""
+        if not len(self.outliers):
+            return False
+        earlier, damage = copy.deepcopy(self.model), self.damages[1]
+        earlier.load_state_dict(self.before)
+        return damage.of(self.model) > max(MOST_FOR_ALL, 2 * damage.of(earlier))
+
     def _judge(self, step: Step) -> Snapshot:
         """Validation and test accuracy are only reported; the calibration loss decides."""
         if step.kind == "allocation":
             self.summary["quantization"]["allocation"] = self.candidates.adopt_best_plan()
         loss = self.calibration.loss(self.model, self.settings.grids.calibration_loss)
-        is_undone = step.kind not in ("calibration", "allocation") and not loss <= self.loss
+        is_undone = step.kind not in ("calibration", "allocation") and (
+            not loss <= self.loss or self._has_harmed_outliers()
+        )
         snapshot = self.context.evaluator.snapshot(self.current_model(), "val", "test")
         snapshot |= {"calibration_loss": loss, "stored_bytes": stored_bytes(self.model)}
         snapshot["undone"] = is_undone

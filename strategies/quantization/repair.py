@@ -24,6 +24,10 @@ from utilities.names import listing
 # and is repaired until they move it by 10%. Damages are the squares of such shares.
 MOST_FOR_ONE, MOST_FOR_ALL, RUIN = 0.05**2, 0.1**2, 0.15**2
 LEAST_LIMIT = MOST_FOR_ONE / 64
+PREDATES_REPAIRS = (
+    "This run predates the repairs of quantizers that ruin a model, so nothing has checked it for "
+    "those. --force quantizes it anew, with them."
+)
 
 
 class Repair:

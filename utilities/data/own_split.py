@@ -15,7 +15,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from utilities.data.batch_roles import targets_of
 from utilities.data.containers import leaves, mapped, n_samples_in, sliced, tensors_in
@@ -81,6 +88,7 @@ class OwnSplit:
     device: torch.device = CPU
     most_batches: int | None = None
     subset_seed: int = 0
+    may_be_sorted: bool = False  # by something that its targets do not show
 
     @classmethod
     def of(cls, name: str, data: Any) -> Self:
@@ -149,6 +157,15 @@ class OwnSplit:
         # Each of these may take a pass over the data.
         vars(subset).update(_counts=self._counts, _class_runs=self._class_runs)
         return subset
+
+    def sampled(self, size: int, seed: int) -> Iterator[OwnBatch]:
+        """Yield about this many samples from all over the data, whatever it is sorted by."""
+        if size >= len(self):
+            return self._batches(0, shuffled=False)
+        n_batches = math.ceil(size / self.batch_size)
+        subset = replace(self, most_batches=n_batches, subset_seed=seed, may_be_sorted=True)
+        vars(subset).update(_counts=self._counts, _class_runs=self._class_runs)
+        return subset._subset()
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[OwnBatch]:
         for batch in self._subset() if self.most_batches else self._batches(0, shuffled=False):
@@ -226,9 +243,12 @@ class OwnSplit:
     def _reshuffled(self, seed: int) -> Iterable[Any] | None:
         """Return the batches of sorted data in a random order; None for a stream or other data."""
         source, generator = self.source, generator_for(seed, "order")
-        if not self._class_runs:
+        if not (self._class_runs or (self.may_be_sorted and self._comes_in_order)):
             return None
-        if isinstance(source, DataLoader) and source.batch_size and _has_indices(source.dataset):
+        is_loader = isinstance(source, DataLoader) and source.batch_size
+        if is_loader and not isinstance(source.dataset, IterableDataset):
+            if not (self._class_runs or isinstance(source.sampler, SequentialSampler)):
+                return source  # its own sampler shuffles it
             return DataLoader(
                 source.dataset,
                 source.batch_size,

@@ -179,6 +179,14 @@ def test_data_that_is_sorted_by_class_is_sampled_throughout(form, monkeypatch):
     assert seen[0].pixels[:, :3].argmax(1).equal(seen[0].labels)
 
 
+@pytest.mark.parametrize("form", [lambda rows: DataLoader(rows, 50), lambda r: list(r.split(50))])
+def test_sorted_data_without_labels_is_sampled_throughout(form, monkeypatch):
+    rows, seen = torch.arange(100.0)[:, None].repeat(1, 8), []
+    monkeypatch.setattr(PTQ, "notices", lambda self: seen.append(self.calibration.split) or [])
+    prunelab.quantize(net(), form(rows), calibration_size=30, **PLAIN)
+    assert (seen[0].pixels // 25).unique().tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("method", [drill("_part"), "_step"])
 def test_a_stored_run_resumes_to_the_same_weights(method):
     def call(**options):

@@ -98,14 +98,17 @@ def test_a_sum_with_a_mask_stays_in_float_and_is_named(penalty, calibration, cap
     assert {(layer["weight_bits"], layer["activation_bits"]) for layer in layers} == {(8, 8)}
 
 
-@pytest.mark.parametrize("groups", [12, 3, 1])
-def test_uneven_channels_are_equalised_and_keep_their_zeros(groups, capsys):
+@pytest.mark.parametrize(("groups", "n_left_out"), [(12, 0), (3, 1), (1, 0)])
+def test_uneven_channels_are_equalised_and_keep_their_zeros(groups, n_left_out, capsys):
+    """With three groups, one quantizer still costs just over 5% of the outputs' deviation."""
     model = built(uneven, nn.ReLU, groups)
     model[4].weight.data[:, :, 0] = 0
     result = prunelab.quantize(model, pictures(0), **BRIEFLY)
     assert error(result.model, model, pictures(1)) < 0.05
     summary = result.metrics["quantization"]
-    assert (summary["repairs"]["equalised"]["0"], summary["repairs"]["left_out"]) == ("4", {})
+    costs = summary["repairs"]["left_out"].values()
+    assert (summary["repairs"]["equalised"]["0"], len(costs)) == ("4", n_left_out)
+    assert all(cost < 0.06 for cost in costs)
     assert "equalised after 0" in capsys.readouterr().err
     assert not result.model.get_parameter("4.weight")[:, :, 0].any()
     assert error(result.model.in_float(), model, pictures(1)) < 0.05
@@ -193,17 +196,73 @@ def test_a_repaired_run_resumes_to_the_same_weights(factory):
     assert resumed["quantization"] == unbroken["quantization"]
 
 
-@pytest.mark.parametrize(
-    ("rows", "factor"), [([7], 255), ([7], math.nan), ([7], math.inf), ([0, 9, 299], -1e4)]
-)
-def test_a_few_unfit_samples_change_nothing(rows, factor, capsys):
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_sample_that_is_not_finite_changes_nothing(value, capsys):
     features = samples(300)[0]
-    spoilt, kept = features.clone(), [row for row in range(300) if row not in rows]
-    spoilt[rows] *= factor
+    spoilt = torch.cat([features[:7], torch.full((1, 8), value), features[7:]])
     result = prunelab.quantize(net(), spoilt, **BRIEFLY)
-    assert f"leaves out {len(rows)} sample" in capsys.readouterr().err
-    clean = prunelab.quantize(net(), features[kept], **BRIEFLY)
+    assert "leaves out 1 sample" in capsys.readouterr().err
+    clean = prunelab.quantize(net(), features, **BRIEFLY)
     assert result.metrics["weights_sha256"] == clean.metrics["weights_sha256"]
+
+
+@pytest.mark.parametrize(("rows", "factor"), [([7], 255), ([0, 9, 299], -1e4)])
+def test_outliers_and_the_other_samples_both_stay_right(rows, factor, capsys):
+    model, features = net(), samples(300)[0]
+    features[rows] *= factor
+    result = prunelab.quantize(model, features, **BRIEFLY)
+    assert f"leave out {len(rows)} sample" in capsys.readouterr().err
+    assert error(result.model, model, samples(100, 1)[0]) < 0.03
+    assert error(result.model, model, features[rows]) < 0.03
+
+
+def with_a_rare_class(seed):
+    """The last class has 1.5% of the samples, and only its large first feature tells it."""
+    rows = noise(seed, 400, 3)
+    rows[:6, 0] += 70
+    return rows
+
+
+def rare_class_detector():
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3, bias=False))
+    model[0].weight.data = torch.tensor([[0.0, 1, 0], [0, -1, 0], [1, 0, 0]])
+    model[0].bias.data, model[2].weight.data = torch.tensor([0.0, 0, -30]), torch.eye(3)
+    return model
+
+
+def test_a_rare_class_that_is_marked_by_a_large_feature_is_kept():
+    model, unseen = rare_class_detector(), with_a_rare_class(1)
+    quantized = prunelab.quantize(model, with_a_rare_class(0), **BRIEFLY).model
+    assert quantized(unseen[:6]).argmax(1).tolist() == [2] * 6
+    assert error(quantized, model, unseen[6:]) < 0.03
+
+
+def test_a_stage_that_harms_only_the_outliers_is_undone():
+    def erase_the_class(model, *_):
+        model.get_parameter("0.weight").data[2] = 0
+
+    with mock.patch("strategies.quantization.corrections.correct_biases", erase_the_class):
+        result = prunelab.quantize(
+            rare_class_detector(), with_a_rare_class(0), bias_correction="joint", **CALIBRATE
+        )
+    assert result.metrics["stages"][-1]["undone"]
+    assert result.model(with_a_rare_class(1)[:6]).argmax(1).tolist() == [2] * 6
+
+
+@pytest.mark.parametrize("shape", [(200, 4), (40, 5, 4)])
+def test_an_offset_in_the_outputs_hides_no_damage(shape):
+    model, unseen = built(on_raw_features), noise(1, *shape) * UNITS
+    model[2].bias.data += torch.tensor([37.0, -122, 900])
+    quantized = prunelab.quantize(model, noise(0, *shape) * UNITS, **BRIEFLY).model
+    found, wanted = (m(unseen).flatten(0, -2) for m in (quantized, model))
+    assert ((found - wanted).square().mean(0) / wanted.var(0)).max() < 0.01
+
+
+def test_a_constant_output_needs_no_repair():
+    model = net()
+    model.head.weight.data[0] = 0
+    result = prunelab.quantize(model, samples(200)[0], **CALIBRATE)
+    assert not result.metrics["quantization"]["repairs"]["left_out"]
 
 
 def test_a_slip_in_a_small_feature_is_an_outlier_too():
@@ -219,6 +278,21 @@ def test_many_large_samples_are_data_and_both_kinds_stay_right():
     result = prunelab.quantize(model, features, **CALIBRATE)
     assert result.metrics["quantization"]["n_unfit_samples"] == 0
     assert max(error(result.model, model, features[n::5]) for n in (0, 1)) < 0.1
+
+
+def test_a_stored_run_from_before_the_repairs_says_so_until_it_is_redone(capsys):
+    model, rows = built(on_raw_features), noise(0, 64, 4) * UNITS
+
+    def call(**options):
+        result = prunelab.quantize(model, rows, out_dir="runs", **CALIBRATE, **options)
+        return error(result.model, model, rows), capsys.readouterr().err
+
+    with mock.patch("strategies.quantization.ptq.NEWEST_VERSION", 2):
+        call()
+    damage, log = call()
+    assert damage > 0.2 and "predates the repairs" in log and "force quantizes it anew" in log
+    for damage, log in (call(force=True), call()):
+        assert damage < 0.03 and "predates" not in log
 
 
 def test_mostly_broken_data_is_refused():
