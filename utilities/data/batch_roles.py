@@ -273,12 +273,12 @@ def _padding(model: nn.Module, call: Arguments, known: Markers) -> list[Tensor |
     found = {} if is_conventional else probed_masks(model, call, Positions().in_outputs, known)
     for keys in (_MASKS, _DECODER_MASKS):
         probed = (found.pop(id(given[key])) for key in keys if id(given.get(key)) in found)
-        masks.append(next(probed, _unpadded(given, *keys)))
+        masks.append(next(probed, _real_tokens(given, *keys)))
     others = iter(found.values())
     return [next(others, None) if mask is None else mask for mask in masks]
 
 
-def _unpadded(given: Mapping[str, Any], *keys: str) -> Tensor | None:
+def _real_tokens(given: Mapping[str, Any], *keys: str) -> Tensor | None:
     key = next((key for key in keys if isinstance(given.get(key), Tensor)), None)
     if key is None:
         return None
