@@ -25,7 +25,7 @@ class Averages:
             if not is_module or [parameter.shape for parameter in average.parameters()] != shapes:
                 raise InputError("Each of averages must be a module with the model's parameters.")
             self.places[average] = self._places_in(zeros.model)
-        _report_updates()
+        AveragedModel.update_parameters = _reporting_update  # type: ignore[method-assign]
         _watching.add(self)
 
     def add(self, average: nn.Module, source: nn.Module) -> None:
@@ -46,6 +46,8 @@ class Averages:
     def finish(self) -> None:
         self.zero()
         _watching.discard(self)
+        if not _watching:
+            AveragedModel.update_parameters = _UPDATE  # type: ignore[method-assign]
 
     def _places_in(self, source: nn.Module) -> dict[str, int]:
         keys = {id(weight): key for key, weight in self.zeros.weights.items()}
@@ -53,17 +55,12 @@ class Averages:
 
 
 _watching = WeakSet[Averages]()
+_UPDATE = AveragedModel.update_parameters
 
 
-@functools.cache
-def _report_updates() -> None:
+@functools.wraps(_UPDATE)
+def _reporting_update(self: AveragedModel, model: nn.Module) -> None:
     """An AveragedModel has no hook, and only its update shows which model it follows."""
-    update = AveragedModel.update_parameters
-
-    @functools.wraps(update)
-    def reporting(self: AveragedModel, model: nn.Module) -> None:
-        update(self, model)
-        for averages in list(_watching):
-            averages.add(self, model)
-
-    AveragedModel.update_parameters = reporting  # type: ignore[method-assign]
+    _UPDATE(self, model)
+    for averages in list(_watching):
+        averages.add(self, model)

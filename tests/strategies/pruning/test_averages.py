@@ -47,3 +47,14 @@ def test_the_average_of_another_model_is_refused():
     optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
     with pytest.raises(InputError, match="the model's parameters"):
         Pruner(model, optimizer, n_steps=10, averages=[nn.Linear(10, 10)])
+
+
+def test_a_finished_pruner_leaves_pytorchs_class_as_it_was(monkeypatch):
+    monkeypatch.setattr("strategies.pruning.averages._watching", set())  # other tests' pruners
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+    pruner = Pruner(model, optimizer, n_steps=2)
+    assert hasattr(AveragedModel.update_parameters, "__wrapped__")
+    for _ in range(2):
+        optimizer.step()
+    pruner.finish()
+    assert not hasattr(AveragedModel.update_parameters, "__wrapped__")
