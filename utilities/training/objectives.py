@@ -11,7 +11,7 @@ from torch.nn import functional
 from utilities.data.batch import Batch
 from utilities.data.own_split import OwnBatch
 from utilities.settings.recipe import LossSettings
-from utilities.training.teachers import LiveTeacher, Teacher
+from utilities.training.teachers import LiveTeacher, RecordedTeacher, Teacher
 
 
 class Outcome(NamedTuple):
@@ -69,6 +69,9 @@ class Classification:
         """`model` is the plain model, in which mixup's sites are looked up."""
         self.model, self.settings, self.teacher = model, settings, teacher
         self.average_outputs = average_outputs
+        if isinstance(teacher, RecordedTeacher):
+            # Inside a step, the kernels would depend on which step a resumed run begins with.
+            self._recorded = teacher.table
 
     def __call__(self, module: Forward, batch: Batch) -> Outcome:
         with self._mixing_inside(batch):
@@ -93,9 +96,9 @@ class Classification:
         """A live teacher sees mixed images. Any other mixing is applied to the probabilities."""
         mix = batch.mix
         if not isinstance(teacher, LiveTeacher):
-            targets = self._probabilities(teacher.table[batch.indices])
+            targets = self._probabilities(self._recorded[batch.indices])
             if mix:
-                targets = mix.blend(targets, self._probabilities(teacher.table[mix.indices]))
+                targets = mix.blend(targets, self._probabilities(self._recorded[mix.indices]))
             return self._per_row(batch, targets)
         logits = teacher.logits(batch.images)
         targets = self._probabilities(batch.averaged(logits) if self.average_outputs else logits)

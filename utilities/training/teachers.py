@@ -33,8 +33,7 @@ class RecordedTeacher:
         if isinstance(self._source, Tensor):
             return self._source.to(device)
         table = torch.zeros(len(train.labels), len(self._data.class_names), device=device)
-        # The step that first asks may be on other kernels after a resume, so its modes are left.
-        with torch.autocast(device.type, enabled=False), torch._C.DisableTorchFunction():
+        with torch.autocast(device.type, enabled=False):
             for batch in train.evaluation_batches(self._batch_size):
                 table[batch.indices] = self._source.logits(batch.images)
         return table
