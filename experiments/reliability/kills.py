@@ -34,6 +34,7 @@ FLAGS = {
     "BIMP": "--pattern channel --target_flops 0.6",
     "PTQ": "--pipeline advanced --size_budget 0.2 --adaquant_steps 5 --bn_tuning_passes 1 "
     "--tuning_steps 20 --calibration_size 50",
+    "DST": "--learning_rate (Linear,0.03)",  # at the default rate, it may diverge on so few images
     "OFB": "--arch ViTDigits",
     "SimSiam": "--projector_width 64",
     "LinearProbe": "--probe_epochs 20",

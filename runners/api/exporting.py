@@ -201,8 +201,9 @@ def _details(subject: Subject, format: Format, reloaded: Any) -> dict[str, Any]:
             f"{name} ({', '.join(map(str, shape))})" for name, shape in details["inputs"].items()
         )
         logger.info("The graph takes %s.", ", ".join(shapes))
-    if not is_torch and (conditions := reloaded.conditions()):
-        details["conditions"] = conditions
+    if not is_torch:
+        details["conditions"] = reloaded.conditions()
+    if conditions := details.get("conditions"):
         logger.info("It refuses an input unless %s.", " and ".join(conditions))
     if isinstance(subject.model, QuantizedModel):
         parts = float_parts(subject.model)

@@ -77,7 +77,7 @@ def search_peak(
         retraining.name,
     )
     if best in (RUNGS[0], RUNGS[-1]):
-        logger.warning("That rate is the last that the search tries, so a better may lie beyond.")
+        logger.warning("That rate is at an end of the search's range, so a better may lie beyond.")
     seconds = time.perf_counter() - began
     search = {"steps_per_trial": trial.n_steps, "trials": tried, "search_time": seconds}
     return {"peak_learning_rate": rates[best], "rate_search": search}
