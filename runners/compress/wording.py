@@ -65,14 +65,16 @@ def verdict(finding: Finding, aim: Aim, findings: Sequence[Finding]) -> str:
     amount = f"{abs(comparison.drop):.3g}{' points' if comparison.counts else ''}"
     change = f"{verb}s {amount} in validation"
     if measured.forecast:
-        change = f"is expected to {verb} {amount}"
+        change = f"is forecast, from training samples, to {verb} {amount}"
     is_best = finding == aim.best(findings)
     if aim.is_met(measured):
         end = "It looks the best so far" if is_best else "An earlier one looks better"
     elif aim.max_cost is not None:
         end = "That misses the target" + (", but is the nearest so far" if is_best else "")
+    elif is_gain(cost):
+        end = "That is probably too much, but the validation data decides"
     else:
-        end = "With its margin, that exceeds the bound" if is_gain(cost) else "That is no gain"
+        end = "That is no gain"
     return f"It is {gain}. It {change}. {end}."
 
 
@@ -80,7 +82,9 @@ def finalists_outcome(number: int, finalist: Finding) -> str:
     assert finalist.measured and finalist.risk
     comparison = finalist.measured.comparison
     limit = f"{rounded_up(comparison.limit(finalist.risk)):g}"
-    loss = f"at most {limit} on new data" if comparison.n_samples else f"{limit}, with no margin"
+    loss = f"{limit}, with no margin"
+    if comparison.n_samples:
+        loss = f"at most {limit} on new data, with a confidence of 95% over the whole search"
     return f"Candidate {number} {'passes' if finalist.has_passed else 'fails'}: it loses {loss}."
 
 
@@ -105,6 +109,8 @@ def caveats(report: dict[str, Any], chosen: Comparison) -> Iterator[str]:
         yield f"No candidate reached the target, so the result is {result}."
     elif not has_winner:
         yield "The source meets the target as it is."
+    if bound and not has_winner:
+        yield "The source loses nothing, so is_met is false only because nothing was gained."
     if report["is_out_of_time"] and not (report["is_met"] or (bound and has_winner)):
         yield "The time ran out. A larger --time_budget allows more candidates."
     if has_winner and bound and report["goal"] == LATENCY and report["speedup"] < 1 + LEAST_GAIN:

@@ -94,7 +94,7 @@ REFUSALS = {
     ("NFNet", "narrowed"): "computes something else from the rest",  # it standardises its weights
 }
 # The same, where only a call at the other size is refused.
-SIZE_REFUSALS = {("ViT", "quantized"): "3, 32, 32]"}
+SIZE_REFUSALS = {("ViT", "quantized"): "3, 32, 32]", ("MambaOut", "pruned ONNX"): "3, 32, 32]"}
 
 
 def outputs_of(model, batch, with_boxes=True):
