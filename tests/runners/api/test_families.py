@@ -17,6 +17,9 @@ from tests.support.families import FAMILIES, called
 
 # Of the outputs' norm. The loose ones are for a method's own loss on random weights.
 ROUNDING, QUANTIZED, PRUNED = 1e-4, 0.15, 0.5
+# These files match their simulation to 1e-4, but another processor may round a few codes otherwise.
+FEW_CODES = 0.005
+AS_SIMULATED = ("ResNet", "EfficientNet", "MobileNetV2", "ShuffleNet", "ViT", "wav2vec 2.0")
 ONE_SHOT = {"strategy": "OneShot"}
 FEW_STEPS = {"adaquant_steps": 5, "tuning_steps": 5}  # of the default stages
 # Nothing can be distilled from a detector's boxes.
@@ -141,6 +144,8 @@ def test_a_cell_is_right_or_its_refusal_names_the_cause(name, column):
             check(row, getattr(row, kind))
         return
     module, reference, tolerance = check(row, getattr(row, kind))
+    if column == "quantized ONNX" and name in AS_SIMULATED:
+        tolerance = FEW_CODES
     assert error_at(0, row.family, module, reference, tolerance) <= tolerance
     if cause := SIZE_REFUSALS.get((name, kind)) or SIZE_REFUSALS.get((name, column)):
         with pytest.raises(prunelab.InputError, match=cause):
