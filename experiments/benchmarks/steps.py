@@ -4,6 +4,7 @@ Each trial is a real command or call in a new process, which is stopped after a 
 """
 
 import contextlib
+import io
 import multiprocessing
 import resource
 import tempfile
@@ -137,5 +138,5 @@ def _train(case: Case, settings: dict[str, Any]) -> None:
         prunelab.prune(model, batches, verbose=False, **settings)
         return
     flags = [f"--{key}={value}".replace("{data_dir}", data_dir) for key, value in settings.items()]
-    with tempfile.TemporaryDirectory() as store, contextlib.redirect_stderr(None):
+    with tempfile.TemporaryDirectory() as store, contextlib.redirect_stderr(io.StringIO()):
         command_line.main([*flags, f"--out_dir={store}"])
