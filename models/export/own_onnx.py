@@ -72,7 +72,13 @@ class Signature:
         named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         defaults = {p.name: None if p.default is p.empty else p.default for p in named}
         constants = {name: constants_in(value) for name, value in (defaults | given).items()}
-        required = [n for n in given if constants[n] != constants_in(defaults.get(n))]
+        # Leaving out a parameter that has no default can only mean the traced value.
+        mandatory = {p.name for p in parameters if p.default is p.empty}
+        required = [
+            name
+            for name in given
+            if name not in mandatory and constants[name] != constants_in(defaults.get(name))
+        ]
         renamed = [f"{OUTPUT}.{name}" if name in names else name for name in outputs]
         return cls(names, renamed, layout, constants, required)
 

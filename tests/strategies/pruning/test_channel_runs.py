@@ -121,7 +121,7 @@ def test_a_run_of_the_first_release_is_verified_with_its_groups(cli, monkeypatch
     command += " --allocation uniform"
     assert rebuilt(cli.json(f"{command} --out_dir new")).linear.in_features < 64
     with monkeypatch.context() as patch:
-        patch.setattr("runners.base.LAYER_TABLE_VERSION", 1)
+        patch.setattr("runners.base.LAYER_TABLE", "another_key")  # that release recorded none
         old = cli.json(command)
     assert rebuilt(old).linear.in_features == 64
     assert cli.json(f"verify {old['run_dir']}")["identical"]
