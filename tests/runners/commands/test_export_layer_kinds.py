@@ -101,7 +101,9 @@ def test_every_format_of_the_pruned_and_of_the_quantized_run(cli, name):
 
 @pytest.mark.drill
 def test_the_run_its_result_and_export_name_what_stays_in_float(cli):
-    result = cli.json(f"{TINY} --strategy PTQ --pipeline calibrate --arch own.py:Sequence")
+    # The repair may leave out a quantizer too, which has no parameters to list.
+    flags = "--strategy PTQ --pipeline calibrate --repair False --arch own.py:Sequence"
+    result = cli.json(f"{TINY} {flags}")
     told, named = cli.last.err, result["quantization"]["left_in_float"]
     assert {"lstm.weight_hh_l0", "attention.out_proj", "places", "offsets", "norm"} <= set(named)
     large = {part["name"]: part["n_values"] for part in result["left_alone"]}
