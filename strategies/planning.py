@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from strategies.old_hooks import adopt_old_hooks
 from strategies.settings import SOURCE_OPTIMIZER, RunSettings
 from utilities.data.catalog import info_of, training_size
 from utilities.errors import InputError
@@ -50,10 +49,6 @@ class Planning(Generic[S]):
     knob: ClassVar[str | None] = None
     # Values that restore what a command meant in release 0.1, so that it still finds its run.
     former_defaults: ClassVar[dict[str, Any]] = {}
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        adopt_old_hooks(cls)
 
     @classmethod
     def default_arch(cls, dataset: str, preset: str) -> str | None:

@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, model_validator
 from models.loading.hubs import is_from_hub
 from models.loading.user_file import identifying_name
 from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
-from strategies.old_hooks import WithOldHooks
 from strategies.registry import PLUGIN_CODE
 from utilities.names import printable
 from utilities.settings.common import (
@@ -45,7 +44,7 @@ LOSS_CHANGING = (
 )
 
 
-class ModelSettings(WithOldHooks, Settings):
+class ModelSettings(Settings):
     """Enough to measure a model."""
 
     data: DataSettings

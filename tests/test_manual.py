@@ -110,12 +110,11 @@ def test_the_snippet_rebuilds_a_runs_model(cli):
 
 
 @pytest.mark.drill
-@pytest.mark.parametrize("page", ["docs/development.md", "tests/stored/released_strategy.md"])
-def test_a_strategy_takes_one_file_and_one_line(page):
+def test_a_strategy_takes_one_file_and_one_line():
     for folder in ("runners", "strategies", "models", "utilities"):
         shutil.copytree(ROOT / folder, folder)
     shutil.copy(ROOT / "main.py", ".")
-    (file,), (line,) = (blocks(ROOT / page, kind) for kind in ("python", "text"))
+    (file,), (line,) = (blocks(ROOT / "docs/development.md", kind) for kind in ("python", "text"))
     Path("strategies/pruning/once.py").write_text(file)
     registry = Path("strategies/registry.py")
     registry.write_text(registry.read_text().replace("_TABLE = (\n", f"_TABLE = (\n{line}"))

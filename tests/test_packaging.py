@@ -43,17 +43,35 @@ def test_a_clone_offers_its_modules_under_the_installed_names():
     from models.families import resnet
 
     assert importlib.import_module("prunelab.models.families.resnet") is resnet
-    assert importlib.import_module("prunelab.models.resnet").ResNet is resnet.ResNet
     assert resnet.__spec__.name == "models.families.resnet"
     with pytest.raises(ImportError, match="cannot import name 'resent'"):
         exec("from prunelab.models.families import resent")
 
 
-def test_the_released_launchers_run_the_command_line(monkeypatch):
-    from runners.launcher import launch
-
+def test_launch_runs_the_command_line(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["prunelab", "--no_such_flag"])
-    assert (launch(), prunelab.launch()) == (2, 2)
+    assert prunelab.launch() == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from models.description import ModelDescription, build_model",
+        "from models import registry",
+        "from prunelab.models import registry",
+        "from prunelab.lightning import PruningCallback",
+        "from prunelab.strategies.dense import Dense",
+        "from prunelab.strategies.settings import ScratchSettings",
+        "from strategies.pruning.masks import aimed_masks",
+        "from strategies.pruning.options import AimedSettings",
+        "from strategies.pruning.reweighted import Masked, ReweightedTraining",
+        "from utilities.settings.fields import setting",
+    ],
+)
+def test_an_import_that_a_released_manual_shows_works(line):
+    names = {}
+    exec(line, {}, names)
+    assert list(names) == line.partition(" import ")[2].split(", ")
 
 
 def test_the_build_prefixes_our_imports_and_nothing_else():
@@ -82,7 +100,7 @@ def test_no_module_of_the_wheel_imports_by_a_plain_name():
 
 
 EVERY_MODULE = """
-import importlib, json, pathlib, pkgutil, sys
+import importlib, json, pkgutil, sys
 
 path = sys.path[:]
 import prunelab
@@ -93,20 +111,16 @@ from prunelab.utilities.store.provenance import code_version
 for module in pkgutil.walk_packages(prunelab.__path__, "prunelab."):
     if module.name.rpartition(".")[2] not in ("__main__", "lightning"):  # an optional extra
         importlib.import_module(module.name)
-for name, public in json.loads(pathlib.Path(sys.argv[1]).read_text()).items():
-    if not name.startswith("experiments"):
-        module = importlib.import_module(f"prunelab.{name}")
-        assert all(hasattr(module, attribute) for attribute in public.split()), name
 assert all(settings_class(name) is kind.settings_class for name, kind in STRATEGIES.items())
 print(json.dumps([code_version()["sha256"], [entry for entry in sys.path if entry not in path]]))
 """
 
 
 @pytest.mark.drill
-def test_the_wheel_adds_one_name_and_has_the_clones_modules_old_names_and_hash(installed):
+def test_the_wheel_adds_one_name_and_has_the_clones_modules_and_hash(installed):
     names = {path.name for path in installed.site.iterdir()}
     assert names == {"bin", "prunelab", f"prunelab-{prunelab.__version__}.dist-info"}
-    output = installed.python("-c", EVERY_MODULE, ROOT / "tests/stored/released_names.json")
+    output = installed.python("-c", EVERY_MODULE)
     code_hash, added_to_path = json.loads(output)
     assert code_hash == code_version()["sha256"]
     assert not [entry for entry in added_to_path if Path(entry).is_relative_to(installed.site)]
@@ -150,8 +164,8 @@ def build():
 def test_a_users_file_has_its_own_models_and_prunelabs_too(installed, form):
     Path("models/__init__.py").write_text("WIDTH = 3")
     Path("strategies.py").unlink()
-    strategy = (ROOT / "tests/stored/released_strategy.md").read_text().split("```")[1]
-    strategy = strategy.removeprefix("python").replace("from utilities", "from prunelab.utilities")
+    strategy = (ROOT / "docs/development.md").read_text().split("```python")[1].split("```")[0]
+    strategy = strategy.replace("from utilities", "from prunelab.utilities")
     Path("net.py").write_text(strategy + USERS_FILE)
     program = ROOT / "main.py" if form == "clone" else installed.site / "bin/prunelab"
     result = json.loads(installed.python(program, *TINY.split(), "--arch=net.py:build", "--json"))

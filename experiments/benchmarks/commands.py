@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from utilities.store.provenance import ROOT
+from utilities.own_modules import ROOT
 
 HEADER = ("Command", "Compared with", "Command (s)", "Other (s)", "Ratio", "Range")
 MAIN = [str(ROOT / "main.py")]

@@ -31,8 +31,8 @@ from utilities.data.raw import EncodedImages
 from utilities.data.splits import Normaliser
 from utilities.data.streaming import StreamedSplit
 from utilities.metrics.weights import weight_metrics
+from utilities.own_modules import ROOT
 from utilities.seeding import CPU
-from utilities.store.provenance import ROOT
 from utilities.store.store import Store
 
 HEADER = ("Work", "Small", "Large", "Ratio", "Range")

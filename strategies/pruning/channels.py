@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.structure.channel_flow import OUTPUTS
 from models.structure.channel_groups import (
     N_TRIAL_IMAGES,
-    OUTPUTS,
     ChannelGroup,
     ChannelTracer,
     Removal,

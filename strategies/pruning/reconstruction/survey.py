@@ -6,7 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from models.structure.channel_groups import INPUTS, ChannelGroup, Member
+from models.structure.channel_flow import INPUTS
+from models.structure.channel_groups import ChannelGroup, Member
 from strategies.pruning.pattern_settings import REFITTING_METHODS
 from strategies.pruning.reconstruction.columns import Ranking, Reader, rank_channels
 from strategies.pruning.reconstruction.damage import Damage

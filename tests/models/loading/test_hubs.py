@@ -12,9 +12,9 @@ import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from runners.commands.evaluate import EvaluateSettings
-from runners.resolve.jobs import resolve_settings
+from runners.resolve.precedence import resolve_settings
 from runners.resolve.preparation import prepare
+from strategies.settings import EvaluateSettings
 from tests.support import datasets
 from utilities.seeding import seeded
 

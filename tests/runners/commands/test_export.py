@@ -18,8 +18,8 @@ from runners.resolve.jobs import resolve_job
 from runners.resolve.preparation import prepare
 from tests.support.drills import drill
 from utilities.metrics import latency
+from utilities.own_modules import ROOT
 from utilities.store import compact
-from utilities.store.provenance import ROOT
 
 TINY = "--dataset digits --limit_train 32 --batch_size 16 --limit_test 10 --n_epochs 1"
 OWN = """

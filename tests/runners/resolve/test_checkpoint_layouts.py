@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from models.mnist import Simple
+from models.families.simple import Simple
 from utilities.errors import InputError
 from utilities.store.weights import read_weights
 from utilities.tensors import weights_sha256

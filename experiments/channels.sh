@@ -1,1 +1,0 @@
-deployment/channels.sh

@@ -1,1 +1,0 @@
-reliability/gpu_check.sh

@@ -1,1 +1,0 @@
-../paper/methods_cifar100.yaml

@@ -1,1 +1,0 @@
-../paper/methods_fashion_mnist.yaml

@@ -1,1 +1,0 @@
-../paper/methods_imagenet.yaml

@@ -1,1 +1,0 @@
-../paper/methods_resnet20.yaml

@@ -1,1 +1,0 @@
-../quantization/quantization_resnet20.yaml

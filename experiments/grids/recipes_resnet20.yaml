@@ -1,1 +1,0 @@
-../recovery/recipes_resnet20.yaml

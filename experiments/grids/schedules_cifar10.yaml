@@ -1,1 +1,0 @@
-../paper/schedules_cifar10.yaml

@@ -1,1 +1,0 @@
-../paper/schedules_cifar100.yaml

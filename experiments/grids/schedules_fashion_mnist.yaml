@@ -1,1 +1,0 @@
-../paper/schedules_fashion_mnist.yaml

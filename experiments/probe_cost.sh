@@ -1,1 +1,0 @@
-representation/probe_cost.sh

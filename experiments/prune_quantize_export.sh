@@ -1,1 +1,0 @@
-deployment/prune_quantize_export.sh

@@ -1,1 +1,0 @@
-recovery/recipes_fashion_mnist.sh

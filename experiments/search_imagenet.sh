@@ -1,1 +1,0 @@
-search/search_imagenet.sh
