@@ -5,7 +5,6 @@ Each file is scored on images that no tool has seen, and timed at batch 1 beside
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from experiments.compression.other_tools import accuracy
 from experiments.printing import print_markdown, run_program
 from models.export.onnx_file import OnnxModel
 from models.export.runtimes import Deployment
+from utilities.calls import Arguments
 from utilities.metrics.latency import take_turns
 from utilities.settings.flags import Parser
 
@@ -64,7 +64,7 @@ def rows(options: Any) -> Iterator[list[str]]:
             yield [tool, f"{time.monotonic() - started:.0f}", "beyond the bound", "", "", ""]
             continue
         seconds = time.monotonic() - started
-        timings = take_turns({"dense": partial(dense, image), "file": partial(module, image)})
+        timings = take_turns({"dense": dense, "file": module}, Arguments((image,)))
         yield [
             *(tool, f"{seconds:.0f}", f"{accuracy(module, case.test):.2f}", f"{size:,}"),
             f"{len(dense.content) / size:.2f}",

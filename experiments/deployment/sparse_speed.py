@@ -6,7 +6,6 @@ layer but the first loses the same share, by magnitude, which on such weights is
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import timm
@@ -17,7 +16,7 @@ import prunelab
 from experiments.printing import print_markdown, run_program
 from models.export.runtime_names import ONNXRUNTIME, ONNXRUNTIME_INT8, OPENVINO, PYTORCH
 from models.export.runtimes import Deployment
-from utilities.errors import InputError
+from utilities.calls import Arguments
 from utilities.metrics.latency import take_turns
 from utilities.settings.flags import Parser
 
@@ -55,17 +54,6 @@ def variants(model: nn.Module, images: Tensor, options: Any) -> dict[str, nn.Mod
     return found
 
 
-def rivals(dense: Deployment, batch_size: int, with_int8: bool) -> dict[str, nn.Module]:
-    found = {}
-    for runtime in (*FLOAT_RUNTIMES, *[ONNXRUNTIME_INT8] * with_int8):
-        try:
-            found[runtime] = dense.running_in(runtime, batch_size)
-        except InputError:
-            if runtime != OPENVINO:  # which is optional
-                raise
-    return found
-
-
 def rows(options: Any) -> Iterator[list[str]]:
     for name in options.models:
         torch.manual_seed(0)
@@ -74,9 +62,10 @@ def rows(options: Any) -> Iterator[list[str]]:
         for n_threads, batch_size in itertools.product(options.threads, options.batch_sizes):
             torch.set_num_threads(n_threads)
             images = torch.randn(batch_size, *example.shape[1:])
-            field = rivals(dense, batch_size, options.int8)
+            runtimes = (*FLOAT_RUNTIMES, *[ONNXRUNTIME_INT8] * options.int8)
+            field = dict(dense.running_in_each(runtimes, batch_size))
             field |= {z: prunelab.accelerate(m, images, verbose=False) for z, m in ours.items()}
-            timings = take_turns({key: partial(module, images) for key, module in field.items()})
+            timings = take_turns(field, Arguments((images,)))
             fastest = timings.fastest(runtime for runtime in FLOAT_RUNTIMES if runtime in field)
             for zeros in ours:
                 rival = {IN_INTEGERS: ONNXRUNTIME_INT8, "0%": PYTORCH}.get(zeros, fastest)

@@ -24,6 +24,7 @@ from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.stored_sources import RunSource
 from strategies.quantization.ptq import calibration_split
 from strategies.quantization.settings import PTQSettings
+from utilities.calls import Arguments
 from utilities.data.splits import Split
 from utilities.devices import device_name
 from utilities.errors import InputError
@@ -102,7 +103,8 @@ def comparisons(
         row = [name, f"{wins} : {losses}", f"{p_value:.2f}"]
         for other in (rival, "float"):
             for size in TIMED_BATCH_SIZES:
-                timing = compare_latency(models[other], models[own], torch.randn(size, *shape))
+                images = Arguments((torch.randn(size, *shape),))
+                timing = compare_latency([models[other]], [models[own]], images)
                 row.append("{:.2f} ({:.2f}-{:.2f})".format(timing.speedup, *timing.quartiles))
         yield row
 

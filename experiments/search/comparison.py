@@ -17,6 +17,7 @@ from models.export.onnx_file import OnnxModel, to_onnx
 from runners.report.replicates import Replicates, Spread, read_groups
 from runners.resolve.stored_sources import RunSource
 from strategies.vit_search.settings import FAMILIES
+from utilities.calls import Arguments
 from utilities.devices import device_name
 from utilities.metrics.latency import compare_latency
 from utilities.seeding import CPU
@@ -52,9 +53,9 @@ def row(group: Replicates, source: Run) -> list[str]:
         cell([final["n_total_params"] for final in finals], 0),
     ]
     for size in BATCH_SIZES:
-        images = torch.randn(size, *source.description()["input_shape"])
+        images = Arguments((torch.randn(size, *source.description()["input_shape"]),))
         models = (in_onnx(record.run.path) for record in group.records)
-        timings = [compare_latency(in_onnx(source.path), model, images) for model in models]
+        timings = [compare_latency([in_onnx(source.path)], [model], images) for model in models]
         cells += [cell([t.export_ms for t in timings], 3), cell([t.speedup for t in timings], 2)]
     return [label(group), *cells]
 

@@ -4,7 +4,9 @@ That module uses as many threads as PyTorch has when it is made.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -27,8 +29,9 @@ from models.runtime.acceleration import accelerate
 from models.structure.inputs import ModelInputs
 from utilities.calls import Arguments, as_arguments
 from utilities.data.containers import n_samples_in
-from utilities.errors import InputError, RunError
+from utilities.errors import InputError, RunError, memory_advice
 from utilities.metrics import latency
+from utilities.metrics.layers import prunable
 from utilities.metrics.reparametrizations import plain_copy
 from utilities.names import canonical
 
@@ -63,6 +66,7 @@ class Deployment:
         self.inputs = example if isinstance(example, ModelInputs) else _batched(example)
         self._calibration = calibration
         self._graphs: dict[bool, bytes | RunError] = {}
+        self.left_out: dict[str, str] = {}  # why a runtime of `running_in_each` was skipped
 
     def running_in(self, runtime: str, batch_size: int | None = None) -> nn.Module:
         """Tuned for that batch size, by default the example's. It takes others too.
@@ -73,6 +77,23 @@ class Deployment:
         """
         inputs = self.inputs if batch_size is None else self.inputs.batch(batch_size)
         return RUNTIMES[canonical(runtime, RUNTIMES, "runtime")](self, inputs.arguments)
+
+    def running_in_each(
+        self, runtimes: Iterable[str], batch_size: int
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Yield each runtime that runs the model, with its module. None at all is an error."""
+        arguments, runs_somewhere = self.inputs.batch(batch_size).arguments, False
+        for runtime in (name for name in runtimes if name not in self.left_out):
+            try:
+                module = self.running_in(runtime, batch_size)
+                _try_out(module, arguments)
+            except (InputError, RunError) as error:
+                self.left_out[runtime] = str(error)
+                continue
+            runs_somewhere = True
+            yield runtime, module
+        if not runs_somewhere:
+            raise InputError(" ".join(f"{name}: {why}" for name, why in self.left_out.items()))
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -138,8 +159,7 @@ def _pytorch(deployment: Deployment, example: Arguments) -> nn.Module:
             copies.append(copy)
     if len(copies) < 2:
         return copies[0] if copies else model
-    calls = {copy: partial(example, copy) for copy in copies}
-    return latency.take_turns(calls, latency.SECONDS / 5).fastest(copies)
+    return latency.take_turns({c: c for c in copies}, example, latency.SECONDS / 5).fastest(copies)
 
 
 def _onnxruntime(deployment: Deployment, _example: Arguments) -> nn.Module:
@@ -168,6 +188,46 @@ RUNTIMES: dict[str, Callable[[Deployment, Arguments], nn.Module]] = {
     names.OPENVINO: _openvino,
     names.PRUNELAB: _prunelab,
 }
+
+
+@torch.no_grad()
+def layer_seconds(model: nn.Module, arguments: Arguments, runtime: str) -> dict[str, float]:
+    """Time the layer of each prunable weight, by its key, in `pytorch` or in `prunelab`."""
+    plain = plain_copy(model).cpu().eval()
+    if runtime == names.PRUNELAB:
+        seconds = {p.layer: p.milliseconds / 1000 for p in accelerate(plain, arguments).table}
+    else:
+        seconds = _seconds_between_hooks(plain, arguments)
+    return {key: seconds.get(_path(weight.name), 0.0) for key, weight in prunable(model).items()}
+
+
+def _seconds_between_hooks(model: nn.Module, arguments: Arguments) -> dict[str, float]:
+    passes: list[dict[str, float]] = []
+
+    def note(name: str, sign: int, *_call: object) -> None:
+        passes[-1][name] += sign * time.perf_counter()
+
+    for weight in prunable(model).values():
+        weight.layer.register_forward_pre_hook(partial(note, _path(weight.name), -1))
+        weight.layer.register_forward_hook(partial(note, _path(weight.name), 1))
+    for _ in range(latency.LEAST_ROUNDS):
+        passes.append(defaultdict(float))
+        arguments.mapped(torch.clone)(model)
+    return {name: min(seconds[name] for seconds in passes) for name in passes[0]}
+
+
+def _path(weight_name: str) -> str:
+    return weight_name.removesuffix("weight").rstrip("._")
+
+
+@torch.no_grad()
+def _try_out(module: nn.Module, arguments: Arguments) -> None:
+    try:
+        arguments.mapped(torch.clone)(module)
+    except Exception as error:  # the runtimes' errors share no other base
+        if memory_advice(error):
+            raise
+        raise RunError(f"The model fails there: {error}") from None
 
 
 def _in_session(graph: bytes) -> OnnxModel:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +100,7 @@ class Race:
         if SOURCE in self.sides:
             field |= self._contenders(SOURCE, batch_size, arguments)
         logger.info("Batch %d: timing.", batch_size)
-        timings = take_turns({place: partial(arguments, c.module) for place, c in field.items()})
+        timings = take_turns({place: c.module for place, c in field.items()}, arguments)
         baseline = _baseline(field, timings)
         report: dict[str, Any] = {"batch_size": batch_size, "baseline": baseline._asdict()}
         report |= {MODEL: {}, SOURCE: {}}

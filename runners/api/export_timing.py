@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from torch import nn
 
@@ -42,7 +41,7 @@ def time_export(
             models[ACCELERATED] = fast
         tries_kernels = ACCELERATED in models
         try:
-            timings = take_turns({key: partial(arguments, model) for key, model in models.items()})
+            timings = take_turns(models, arguments)
         except InputError as error:  # a graph's conditions may exclude this batch size
             logger.info("Batch %d was not timed. %s", size, error)
             continue

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
@@ -15,8 +14,7 @@ from runners.api.exporting import live_subject
 from runners.api.readback import refuse_unfit_inputs, written_and_checked
 from runners.api.result import Result
 from runners.compress.settings import FORMAT_IN, LATENCY, CompressSettings
-from utilities.errors import InputError, RunError
-from utilities.metrics.latency import Latency, take_turns
+from utilities.metrics.latency import Latency, compare_latency, take_turns
 from utilities.metrics.layers import prunable_weights
 
 TIMED_SHARE = 0.005  # of the budget, for each timing
@@ -47,9 +45,10 @@ class Bench:
         self.rival_runtime, self.rival = ONNXRUNTIME, self.source.module
         if self.runtime == PRUNELAB:
             deployment = Deployment(subject.model, subject.inputs or self.arguments)
-            self.rival_runtime, self.rival = _dense_rival(
-                deployment, self.batch_size, self.is_timing
-            )
+            # Where only the size counts, the export to ONNX would be time lost.
+            runtimes = [ONNXRUNTIME, PYTORCH] if self.is_timing else [PYTORCH]
+            rivals = deployment.running_in_each(runtimes, self.batch_size)
+            self.rival_runtime, self.rival = next(rivals)
         started = time.monotonic()
         with torch.no_grad():
             self.arguments(self.rival)
@@ -73,22 +72,8 @@ class Bench:
 
     def latency(self, file: Exported) -> Latency:
         tuned = file.module if file.is_tuned else self._running(file.loaded, is_tuned=True)
-        modules = {"source": self.rival, "file": tuned}
-        calls = {name: partial(self.arguments, module) for name, module in modules.items()}
-        return take_turns(calls, self.seconds).latency("source", "file", self.batch_size)
+        return compare_latency([self.rival], [tuned], self.arguments, self.batch_size, self.seconds)
 
     def latency_of_source(self) -> Latency:
-        ms = take_turns({"source": partial(self.arguments, self.rival)}, self.seconds / 2).ms(
-            "source"
-        )
+        ms = take_turns({"source": self.rival}, self.arguments, self.seconds / 2).ms("source")
         return Latency(self.batch_size, ms, ms, 1.0, (1.0, 1.0))
-
-
-def _dense_rival(deployment: Deployment, batch_size: int, is_timing: bool) -> tuple[str, nn.Module]:
-    """Where only the size counts, the export to ONNX would be time lost."""
-    try:
-        if is_timing:
-            return ONNXRUNTIME, deployment.running_in(ONNXRUNTIME, batch_size)
-    except (InputError, RunError):
-        pass
-    return PYTORCH, deployment.running_in(PYTORCH, batch_size)

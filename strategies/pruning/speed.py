@@ -7,27 +7,21 @@ not the model's, so the budget itself comes from timing whole models.
 
 import logging
 import math
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import nn
 
 from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
-from models.export.runtimes import Deployment
-from models.runtime.acceleration import accelerate
+from models.export.runtimes import Deployment, layer_seconds
 from models.runtime.native import kernels
 from strategies.base import Context
 from strategies.pruning.pattern_settings import PatternSettings
 from utilities.calls import Arguments
-from utilities.errors import InputError, RunError
-from utilities.metrics.latency import take_turns
-from utilities.metrics.layers import prunable
+from utilities.errors import InputError
+from utilities.metrics.latency import compare_latency
 from utilities.metrics.reparametrizations import plain_copy
 
 logger = logging.getLogger("prunelab")
@@ -36,7 +30,6 @@ T = TypeVar("T")
 
 MOST_CANDIDATES = 5  # besides the smallest and the whole model
 CLOSE_ENOUGH, NOTABLE_MISS = 0.03, 0.1  # as shares of the goal
-N_TIMED_PASSES = 5
 
 
 class OutOfReach(InputError):
@@ -97,9 +90,9 @@ class SpeedTarget:
             logger.info("Timing each layer at %d sizes.", len(rungs))
             measured = []
             for model, shares in (rung() for rung in rungs):
-                timer = _on_sparse_kernels if self.is_sparse else _in_pytorch
-                seconds = timer(plain_copy(model).cpu().eval(), self._arguments)
-                times = {k: seconds.get(_path(w.name), 0.0) for k, w in prunable(model).items()}
+                times = layer_seconds(
+                    model, self._arguments, PRUNELAB if self.is_sparse else PYTORCH
+                )
                 measured.append({key: [share, times[key]] for key, share in shares.items()})
             return measured
 
@@ -157,14 +150,9 @@ class SpeedTarget:
     def _speedup(self, model: nn.Module) -> float:
         """Over the source in its fastest runtime. A narrowed model runs in the same ones."""
         deployment = Deployment(model, self._source.inputs)
-        own = self._running(deployment, [PRUNELAB] if self.is_sparse else list(self._rivals))
-        field = {("source", name): module for name, module in self._rivals.items()}
-        field |= {("model", name): module for name, module in own.items()}
-        timings = take_turns({key: partial(self._arguments, m) for key, m in field.items()})
-        source, fastest = (
-            timings.fastest(key for key in field if key[0] == side) for side in ("source", "model")
-        )
-        return timings.speedup(fastest, over=source).median
+        runtimes = [PRUNELAB] if self.is_sparse else list(self._rivals)
+        own = dict(deployment.running_in_each(runtimes, self.settings.speed_batch_size))
+        return compare_latency(self._rivals.values(), own.values(), self._arguments).speedup
 
     @cached_property
     def _source(self) -> Deployment:
@@ -178,39 +166,6 @@ class SpeedTarget:
 
     @cached_property
     def _rivals(self) -> dict[str, nn.Module]:
-        return self._running(self._source, [PYTORCH, ONNXRUNTIME])
-
-    def _running(self, deployment: Deployment, runtimes: list[str]) -> dict[str, nn.Module]:
-        """The first runtime has to take the model, while not every model has an ONNX graph."""
-        size = self.settings.speed_batch_size
-        modules = {runtimes[0]: deployment.running_in(runtimes[0], size)}
-        for runtime in runtimes[1:]:
-            with suppress(InputError, RunError):
-                modules[runtime] = deployment.running_in(runtime, size)
-        return modules
-
-
-def _path(name: str) -> str:
-    return name.removesuffix("weight").rstrip("._")
-
-
-def _on_sparse_kernels(model: nn.Module, arguments: Arguments) -> dict[str, float]:
-    return {place.layer: place.milliseconds / 1000 for place in accelerate(model, arguments).table}
-
-
-@torch.no_grad()
-def _in_pytorch(model: nn.Module, arguments: Arguments) -> dict[str, float]:
-    passes: list[dict[str, float]] = []
-
-    def note(name: str, sign: int, *_call: object) -> None:
-        passes[-1][name] += sign * time.perf_counter()
-
-    with ExitStack() as hooks:
-        for weight in prunable(model).values():
-            name = _path(weight.name)
-            hooks.enter_context(weight.layer.register_forward_pre_hook(partial(note, name, -1)))
-            hooks.enter_context(weight.layer.register_forward_hook(partial(note, name, 1)))
-        for _ in range(N_TIMED_PASSES):
-            passes.append(defaultdict(float))
-            arguments.mapped(torch.clone)(model)
-    return {name: min(seconds[name] for seconds in passes) for name in passes[0]}
+        return dict(
+            self._source.running_in_each([PYTORCH, ONNXRUNTIME], self.settings.speed_batch_size)
+        )

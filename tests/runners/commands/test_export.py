@@ -17,6 +17,7 @@ from runners.commands import export
 from runners.resolve.jobs import resolve_job
 from runners.resolve.preparation import prepare
 from tests.support.drills import drill
+from utilities.calls import Arguments
 from utilities.metrics import latency
 from utilities.own_modules import ROOT
 from utilities.store import compact
@@ -144,7 +145,7 @@ def test_latency_is_measured_apart_from_the_theory_and_a_slowdown_shows(cli, mon
     now = [0.0]
     monkeypatch.setattr(latency.time, "perf_counter", lambda: now[0])
     source, slower = (lambda _, cost=cost: now.append(now.pop() + cost) for cost in (0.002, 0.005))
-    timing = latency.compare_latency(source, slower, torch.zeros(4))
+    timing = latency.compare_latency([source], [slower], Arguments((torch.zeros(4),)), 4)
     assert (timing.source_ms, timing.export_ms) == pytest.approx((2, 5))
     export._print_report(report | {"latency": [vars(timing)]})
     assert "2.50x slower" in cli.capsys.readouterr().out

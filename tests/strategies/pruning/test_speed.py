@@ -21,15 +21,16 @@ class Machine:
 
     def __init__(self, monkeypatch, **factors):
         self.factors = factors
-        for timer in ("_on_sparse_kernels", "_in_pytorch"):
-            monkeypatch.setattr(speed, timer, self.layer_seconds)
+        monkeypatch.setattr(speed, "layer_seconds", self.layer_seconds)
         monkeypatch.setattr(
             speed.SpeedTarget, "_speedup", lambda target, model: self.speedup(target.source, model)
         )
 
-    def layer_seconds(self, model, _arguments=None):
+    def layer_seconds(self, model, *_):
         layers = layers_of(model).items()
-        return {n: self.factors.get(n, 1) * int(m.weight.count_nonzero()) for n, m in layers}
+        return {
+            f"{n}.weight": self.factors.get(n, 1) * int(m.weight.count_nonzero()) for n, m in layers
+        }
 
     def speedup(self, source, model):
         old, new = (500 + sum(self.layer_seconds(m).values()) for m in (source, model))
