@@ -28,8 +28,8 @@ _TABLE = (
     "strategies.pruning.one_shot:OneShot",
     "strategies.quantization.ptq:PTQ",
     "strategies.vit_search.ofb:OFB",
-    "strategies.representation.simsiam:SimSiam",
-    "strategies.representation.simclr:SimCLR",
+    "strategies.representation.pretraining:SimSiam",
+    "strategies.representation.pretraining:SimCLR",
     "strategies.representation.probe:LinearProbe",
 )
 STRATEGIES: DeferredTable[type[Strategy[Any]]] = DeferredTable(
@@ -63,9 +63,9 @@ _LIGHT_SETTINGS = {
     "OneShot": "strategies.pruning.one_shot_settings:OneShotSettings",
     "PTQ": "strategies.quantization.settings:PTQSettings",
     "OFB": "strategies.vit_search.settings:OFBSettings",
-    "SimSiam": "strategies.representation.pretraining_settings:SimSiamSettings",
-    "SimCLR": "strategies.representation.pretraining_settings:SimCLRSettings",
-    "LinearProbe": "strategies.representation.probe_settings:ProbeSettings",
+    "SimSiam": "strategies.representation.settings:SimSiamSettings",
+    "SimCLR": "strategies.representation.settings:SimCLRSettings",
+    "LinearProbe": "strategies.representation.settings:ProbeSettings",
 }
 
 

@@ -11,7 +11,7 @@ from utilities.training.parameters import last_layer_name
 
 
 def backbone_of(model: nn.Module) -> nn.Module:
-    """The model without its head. They share their tensors, so training one trains the other."""
+    """Copy the model without its head. They share tensors, so training one trains the other."""
     backbone = copy_of(model, shared=(*model.parameters(), *model.buffers()))
     remove_head(backbone)
     return backbone
@@ -22,13 +22,12 @@ def remove_head(model: nn.Module) -> None:
 
 
 def head_of(model: nn.Module, input_shape: tuple[int, int, int], arch: str) -> nn.Linear:
-    """Raises InputError unless the logits are that layer's output, for one vector an image."""
+    """Return the last layer, which must be linear and turn one vector an image into the logits."""
     name = last_layer_name(model)
     head, backbone = model.get_submodule(name), backbone_of(model)
     if isinstance(head, nn.Linear):
-        images = torch.randn(2, *input_shape, generator=generator_for("head")).to(
-            next(head.parameters())
-        )
+        images = torch.randn(2, *input_shape, generator=generator_for("head"))
+        images = images.to(next(head.parameters()))
         with evaluating(model), evaluating(backbone):
             try:
                 features = backbone(images)

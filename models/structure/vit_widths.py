@@ -27,7 +27,7 @@ class Subnet(BaseModel):
     blocks: tuple[BlockWidths, ...]
 
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Each dimension as groups by channels. Only attention has several groups: its heads."""
+        """Return each dimension as groups by channels. Only attention has several: its heads."""
         shapes = {EMBEDDING: (1, self.embedding)}
         for number, block in enumerate(self.blocks):
             shapes[f"blocks.{number}.attn"] = block.heads, block.head_channels
@@ -49,7 +49,7 @@ class Axis(NamedTuple):
 
     key: str
     axis: int
-    is_gated: bool = False  # fusion multiplies it by the gate
+    is_gated: bool = False  # whether a search multiplies it by the dimension's gate
     n_parts: int = 1  # queries, keys and values lie one after the other
 
 
@@ -64,7 +64,7 @@ def subnet_of(model: Any) -> Subnet:
 
 
 def axes_of(model: Any) -> dict[str, list[Axis]]:
-    """The one table that slicing and fusion follow, by dimension."""
+    """List for each dimension the parameters' axes that run over its units."""
 
     def outputs(layer: str, is_gated: bool = False, n_parts: int = 1) -> Iterator[Axis]:
         return (Axis(f"{layer}.{name}", 0, is_gated, n_parts) for name in ("weight", "bias"))
@@ -140,7 +140,7 @@ def narrow(model: Any, subnet: Subnet) -> None:
 
 
 def fits(model: Any, subnet: Subnet) -> bool:
-    """Whether `narrow` can make this subnet of the model."""
+    """Tell whether `narrow` can make this subnet of the model."""
     own, wanted = subnet_of(model).shapes(), subnet.shapes()
     return own.keys() == wanted.keys() and all(
         new <= old for name in own for new, old in zip(wanted[name], own[name], strict=True)

@@ -1,10 +1,12 @@
-"""A backbone's features of a data set, as a data set of their own."""
+"""A backbone's features of a data set, and their scores by nearest neighbours (kNN)."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from utilities import distributed
 from utilities.data import cache
@@ -12,15 +14,21 @@ from utilities.data.catalog import DatasetInfo
 from utilities.data.loading import Data
 from utilities.data.splits import Normaliser, ResidentSplit, Split
 from utilities.devices import device_name
+from utilities.errors import InputError
 from utilities.files import hash_value
+from utilities.metrics.evaluation import Evaluator
 from utilities.metrics.layers import evaluating
+from utilities.metrics.snapshots import Snapshot
 from utilities.tensors import weights_sha256
 
 SPLITS = ("train", "val", "test")
 MOST_BYTES_ON_DEVICE = 2**30  # for one split; ImageNet's features take ten times that
+N_NEIGHBOURS = 200
+TEMPERATURE = 0.1
+MOST_SIMILARITIES = 2**24  # that are computed at a time
 
 
-class _Unchanged(Normaliser):
+class _ToDevice(Normaliser):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -34,16 +42,12 @@ class _FeatureSplit(ResidentSplit):
     def __init__(
         self, table: Tensor, labels: Tensor, info: DatasetInfo, device: torch.device
     ) -> None:
-        super().__init__(table[:0], labels, info, _Unchanged(device))
-        self.pixels = table if is_large(table) else table.to(device)
-
-
-def is_large(features: Tensor) -> bool:
-    return features.nbytes > MOST_BYTES_ON_DEVICE
+        super().__init__(table[:0], labels, info, _ToDevice(device))
+        self.pixels = table if table.nbytes > MOST_BYTES_ON_DEVICE else table.to(device)
 
 
 def backbone_sha256(backbone: nn.Module) -> str:
-    """Of every parameter and buffer, and of the modules with any quantizers' widths."""
+    """Hash the parameters, the buffers and the `repr`, which shows any quantizer's bits."""
     tensors = dict(backbone.named_parameters()) | dict(backbone.named_buffers())
     return hash_value([weights_sha256(tensors), repr(backbone)])
 
@@ -55,9 +59,9 @@ def feature_data(
     names: Collection[str] = SPLITS,
     cached_as: str | None = None,
 ) -> Data:
-    """These splits hold features in place of images, as their `pixels`; the others are empty.
+    """Return data whose named splits hold features as their `pixels`. The others are empty.
 
-    With `cached_as`, which names the backbone's code, they are kept in the cache.
+    With `cached_as`, which names the backbone's code, the features are kept in the cache.
     """
     device = data.train.normalise.device
     # The batch size, the threads and the processor change the rounding.
@@ -82,7 +86,7 @@ def feature_data(
 
 
 def _computed(backbone: nn.Module, split: Split, batch_size: int) -> Tensor:
-    """Each process takes its part of each batch, and all get the whole table."""
+    """Each process computes its part of each batch's features, and all get the whole table."""
     table = None
     with evaluating(backbone):
         for number, batch in enumerate(split.divided().evaluation_batches(batch_size)):
@@ -94,3 +98,90 @@ def _computed(backbone: nn.Module, split: Split, batch_size: int) -> Tensor:
             table[own.start : own.stop] = rows[: len(own)]
     assert table is not None
     return distributed.summed(table)
+
+
+class NearestNeighbours(nn.Module):
+    """A weighted kNN classifier (Wu et al., CVPR 2018). Its logits are the votes' logarithms."""
+
+    def __init__(self, bank: Tensor, labels: Tensor, n_classes: int, k: int = N_NEIGHBOURS) -> None:
+        super().__init__()
+        self.bank = nn.Buffer(functional.normalize(bank))
+        self.labels = nn.Buffer(labels.to(bank.device))
+        self.n_classes, self.k = n_classes, min(k, len(bank))
+
+    def forward(self, features: Tensor) -> Tensor:
+        best, nearest = (functional.normalize(features) @ self.bank.T).topk(self.k, sorted=False)
+        return _log_votes(best, self.labels[nearest], self.n_classes)
+
+
+class _NeighboursInParts(nn.Module):
+    """The same classifier for a large bank, which is copied to the device one part at a time."""
+
+    def __init__(self, bank: Tensor, labels: Tensor, n_classes: int, part_size: int) -> None:
+        super().__init__()
+        self.parts = list(zip(bank.split(part_size), labels.split(part_size), strict=True))
+        self.n_classes = n_classes
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = functional.normalize(features)
+        best = features.new_empty(len(features), 0)
+        voters = best.long()
+        for rows, labels in self.parts:
+            similarities = features @ functional.normalize(rows.to(features.device)).T
+            best = torch.cat([best, similarities], 1)
+            voters = torch.cat([voters, labels.to(features.device).expand_as(similarities)], 1)
+            best, nearest = best.topk(min(N_NEIGHBOURS, best.shape[1]), sorted=False)
+            voters = voters.gather(1, nearest)
+        return _log_votes(best, voters, self.n_classes)
+
+
+def _log_votes(similarities: Tensor, labels: Tensor, n_classes: int) -> Tensor:
+    votes = similarities.new_full((len(similarities), n_classes), 1e-12)
+    return votes.scatter_add_(1, labels, (similarities / TEMPERATURE).exp()).log()
+
+
+def neighbour_scores(features: Data, *splits: str) -> Snapshot:
+    """Score the splits by kNN among all training features, and add those features' rank."""
+    bank, n_classes = features.train, len(features.class_names)
+    assert isinstance(bank, ResidentSplit)
+    classifier: nn.Module
+    if bank.pixels.nbytes > MOST_BYTES_ON_DEVICE:
+        # Large batches need fewer copies of the bank to the device.
+        batch_size = math.isqrt(MOST_SIMILARITIES)
+        classifier = _NeighboursInParts(bank.pixels, bank.labels, n_classes, batch_size)
+    else:
+        batch_size = max(1, MOST_SIMILARITIES // len(bank))
+        classifier = NearestNeighbours(bank.pixels, bank.labels, n_classes)
+    device = bank.normalise.device
+    scores = Evaluator(features, batch_size, device).scores(classifier, *splits)
+    return scores | {"effective_rank": effective_rank(bank.pixels, device)}
+
+
+class BackboneEvaluator(Evaluator):
+    """A model without a head is scored by kNN."""
+
+    _last: tuple[object, Snapshot] = (None, {})
+
+    def scores(self, model: nn.Module, *splits: str) -> Snapshot:
+        if not self.data.train:
+            raise InputError(
+                "A backbone is scored by its nearest training images, and there are none."
+            )
+        if not splits:
+            return {}
+        distributed.share_buffers(model)
+        if (subject := (backbone_sha256(model), splits)) != self._last[0]:
+            features = feature_data(model, self.data, self.batch_size, ("train", *splits))
+            self._last = subject, neighbour_scores(features, *splits)
+        return self._last[1]
+
+
+def effective_rank(features: Tensor, device: torch.device | None = None) -> float:
+    """Return exp(entropy) of the centred features' singular values, or 0 if they all vanish."""
+    device, parts = device or features.device, features.split(2**14)
+    # This goes by parts, since a sum in float64 first makes a float64 copy of its input.
+    mean = torch.stack([part.sum(0, dtype=torch.float64) for part in parts]).sum(0) / len(features)
+    centred = (part.to(device).double() - mean.to(device) for part in parts)
+    scatter = sum((part.T @ part for part in centred), torch.zeros((), device=device))
+    values = torch.linalg.eigvalsh(scatter).clamp(min=0).sqrt()
+    return math.exp(torch.special.entr(values / values.sum()).sum()) if values.any() else 0.0

@@ -1,35 +1,35 @@
 """LinearProbe: what a linear classifier can read from a backbone's features."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from models.loading.user_file import identifying_name
+from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.structure.backbone import backbone_of, head_of
 from strategies import supervised
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
-from strategies.representation.features import backbone_sha256, feature_data
-from strategies.representation.neighbours import neighbour_scores
-from strategies.representation.probe_modules import Head, OnFrozenBackbone, OnTrainedBackbone
-from strategies.representation.probe_settings import (
+from strategies.representation.features import backbone_sha256, feature_data, neighbour_scores
+from strategies.representation.settings import (
     FINE_TUNING_SHARE,
     RATES,
     RAW_RATE,
     SOURCE_OPTIONS,
     ProbeSettings,
 )
-from strategies.representation.view_batches import ViewBatches
-from strategies.representation.views import ViewRecipe
+from strategies.representation.views import ViewAugmentation, ViewBatches
 from strategies.settings import SOURCE_OPTIMIZER
 from utilities.data.loading import Data
 from utilities.data.splits import ResidentSplit
 from utilities.errors import InputError, RunError
 from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import prunable_weights
+from utilities.metrics.layers import evaluating, prunable_weights
 from utilities.metrics.reparametrizations import form_of
 from utilities.metrics.snapshots import Snapshot, nested, prefixed
 from utilities.metrics.weights import weight_metrics
@@ -41,6 +41,56 @@ from utilities.training.parameters import last_layer_name
 from utilities.training.schedules import training_schedule
 
 JITTERS = {"crop": None, "simsiam": 0.4}
+FIRST_DEVIATION = 0.01  # of the head's random weights
+LEAST_DEVIATION = 1e-6
+# This is a share of the median deviation. A feature that is nearly dead would otherwise get a huge
+# weight in the folded head, beside which quantization would round the others to 0.
+LEAST_RELATIVE_DEVIATION = 0.1
+
+
+class Head(nn.Module):
+    """A linear layer on standardised features."""
+
+    def __init__(self, features: Tensor, n_classes: int, standardises: bool) -> None:
+        super().__init__()
+        deviation, mean = torch.std_mean(features, 0, correction=0)
+        typical = deviation[deviation > 0].median().nan_to_num()
+        least = (LEAST_RELATIVE_DEVIATION * typical).clamp(min=LEAST_DEVIATION)
+        deviation = deviation.clamp(min=least)
+        self.mean = nn.Buffer(mean if standardises else torch.zeros_like(mean))
+        self.deviation = nn.Buffer(deviation if standardises else torch.ones_like(mean))
+        self.linear = nn.Linear(len(mean), n_classes)
+        nn.init.normal_(self.linear.weight, std=FIRST_DEVIATION)
+        nn.init.zeros_(self.linear.bias)
+        self.to(features.device)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear((features - self.mean) / self.deviation)
+
+    @torch.no_grad()
+    def fold_into(self, layer: nn.Linear) -> None:
+        """Make `layer` compute the same logits from features that are not standardised."""
+        form = form_of(layer)
+        form.assign(self.linear.weight / self.deviation)
+        layer.bias.copy_(self.linear.bias - form.value() @ self.mean)
+        if isinstance(layer, QuantizedLayer):  # it keeps its width, on a grid for the new weights
+            rows = layer.weight.view(layer.weight_quantizer.range.numel(), -1)
+            layer.weight_quantizer.cover(*rows.aminmax(dim=1))
+            layer.project()
+            layer.bias.copy_(self.linear.bias - layer.weight_quantizer(layer.weight) @ self.mean)
+
+
+class _OnFrozenBackbone(nn.Module):
+    """The backbone is no submodule, so `train`, optimizers and checkpoints cannot reach it."""
+
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.head, self._outside = head, (backbone,)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with evaluating(self._outside[0]):
+            features = self._outside[0](images)
+        return self.head(features)
 
 
 class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
@@ -102,13 +152,13 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
         masks, device = context.source.masks, context.evaluator.device
         self.masks = {key: mask.to(device) for key, mask in masks.items() if key in own_weights}
         self.backbone_hash = ""
-        self.by_head = _ByHead(context.evaluator, self._on_features)
+        self.head_evaluator = _HeadEvaluator(context.evaluator, self._on_features)
         if not settings.probe_finetune:
-            self.evaluator = self.by_head
+            self.evaluator = self.head_evaluator
 
     @cached_property
     def features(self) -> Data:
-        """Of the backbone before any fine-tuning."""
+        """Compute the backbone's features, before any fine-tuning."""
         supervised.recalibrate_if_asked(self.settings, self.context)
         size, code = self.settings.data.forward_size, identifying_name(self.settings.arch)
         return feature_data(self.backbone, self.context.data, size, cached_as=code)
@@ -125,31 +175,21 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
             return Procedure("features", self.layer, [self._measure_features])
         settings, name = self.settings, self.settings.probe_augmentation
         module: nn.Module = self.head
-        if not settings.probe_cache:
-            wrapper = OnTrainedBackbone if settings.probe_finetune else OnFrozenBackbone
-            module = wrapper(self.backbone, self.head)
-        recipe = (
-            ViewRecipe(JITTERS[name], settings.data.flips is not False) if name in JITTERS else None
-        )
+        if settings.probe_finetune:
+            module = nn.Sequential(OrderedDict(backbone=self.backbone, head=self.head))
+        elif not settings.probe_cache:
+            module = _OnFrozenBackbone(self.backbone, self.head)
+        flips = settings.data.flips is not False
+        views = ViewAugmentation(JITTERS[name], flips) if name in JITTERS else None
         split = (self.features if settings.probe_cache else self.context.data).train
-        batches = ViewBatches(split, settings.probe_batch_size, settings.seed, "probe", recipe)
-        schedule = training_schedule(
-            str(settings.probe_learning_rate),
-            settings.probe_epochs,
-            batches.steps_per_epoch,
-            settings.probe_epochs_warmup,
-        )
+        batches = ViewBatches(split, settings.probe_batch_size, settings.seed, "probe", views)
+        text, n_epochs = str(settings.probe_learning_rate), settings.probe_epochs
+        warmup = settings.probe_epochs_warmup
+        schedule = training_schedule(text, n_epochs, batches.steps_per_epoch, warmup)
         optimizer = build_optimizer(module, settings.optimizer_settings())
-        n_passes = 3 if settings.probe_finetune else int(not settings.probe_cache)
+        passes = 3 if settings.probe_finetune else int(not settings.probe_cache)
         return Stage(
-            "probe",
-            module,
-            batches,
-            optimizer,
-            schedule,
-            settings.probe_epochs,
-            classification,
-            n_passes=n_passes,
+            "probe", module, batches, optimizer, schedule, n_epochs, classification, n_passes=passes
         )
 
     def after_backward(self, step: int) -> None:
@@ -157,10 +197,8 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
             mask_gradients(self.backbone, self.masks)
 
     def after_epoch(self, n_done: int) -> None:
-        if (
-            not self.settings.probe_finetune
-            and backbone_sha256(self.backbone) != self.backbone_hash
-        ):
+        is_frozen = not self.settings.probe_finetune
+        if is_frozen and backbone_sha256(self.backbone) != self.backbone_hash:
             raise RunError(
                 "The backbone changed while it was probed, so the probe no longer measures it. "
                 "Does its forward pass write to a parameter or a buffer?"
@@ -188,7 +226,9 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
         scores = neighbour_scores(self.features, "val", "test")
         self.backbone_hash = backbone_sha256(self.backbone)
         if self.context.source.has_own_head:
-            self.summary["trained"] = nested(self.by_head.snapshot(self.model, "val", "test"))
+            self.summary["trained"] = nested(
+                self.head_evaluator.snapshot(self.model, "val", "test")
+            )
         metrics = weight_metrics(self.backbone, self.context.data.info.input_shape)
         self.summary["probe"] = {
             "protocol": self.settings.protocol,
@@ -201,8 +241,8 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
         return prefixed("knn", scores) | metrics
 
 
-class _ByHead(Evaluator):
-    """Scores a model on a frozen backbone by its head alone, which gives the same logits."""
+class _HeadEvaluator(Evaluator):
+    """It scores only the model's head, on the frozen backbone's features: the logits are equal."""
 
     def __init__(self, whole: Evaluator, on_features: Callable[[], Evaluator]) -> None:
         super().__init__(**vars(whole))

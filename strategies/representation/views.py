@@ -1,9 +1,11 @@
-"""The augmentation of SimCLR and SimSiam on whole batches, each image with its own draws.
+"""Training batches of views: the augmentation of SimCLR and SimSiam, on whole batches.
 
-Images are float (batch, channels, height, width) in [0, 1]. Draws are made on the host.
+Images are float (batch, channels, height, width) in [0, 1]. Each image has its own random draws,
+which are made on the host.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
+
+from utilities import distributed
+from utilities.data.batch import Batch
+from utilities.data.splits import Split
+from utilities.seeding import derive_seed
 
 LEAST_AREA = 0.2
 MOST_ASPECT = 4 / 3
@@ -22,37 +29,84 @@ LUMA = (0.2989, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
-class ViewRecipe:
-    # The reach of brightness, contrast and saturation; that of hue is a quarter of it. Without
-    # one, only the crop and the flip are left.
+class ViewAugmentation:
+    # How far brightness, contrast and saturation change; the hue changes a quarter as far. None
+    # leaves only the crop and the flip.
     jitter: float | None
     flips: bool = True
 
 
-def make_views(pixels: Tensor, recipe: ViewRecipe, rng: Generator, is_cropped: bool) -> Tensor:
-    """From and to (batch, height, width, channels) in [0, 255]."""
+@dataclass(frozen=True)
+class ViewBatches:
+    """With several views of each image, the last partial batch is dropped, since its BatchNorm
+    statistics and its number of negatives would differ from those of the full ones.
+    """
+
+    split: Split
+    batch_size: int
+    seed: int
+    stream: str
+    augmentation: ViewAugmentation | None  # None: the images as evaluation sees them
+    n_views: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        n_full, rest = divmod(len(self.split), self.batch_size)
+        return n_full + (rest > 0 and self.n_views == 1)
+
+    @property
+    def images_per_epoch(self) -> int:
+        return self.n_views * min(len(self.split), self.steps_per_epoch * self.batch_size)
+
+    def epoch_seed(self, epoch: int) -> int:
+        return derive_seed(self.seed, self.stream, epoch)
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        seed, augmentation, split = self.epoch_seed(epoch), self.augmentation, self.split
+        # Large images are cropped as they are decoded, at their own resolution.
+        is_cropped = augmentation is not None and split.info.streamed
+
+        def finish(pixels: Tensor, number: int) -> Tensor:
+            if augmentation:
+                rng = np.random.default_rng([seed, number, distributed.rank()])
+                pixels = make_views(pixels, augmentation, rng, is_cropped)
+            return split.normalise(pixels)
+
+        source = split.plain()
+        if augmentation and is_cropped:
+            source = split.with_info(least_crop_area=LEAST_AREA, flips=augmentation.flips)
+        batches = source.divided().training_batches(
+            self.batch_size, seed, start, self.n_views, finish
+        )
+        return itertools.islice(batches, self.steps_per_epoch - start)
+
+
+def make_views(
+    pixels: Tensor, augmentation: ViewAugmentation, rng: Generator, is_cropped: bool
+) -> Tensor:
+    """Augment each image. Pixels and views are (batch, height, width, channels) in [0, 255]."""
     images = pixels.permute(0, 3, 1, 2).contiguous().float().div_(255)
     size, _, height, _ = images.shape
 
-    def where(chance: float) -> Tensor:
-        return _on(images, np.flatnonzero(rng.random(size) < chance))
+    def drawn_with(chance: float) -> Tensor:
+        return _on_device_of(images, np.flatnonzero(rng.random(size) < chance))
 
     if not is_cropped:
-        flipped = rng.random(size) < 0.5 * recipe.flips
-        images = resized_crops(images, _on(images, crop_boxes(size, rng)), _on(images, flipped))
-    if recipe.jitter is not None:
-        chosen = where(JITTER_CHANCE)
-        images[chosen] = _jittered(images[chosen], recipe.jitter, rng)
-        chosen = where(GREY_CHANCE)
+        flipped = _on_device_of(images, rng.random(size) < 0.5 * augmentation.flips)
+        images = resized_crops(images, _on_device_of(images, crop_boxes(size, rng)), flipped)
+    if augmentation.jitter is not None:
+        chosen = drawn_with(JITTER_CHANCE)
+        images[chosen] = _jittered(images[chosen], augmentation.jitter, rng)
+        chosen = drawn_with(GREY_CHANCE)
         images[chosen] = grey(images[chosen]).expand(-1, images.shape[1], -1, -1)
-        if height > LARGEST_UNBLURRED and len(chosen := where(BLUR_CHANCE)):
-            deviations = _on(images, rng.uniform(*BLUR_DEVIATIONS, len(chosen)))
+        if height > LARGEST_UNBLURRED and len(chosen := drawn_with(BLUR_CHANCE)):
+            deviations = _on_device_of(images, rng.uniform(*BLUR_DEVIATIONS, len(chosen)))
             images[chosen] = blurred(images[chosen], deviations)
     return images.mul_(255).permute(0, 2, 3, 1).contiguous()
 
 
 def crop_boxes(size: int, rng: Generator) -> np.ndarray:
-    """Left, top, width and height, as shares of the image's. Each is the first try that fits."""
+    """Draw boxes (left, top, width, height) as shares of the image: each the first try to fit."""
     area = rng.uniform(LEAST_AREA, 1, (size, N_CROP_TRIES, 1))
     stretch = MOST_ASPECT ** rng.uniform(-0.5, 0.5, (size, N_CROP_TRIES, 1))
     tries = np.sqrt(area) * np.concatenate([stretch, 1 / stretch], axis=2)
@@ -89,7 +143,7 @@ def saturated(images: Tensor, factors: Tensor) -> Tensor:
 
 
 def hue_turned(images: Tensor, turns: Tensor) -> Tensor:
-    """`turns` are shares of the colour circle."""
+    """Turn each image's hue by a share of the colour circle."""
     if images.shape[1] == 1:
         return images
     red, green, blue = images.split(1, 1)
@@ -113,24 +167,17 @@ def blurred(images: Tensor, deviations: Tensor) -> Tensor:
     return planes.view(images.shape)
 
 
-JITTERS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
-    brightened,
-    contrasted,
-    saturated,
-    hue_turned,
-)
-
-
-def _jittered(images: Tensor, reach: float, rng: Generator) -> Tensor:
-    """The four changes come in an order that is drawn for the batch."""
-    for change in (JITTERS[number] for number in rng.permutation(len(JITTERS))):
-        low, high = (
-            (-reach / 4, reach / 4) if change is hue_turned else (max(0, 1 - reach), 1 + reach)
-        )
-        images = change(images, _on(images, rng.uniform(low, high, (len(images), 1, 1, 1))))
+def _jittered(images: Tensor, strength: float, rng: Generator) -> Tensor:
+    """Apply the four colour changes, in an order that is drawn once for the batch."""
+    factors, turns = (max(0, 1 - strength), 1 + strength), (-strength / 4, strength / 4)
+    changes = brightened, contrasted, saturated, hue_turned
+    for change in (changes[number] for number in rng.permutation(len(changes))):
+        low, high = turns if change is hue_turned else factors
+        amounts = rng.uniform(low, high, (len(images), 1, 1, 1))
+        images = change(images, _on_device_of(images, amounts))
     return images
 
 
-def _on(images: Tensor, draws: np.ndarray) -> Tensor:
+def _on_device_of(images: Tensor, draws: np.ndarray) -> Tensor:
     values = torch.from_numpy(draws.astype(np.float32) if draws.dtype.kind == "f" else draws)
     return values.to(images.device, non_blocking=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription
-from strategies.representation.neighbours import BackboneEvaluator
+from strategies.representation.features import BackboneEvaluator
 from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.base import Task
 from utilities import distributed

@@ -1,4 +1,7 @@
-"""OFB: search the widths, extract the narrower transformer, and fine-tune it."""
+"""OFB: search the widths, extract the narrower transformer, and fine-tune it.
+
+As a control, the model can instead be narrowed alike in every block.
+"""
 
 import math
 from typing import Any
@@ -6,14 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.structure.vit_widths import Subnet, check_covered, narrow, subnet_of
+from models.structure.vit_widths import (
+    BlockWidths,
+    Subnet,
+    axes_of,
+    check_covered,
+    narrow,
+    subnet_of,
+)
 from strategies.base import Context, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
-from strategies.vit_search.optimizers import fine_tuning_optimizer
-from strategies.vit_search.search import WARMUP_START, Search
+from strategies.vit_search.search import WARMUP_START, WidthSearch, fine_tuning_optimizer
 from strategies.vit_search.settings import MOST_DEFAULT_SEARCH_EPOCHS, OFBSettings
-from strategies.vit_search.space import Costs, candidates, size
-from strategies.vit_search.uniform import sliced_by_norm, uniform_subnet
+from strategies.vit_search.supernet import (
+    Costs,
+    candidates,
+    n_units,
+    narrowed_copy,
+    sliced,
+    unit_norms,
+)
 from utilities.errors import InputError
 from utilities.metrics.cost import measure_cost
 from utilities.metrics.layers import prunable_weights
@@ -36,7 +51,7 @@ class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
 
     @classmethod
     def source_needs(cls, values: Values) -> dict[str, Any]:
-        """As with any option, these defaults concern a source that is trained first, too."""
+        # Like any other option, these defaults also apply to a source that is trained first.
         return {key: value for key, value in TRANSFORMER_OPTIONS.items() if key not in values}
 
     @classmethod
@@ -71,15 +86,15 @@ class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
         # Mixing starts after the search.
         unmixed = settings.without(["mixup", "cutmix"])
         self.search_batches = context.task.training_batches(unmixed, "search")
-        self.search: Search | None = None
+        self.search: WidthSearch | None = None
         if settings.narrowing == "search":
             steps_per_epoch = self.search_batches.steps_per_epoch
-            self.search = Search(self.model, settings, steps_per_epoch, self.dense_flops)
+            self.search = WidthSearch(self.model, settings, steps_per_epoch, self.dense_flops)
         self._widths: Subnet | None = None
 
     @property
     def widths(self) -> dict[str, Any] | None:
-        """Of the extracted model; None before there is one."""
+        """Return the extracted model's widths, or None before it is extracted."""
         return self._widths.model_dump(mode="json") if self._widths else None
 
     @widths.setter
@@ -89,7 +104,7 @@ class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
             narrow(self.model, self._widths)
 
     @property
-    def running_search(self) -> Search | None:
+    def running_search(self) -> WidthSearch | None:
         return None if self._widths else self.search
 
     def begin_stage(self, index: int) -> Snapshot:
@@ -142,9 +157,8 @@ class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
             search.after_step(step)
 
     def epoch_metrics(self) -> Snapshot:
-        return (
-            prefixed("search", self.running_search.epoch_snapshot()) if self.running_search else {}
-        )
+        search = self.running_search
+        return prefixed("search", search.epoch_snapshot()) if search else {}
 
     def current_model(self) -> nn.Module:
         return self.running_search.supernet.extracted() if self.running_search else self.model
@@ -195,13 +209,10 @@ class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
             if uniform_subnet(self.model, budget) is None:
                 raise InputError(f"No uniform width fits --target_flops {settings.target_flops}.")
             return
-        grids = candidates(
-            self.source_widths, settings.search_dimensions, settings.search_head_step
-        )
-        least = Costs.of(self.model).of_shapes(
-            {n: min(grid, key=size) for n, grid in grids.items()}
-        )
-        if least > budget:
+        searched, head_step = settings.search_dimensions, settings.search_head_step
+        grids = candidates(self.source_widths, searched, head_step)
+        smallest = {name: min(grid, key=n_units) for name, grid in grids.items()}
+        if (least := Costs.of(self.model).of_shapes(smallest)) > budget:
             raise InputError(
                 f"--target_flops {settings.target_flops} is out of reach: the smallest subnet of "
                 f"{settings.arch} has {math.ceil(1000 * least / self.dense_flops) / 1000}. Raise "
@@ -215,3 +226,40 @@ def _set_drop_path(model: Any, last: float) -> None:
     chances = torch.linspace(0, last, len(model.blocks)).tolist()
     for block, chance in zip(model.blocks, chances, strict=True):
         block.drop_path1, block.drop_path2 = DropPath(chance), DropPath(chance)
+
+
+def uniform_subnet(model: Any, budget: float) -> Subnet | None:
+    """Keep all heads, and shrink all widths by about one factor. The MLPs take what is left."""
+    full, costs = subnet_of(model), Costs.of(model)
+    heads, channels, mlp = (
+        min(getattr(b, key) for b in full.blocks) for key in BlockWidths.model_fields
+    )
+
+    def subnet(embedding: int, mlp: int) -> Subnet:
+        n_channels = max(1, round(channels * embedding / full.embedding))
+        block = BlockWidths(heads=heads, head_channels=n_channels, mlp=mlp)
+        return Subnet(embedding=embedding, blocks=(block,) * len(full.blocks))
+
+    def fits(embedding: int, mlp: int) -> bool:
+        return costs.of_shapes(subnet(embedding, mlp).shapes()) <= budget
+
+    for embedding in range(full.embedding, 0, -1):
+        is_in_proportion = fits(embedding, max(1, round(mlp * embedding / full.embedding)))
+        # One step narrower, even whole MLPs might leave some of the budget unused.
+        if is_in_proportion or (fits(embedding, 1) and fits(max(1, embedding - 1), mlp)):
+            return subnet(embedding, next(n for n in range(mlp, 0, -1) if fits(embedding, n)))
+    return None
+
+
+@torch.no_grad()
+def sliced_by_norm(model: nn.Module, subnet: Subnet) -> nn.Module:
+    """Return a copy with the heads, and in each the channels, that have the largest weights."""
+    weights, full, table = dict(model.state_dict()), subnet_of(model).shapes(), axes_of(model)
+    for name, (n_groups, n_channels) in subnet.shapes().items():
+        norms = unit_norms(model, table[name]).view(full[name])
+        groups = norms.square().sum(1).topk(n_groups).indices.sort().values
+        channels = norms[groups].topk(n_channels).indices.sort().values
+        units = (groups[:, None] * full[name][1] + channels).flatten()
+        gate = torch.ones_like(units, dtype=norms.dtype)
+        weights |= sliced(weights, table[name], units, (n_groups, n_channels), full[name], gate)
+    return narrowed_copy(model, subnet, weights)

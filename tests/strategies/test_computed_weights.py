@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from strategies.pruning.dst import Thresholded
-from strategies.representation.probe_modules import Head
+from strategies.representation.probe import Head
 from tests.support.weight_layers import NORMS, Conv1D
 
 TINY = "--dataset digits --limit_train 40 --limit_test 10 --batch_size 20 --arch net.py:Net"

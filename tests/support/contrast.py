@@ -2,7 +2,7 @@
 
 import torch
 
-from strategies.representation.simclr import contrastive_loss
+from strategies.representation.pretraining import contrastive_loss
 from utilities import distributed
 
 

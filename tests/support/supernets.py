@@ -6,8 +6,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 from models.structure.vit_widths import subnet_of
 from strategies.vit_search.settings import FAMILIES
-from strategies.vit_search.space import candidates
-from strategies.vit_search.supernet import Supernet
+from strategies.vit_search.supernet import Supernet, candidates
 from utilities.seeding import seeded
 
 IMAGES = torch.randn(3, 2, 8, 8, generator=torch.Generator().manual_seed(0))

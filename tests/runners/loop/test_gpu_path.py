@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from runners.loop.trainer import Trainer
 from strategies.pruning import selection
-from strategies.vit_search.search import Search
+from strategies.vit_search.search import WidthSearch
 from tests.support.each_strategy import TRAINING, short
 from utilities.metrics.tally import Tally
 
@@ -31,7 +31,7 @@ class ReadBacks(TorchDispatchMode):
 
 def read_backs_in_steps(cli, monkeypatch, flags):
     counter, original = ReadBacks(), Trainer._step
-    compress, tolist = Search._compress, torch.Tensor.tolist
+    eliminate, tolist = WidthSearch._eliminate, torch.Tensor.tolist
 
     def watched(*arguments):
         with counter, monkeypatch.context() as patch:
@@ -43,10 +43,10 @@ def read_backs_in_steps(cli, monkeypatch, flags):
         """OFB decides on the host, fifty times in a search."""
         with _disable_current_modes(), monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "tolist", tolist)
-            compress(*arguments)
+            eliminate(*arguments)
 
     monkeypatch.setattr(Trainer, "_step", watched)
-    monkeypatch.setattr(Search, "_compress", unwatched)
+    monkeypatch.setattr(WidthSearch, "_eliminate", unwatched)
     monkeypatch.setattr(selection, "by_partition", selection.by_sorting)
     cli.json(f"{SMALL} {flags}")
     return counter.seen

@@ -4,7 +4,6 @@ from torch import nn
 
 from runners.resolve.jobs import resolve_job
 from strategies.representation import features
-from strategies.representation import neighbours as representation
 from tests.support.fake_gpu import GPU, fake_gpu
 from utilities.data.loading import load_data
 
@@ -12,13 +11,13 @@ from utilities.data.loading import load_data
 def scored(device):
     settings = resolve_job({"dataset": "digits", "limit_train": 300, "limit_test": 50}).settings
     data = features.feature_data(nn.Flatten(), load_data(settings, device), batch_size=100)
-    return data, representation.neighbour_scores(data, "test")
+    return data, features.neighbour_scores(data, "test")
 
 
 def test_large_features_stay_off_the_gpu_and_score_the_same(monkeypatch):
     _, expected = scored(torch.device("cpu"))
     monkeypatch.setattr(features, "MOST_BYTES_ON_DEVICE", 100 * 64 * 4)
-    monkeypatch.setattr(representation, "MOST_SIMILARITIES", 32**2)
+    monkeypatch.setattr(features, "MOST_SIMILARITIES", 32**2)
     with fake_gpu():
         data, scores = scored(GPU)
         assert (data.train.pixels.is_cuda, data.test.pixels.is_cuda) == (False, True)

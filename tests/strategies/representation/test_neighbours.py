@@ -4,11 +4,8 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from strategies.representation.neighbours import (
-    NearestNeighbours,
-    collapse_indicator,
-    effective_rank,
-)
+from strategies.representation.features import NearestNeighbours, effective_rank
+from strategies.representation.pretraining import collapse_indicator
 
 
 def normal(*shape):

@@ -7,9 +7,8 @@ from safetensors.torch import load_file
 from torch.nn.functional import cosine_similarity
 
 from runners.resolve.jobs import resolve_job
-from strategies.representation import simsiam
-from strategies.representation.simclr import contrastive_loss
-from strategies.representation.simsiam import SimSiam, simsiam_loss
+from strategies.representation import pretraining
+from strategies.representation.pretraining import SimSiam, contrastive_loss, simsiam_loss
 from tests.support import datasets
 from tests.support.cli import snapshots
 
@@ -63,7 +62,7 @@ def test_a_collapse_is_announced(cli, monkeypatch):
     def pull_to_one_point(projections, predictions):
         return (projections - 5).square().mean() + 0 * predictions.sum()
 
-    monkeypatch.setattr(simsiam, "simsiam_loss", pull_to_one_point)
+    monkeypatch.setattr(pretraining, "simsiam_loss", pull_to_one_point)
     result = cli.json(f"{SMALL} --strategy SimSiam --n_epochs 4 --learning_rate '(Constant, 2)'")
     assert snapshots(result)[-1]["collapse_indicator"] < 0.1
     assert "collapsing to one point" in cli.last.err
@@ -112,7 +111,7 @@ def test_large_images_from_a_folder(cli):
     ("flags", "message"),
     [
         ("--chunk_size 8", "span the whole batch"),
-        ("--mixup 1", "own recipe"),
+        ("--mixup 1", "own augmentation"),
         ("--batch_size 1", "two images"),
     ],
 )

@@ -12,8 +12,7 @@ from torch import nn
 
 from strategies.representation import features
 from strategies.representation.features import backbone_sha256
-from strategies.representation.probe import LinearProbe
-from strategies.representation.probe_modules import Head
+from strategies.representation.probe import Head, LinearProbe
 from tests.support import ROOT, datasets
 from tests.support.cli import interrupted, snapshots, without_timings
 from tests.support.drills import drill

@@ -4,8 +4,7 @@ import torch
 from torchvision.transforms.v2 import functional as reference
 
 from strategies.representation import views
-from strategies.representation.view_batches import ViewBatches
-from strategies.representation.views import ViewRecipe, make_views
+from strategies.representation.views import ViewAugmentation, ViewBatches, make_views
 from tests.support.quantized import split
 
 IMAGES = torch.rand(3, 3, 40, 40, generator=torch.Generator().manual_seed(0))
@@ -52,14 +51,14 @@ def test_boxes_lie_in_the_image_and_cover_the_stated_ranges():
 
 def test_the_shares_of_grey_and_of_untouched_views():
     pixels = torch.tensor([200, 100, 50], dtype=torch.uint8).expand(4000, 4, 4, 3)
-    colours = make_views(pixels, ViewRecipe(0.4), np.random.default_rng(0), False)[:, 0, 0]
+    colours = make_views(pixels, ViewAugmentation(0.4), np.random.default_rng(0), False)[:, 0, 0]
     is_grey = (colours.std(1) < 1e-3).float().mean()
     is_untouched = ((colours - pixels[:, 0, 0]).abs().amax(1) < 1e-3).float().mean()
     assert (is_grey, is_untouched) == pytest.approx((0.2, 0.2 * 0.8), abs=0.02)
 
 
 def test_views_differ_repeat_and_come_in_full_batches():
-    batches = ViewBatches(split(), 20, 0, "train", ViewRecipe(0.4), n_views=2)
+    batches = ViewBatches(split(), 20, 0, "train", ViewAugmentation(0.4), n_views=2)
     first, again, second = list(batches.epoch(0)), list(batches.epoch(0, 2)), list(batches.epoch(1))
     assert [len(batch.images) for batch in first] == [40] * 4
     assert batches.images_per_epoch == 160

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from runners.commands.run import build_parser
 from runners.loop.update import Updater
 from runners.resolve.jobs import resolve_job
-from strategies.vit_search.search import Search
+from strategies.vit_search.search import WidthSearch
 from tests.support import ROOT
 from tests.support.cli import interrupted, snapshots, without_timings
 
@@ -22,13 +22,13 @@ SMALL = f"{DATA} --strategy OFB --search_epochs 4 --finetune_epochs 1"  # five s
 
 def watching(monkeypatch, look):
     """What `look` finds in the search after each of its steps' updates."""
-    seen, original = [], Search.after_step
+    seen, original = [], WidthSearch.after_step
 
     def after_step(search, step):
         seen.append(look(search))
         original(search, step)
 
-    monkeypatch.setattr(Search, "after_step", after_step)
+    monkeypatch.setattr(WidthSearch, "after_step", after_step)
     return seen
 
 

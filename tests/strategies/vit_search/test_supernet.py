@@ -9,11 +9,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from experiments.search.masked import masked_model
 from models.registry import ARCHITECTURES
 from models.structure.vit_widths import Subnet, narrow, subnet_of
-from strategies.vit_search.dimension import Dimension
-from strategies.vit_search.reconstruction import hidden_patches, reconstruction_loss, standardised
+from strategies.vit_search.ofb import sliced_by_norm, uniform_subnet
 from strategies.vit_search.settings import FAMILIES, TERMS
-from strategies.vit_search.space import Costs, candidates, size
-from strategies.vit_search.uniform import sliced_by_norm, uniform_subnet
+from strategies.vit_search.supernet import (
+    Costs,
+    Dimension,
+    candidates,
+    hidden_patches,
+    n_units,
+    reconstruction_loss,
+    standardised,
+)
 from tests.support.supernets import IMAGES, VARIANTS, restricted, supernet, transformer
 
 
@@ -84,7 +90,7 @@ def test_dead_units_get_no_gradient_and_change_no_output():
     (logits.square().sum() + error).backward()
     expected = net.eval()(IMAGES)[0]
     for name, dimension in net.dimensions.items():
-        is_dead = torch.ones(size(dimension.full), dtype=torch.bool)
+        is_dead = torch.ones(n_units(dimension.full), dtype=torch.bool)
         is_dead[dimension.units] = False
         assert not dimension.scores.grad.flatten()[is_dead].any()
         assert dimension.scores.grad.flatten()[~is_dead].all() and dimension.logits.grad.any()

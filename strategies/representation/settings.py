@@ -1,18 +1,51 @@
-"""The settings of LinearProbe."""
+"""The settings of SimSiam, SimCLR and LinearProbe."""
 
 from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
-from strategies.settings import DISTILLATION, OwnOptimizerSettings
+from strategies.settings import DISTILLATION, OwnOptimizerSettings, ScratchSettings
 from utilities.settings.common import ScheduleText
 from utilities.settings.fields import one_of, setting
 from utilities.settings.recipe import AugmentationSettings, OptimizerSettings
 
-# For standardised features. Those of SimSiam, as they are, take 30 under SGD.
+PROJECTOR_WIDTH = "The projector's width; for SimCLR, 512 by default."
+# A probe's peak rates, for standardised features. SimSiam's raw features take 30 under SGD.
 RATES = {"sgd": 0.1, "adam": 0.01, "adamw": 0.01, "rmsprop": 0.001, "lars": 3.2}
 RAW_RATE, FINE_TUNING_SHARE = 30.0, 0.1
 SOURCE_OPTIONS = (*AugmentationSettings.model_fields, "label_smoothing")
+
+
+class PretrainingSettings(ScratchSettings):
+    unsupported: ClassVar[dict[str, str]] = {
+        **dict.fromkeys((*DISTILLATION, "label_smoothing"), "it uses no labels or logits"),
+        **dict.fromkeys(
+            AugmentationSettings.model_fields, "its two views have their own augmentation"
+        ),
+        "scoring": "only kNN shows whether its features have collapsed",
+        "test_duplicates": "kNN compares plain images",
+        "chunk_size": "its loss and its BatchNorms span the whole batch",
+    }
+
+    projector_width: int = setting(PROJECTOR_WIDTH, 2048, ge=2)
+    jitter_strength: float = setting(
+        "A factor on the colour jitter of 0.4, or of 0.8 for SimCLR.", 1.0, ge=0, le=2.5
+    )
+    zero_init_residual: bool = setting(
+        "The last BatchNorm of each block of a ResNet starts with a scale of 0.", True
+    )
+
+
+class SimSiamSettings(PretrainingSettings):
+    predictor_width: int = setting("The predictor's hidden width.", 512, ge=1)
+    predictor_constant_rate: bool = setting(
+        "The predictor keeps the peak rate, as in the authors' ImageNet training.", False
+    )
+
+
+class SimCLRSettings(PretrainingSettings):
+    projector_width: int = setting(PROJECTOR_WIDTH, 512, ge=2)
+    contrast_temperature: float = setting("Divides the cosine similarities.", 0.5, gt=0)
 
 
 class ProbeSettings(OwnOptimizerSettings):
@@ -79,7 +112,7 @@ class ProbeSettings(OwnOptimizerSettings):
 
     @property
     def protocol(self) -> str:
-        """Results under different ones do not compare."""
+        """Name the protocol. Only results under the same protocol can be compared."""
         images = self.probe_augmentation
         return f"fine-tuned, {images}" if self.probe_finetune else images
 
