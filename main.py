@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from runners.commands import COMMANDS, DEFAULT_COMMAND
+from runners.commands.parsing import COMMANDS, DEFAULT_COMMAND
 from runners.resolve.kept_data import forgetting_data
 from utilities import signals
 from utilities.allocator import keep_freed_memory

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runners.commands import COMMANDS
+from runners.commands.parsing import COMMANDS
 from strategies.registry import STRATEGIES, settings_class
 from tests.support import ROOT
 

@@ -1,6 +1,6 @@
 """New figures beside the committed ones.
 
-Only runs of the same recipe and seed are compared. The recipe has the settings and the data, so a
+Only runs of the same identity and seed are compared. The identity covers settings and data, so a
 flag that changes either leaves nothing to compare with.
 """
 
@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from experiments.paper.verdicts import ACCURACY
-from runners.report.document import RUNS
 from runners.report.replicates import FinishedRun, Replicates, gathered
+from runners.report.tables import RUNS_FILE
 
 RESULTS = Path(__file__).parents[1] / "results"
 # In points. Three seeds can understate the noise, and a noisy figure must still be able to fail.
 LEAST_TOLERANCE, MOST_TOLERANCE = 0.5, 2.0
 STANDARD_ERRORS = 3
 
-Key = tuple[str, int]  # a recipe and a seed
+Key = tuple[str, int]  # an identity's hash and a seed
 
 
 class CommittedRun(NamedTuple):
@@ -41,19 +41,19 @@ class Comparison(NamedTuple):
 
 
 def key_of(record: FinishedRun) -> Key:
-    return record.recipe_hash, record.seed
+    return record.identity_hash, record.seed
 
 
 def committed_runs(grid_name: str) -> dict[Key, CommittedRun]:
-    if not (path := RESULTS / grid_name / RUNS).exists():
+    if not (path := RESULTS / grid_name / RUNS_FILE).exists():
         return {}
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     known: dict[Key, CommittedRun] = {}
-    for recipe, seeds in gathered(rows, lambda row: row["recipe"].removeprefix("sha256:")).items():
+    for digest, seeds in gathered(rows, lambda row: row["recipe"].removeprefix("sha256:")).items():
         accuracies = {int(row["seed"]): 100 * float(row["test_accuracy"]) for row in seeds}
         std = statistics.stdev(accuracies.values()) if len(seeds) > 1 else None
-        known |= {(recipe, seed): CommittedRun(value, std) for seed, value in accuracies.items()}
+        known |= {(digest, seed): CommittedRun(value, std) for seed, value in accuracies.items()}
     return known
 
 

@@ -17,9 +17,9 @@ import main as command_line
 from experiments.paper.committed import CommittedRun, Key, committed_runs, compare, key_of
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
 from experiments.printing import print_markdown, run_program, table_lines
-from runners.commands.report import report_directory, with_sources
-from runners.report.replicates import Replicates, gathered, read_groups
-from runners.report.sections import make_sections
+from runners.commands.report import report_directory
+from runners.report.document import with_sources
+from runners.report.replicates import Replicates, gathered, make_sections, read_groups
 from runners.sweeps.stale import is_stale
 from utilities.errors import InputError
 from utilities.files import write_text

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.recovery.candidates import ABLATION, COMPARISON
-from runners.report.style import COLOURS, MARKERS, RC
+from runners.report.drawing import COLOURS, MARKERS, RC
 
 MOST_COLUMNS = 3
 HEADER = (

@@ -7,7 +7,7 @@ from torch import nn
 from runners.api.call_jobs import finished, given_in, job_for
 from runners.api.process import borrowed_process
 from runners.api.result import Result
-from runners.report.showing import close_call
+from runners.report.summary import close_call
 from runners.resolve.known_settings import strategy_named
 from runners.resolve.own_data import OwnData
 from strategies.tasks.own import Metric

@@ -21,8 +21,7 @@ from runners.resolve.known_settings import read_config
 from runners.resolve.own_data import OwnData, naming_users_line
 from strategies.tasks.own import Metric
 from strategies.tasks.own_loss import Loss
-from utilities.terminal.notebook import is_in_notebook
-from utilities.terminal.output import are_notices_shown
+from utilities.terminal.output import are_notices_shown, is_in_notebook
 
 
 @dataclass(frozen=True, eq=False, repr=False)

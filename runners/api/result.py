@@ -10,7 +10,7 @@ from models.export.suffixes import chosen_format
 from models.structure.inputs import ModelInputs
 from runners.api.exporting import checked_output, export_model
 from runners.api.process import borrowed_process
-from runners.report.showing import as_html, as_text
+from runners.report.summary import as_html, as_text
 from utilities.store.run import Run
 
 

@@ -5,28 +5,23 @@ The search starts from the knob's value, and each trial is an ordinary run in th
 
 from collections.abc import Sequence
 
-from runners.commands import program
-from runners.report.scores import deciding, headline, scores_of
+from runners.commands.parsing import add_config, program, refuse_torchrun, with_plugins
+from runners.report.summary import deciding, headline, scores_of
 from runners.resolve.known_settings import all_settings, read_config
-from runners.resolve.plugin_requests import for_command_line
-from utilities import distributed
 from utilities.files import to_json
 from utilities.metrics.goals import AIM_TOLERANCE, MAX_TRIALS
 from utilities.metrics.snapshots import flattened
 from utilities.names import printable
 from utilities.settings.flags import Parser
-from utilities.terminal.output import percent, print_table
+from utilities.terminal.output import percent
+from utilities.terminal.tables import Table
 
 
+@with_plugins
 def main(arguments: Sequence[str]) -> None:
-    with for_command_line(arguments):
-        _with_plugins(arguments)
-
-
-def _with_plugins(arguments: Sequence[str]) -> None:
     parser = Parser(program("aim"), __doc__)
     parser.usage = "%(prog)s --dataset NAME --strategy NAME --goal_sparsity S [--SETTING VALUE ...]"
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    add_config(parser)
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -39,8 +34,7 @@ def _with_plugins(arguments: Sequence[str]) -> None:
     parser.add_switch("json", "Print the closest run's result, with `knob`, as one JSON object.")
     parser.add_any_setting(all_settings(), program())
     options, flags = parser.read(arguments)
-    if distributed.is_launched():
-        parser.error("torchrun starts single runs, `evaluate` and `verify` only")
+    refuse_torchrun(parser)
     if not options.tolerance > 0 or options.max_trials < 1:
         parser.error("--tolerance and --max_trials should be above 0")
     given = read_config(options.config) | flags
@@ -60,7 +54,7 @@ def _with_plugins(arguments: Sequence[str]) -> None:
         final = flattened(trial.result["final"]) if trial.result else {}
         sparsity = percent(trial.sparsity) if final else "diverged"
         rows.append([f"{trial.value:g}", sparsity, *(score.text(final) for score in shown)])
-    print_table((knob, "Sparsity", *(s.heading for s in shown)), rows, stderr=options.json)
+    Table((knob, "Sparsity", *(s.heading for s in shown)), rows).print(stderr=options.json)
     if options.json:
         print(to_json(closest.result | {"knob": {knob: closest.value}}))
     else:

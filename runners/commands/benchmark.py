@@ -9,15 +9,15 @@ from typing import Annotated, Any
 from pydantic import field_validator
 
 from models.export.runtime_names import ONNXRUNTIME_INT8, PRUNELAB, PYTORCH, RUNTIME_NAMES
-from runners.commands import program
-from runners.resolve.plugin_requests import for_command_line
+from runners.commands.parsing import program, with_plugins
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
 from utilities.files import to_json
 from utilities.names import counted, printable
 from utilities.settings.fields import Names, Settings, WholeNumbers, setting, some_of
 from utilities.settings.flags import Parser
-from utilities.terminal.output import percent, print_table
+from utilities.terminal.output import percent
+from utilities.terminal.tables import Table
 
 # Of the flags of `evaluate`, those that find a model and the shape of its inputs.
 FINDING_THE_MODEL = (
@@ -46,12 +46,8 @@ class TimingSettings(Settings):
         return tuple(dict.fromkeys(sizes))
 
 
+@with_plugins
 def main(arguments: Sequence[str]) -> None:
-    with for_command_line(arguments):
-        _with_plugins(arguments)
-
-
-def _with_plugins(arguments: Sequence[str]) -> None:
     parser = Parser(program("benchmark"), __doc__)
     parser.add_argument(
         "model", nargs="?", help="A run's id or directory, an exported file, or a weights file."
@@ -103,20 +99,20 @@ def _print_report(report: dict[str, Any], with_layers: bool) -> None:
         side, runtime = batch["baseline"]["side"], batch["baseline"]["runtime"]
         rival = "the dense source" if side == "source" else "the model"
         print(f"Batch {batch['batch_size']}, against {rival} in {runtime}:")
-        print_table(*_table(batch), stderr=False)
+        _table(batch).print()
         print()
         if with_layers and batch["layers"]:
             rows = (
                 [layer["layer"], layer["runs_on"], layer["reason"], percent(layer["sparsity"])]
                 for layer in batch["layers"]
             )
-            print_table(("Layer", "Runs on", "Why", "Zeros"), rows, stderr=False, n_text_columns=3)
+            Table(("Layer", "Runs on", "Why", "Zeros"), rows, n_text_columns=3).print()
             print()
     for line in _notes(report):
         print(printable(line))
 
 
-def _table(batch: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def _table(batch: dict[str, Any]) -> Table:
     """A column that would be empty is left out."""
     rows = []
     for runtime in (name for name in RUNTIME_NAMES if name in batch["model"] | batch["source"]):
@@ -133,7 +129,7 @@ def _table(batch: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
         rows.append(row)
     titles = ("Runtime", "Dense (ms)", "Model (ms)", "Speed-up", "Quartiles", "Over int8", "Off by")
     header = [title for title in titles if any(title in row for row in rows)]
-    return header, [[row.get(title, "") for title in header] for row in rows]
+    return Table(header, [[row.get(title, "") for title in header] for row in rows])
 
 
 def _milliseconds(entry: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from runners.commands import program
+from runners.commands.parsing import program
 from runners.compress.settings import HANDED_ON, CompressSettings, divided
 from runners.resolve.known_settings import read_config
 from runners.resolve.plugin_requests import for_command_line

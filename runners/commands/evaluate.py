@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from models.export.runtime_names import RUNTIME_NAMES
-from runners.commands import program
-from runners.resolve.plugin_requests import for_command_line
+from runners.commands.parsing import program, with_plugins
 from strategies.settings import EvaluateSettings
 from utilities import distributed
 from utilities.errors import InputError
@@ -12,12 +11,8 @@ from utilities.names import canonical
 from utilities.settings.flags import Parser
 
 
+@with_plugins
 def main(arguments: Sequence[str]) -> None:
-    with for_command_line(arguments):
-        _with_plugins(arguments)
-
-
-def _with_plugins(arguments: Sequence[str]) -> None:
     parser = Parser(program("evaluate"), __doc__)
     parser.add_switch("json", "Print the result as one JSON object.")
     parser.add_argument(

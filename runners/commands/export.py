@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from models.export.suffixes import SUFFIXES, chosen_format
-from runners.commands import program
+from runners.commands.parsing import program
 from strategies.settings import ModelSettings
 from utilities.errors import InputError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted, printable
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
-from utilities.terminal.output import change_by, print_table
+from utilities.terminal.output import change_by
+from utilities.terminal.tables import Table
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -70,12 +71,12 @@ def _print_report(report: dict[str, Any]) -> None:
     rows = _rows(report["source"]["bytes"], report["bytes"], report["latency"])
     ours = [_timing_row("prunelab.accelerate", timing) for timing in report["accelerated"]]
     dense = report["dense"]
-    print_table(("", "Source", "Export", "Change"), rows if dense else rows + ours, stderr=False)
+    Table(("", "Source", "Export", "Change"), rows if dense else rows + ours).print()
     print(f"Source: {report['source']['name']}")
     if dense:
         rows = _rows(dense["bytes"], report["bytes"], dense["latency"])
         print()
-        print_table(("", "Dense", "Export", "Change"), rows + ours, stderr=False)
+        Table(("", "Dense", "Export", "Change"), rows + ours).print()
         print(f"Dense: {dense['name']}")
     if report["latency"]:
         hardware = report["hardware"]

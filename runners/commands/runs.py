@@ -7,20 +7,29 @@ from typing import Any
 
 from models.loading.user_file import portable_name
 from models.registry import LIVE
-from runners.commands import program
-from runners.report.labels import data_name, folder_names, folder_of, quantization_notes
-from runners.report.scores import brief_of, headline_text, is_diluted
+from runners.commands.parsing import program
+from runners.report.summary import (
+    brief_of,
+    data_name,
+    folder_names,
+    folder_of,
+    headline_text,
+    is_diluted,
+    quantization_notes,
+    speed_goals,
+)
 from utilities.errors import InputError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
 from utilities.store.store import Store
-from utilities.terminal.output import percent, print_table
+from utilities.terminal.output import percent
+from utilities.terminal.tables import Table
 
 logger = logging.getLogger("prunelab")
 
-HEADER = ("Id", "State", "Run", "Source", "Seed", "Sparsity", "Test")
+# The list names these settings only where they have another value.
 USUAL = {
     "criterion": "magnitude",
     "pattern": "unstructured",
@@ -73,8 +82,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _print_list(entries: Sequence[dict[str, Any]]) -> None:
     """Runs on the user's own data have scores of several kinds, so then each cell names its own."""
-    *leading, sparsity, test = HEADER
-    figures = {sparsity: [percent(entry.get("sparsity")) for entry in entries]}
+    figures = {"Sparsity": [percent(entry.get("sparsity")) for entry in entries]}
     if any(
         is_diluted(e["sparsity"], e["global_sparsity"]) for e in entries if "global_sparsity" in e
     ):
@@ -82,10 +90,10 @@ def _print_list(entries: Sequence[dict[str, Any]]) -> None:
     if any("scores" in entry for entry in entries):
         figures["Score"] = [headline_text(e) if "accuracy" in e else "" for e in entries]
     else:
-        figures[test] = [percent(entry.get("accuracy")) for entry in entries]
+        figures["Test"] = [percent(entry.get("accuracy")) for entry in entries]
     columns = zip(map(_row, entries, _folder_labels(entries)), *figures.values(), strict=True)
     rows = [[*start, *cells] for start, *cells in columns]
-    print_table([*leading, *figures], rows, stderr=False, n_text_columns=4)
+    Table(["Id", "State", "Run", "Source", "Seed", *figures], rows, n_text_columns=4).print()
 
 
 def _id(name: str) -> str:
@@ -93,7 +101,7 @@ def _id(name: str) -> str:
 
 
 def _folder_labels(entries: Sequence[dict[str, Any]]) -> list[str]:
-    """For each run its image folder, if it has one. A folder whose images changed is other data."""
+    """Name each run's image folder, if it has one. A folder whose images changed is other data."""
     contents: dict[PurePath, set[str]] = {}
     for entry in entries:
         if entry.get("folder"):
@@ -140,7 +148,6 @@ def _main_settings(config: dict[str, Any], folder: str) -> str:
     elif config.get("learning_rate") and "narrowing" not in config:
         parts.append(config["learning_rate"])
     parts += [config[key] for key, usual in USUAL.items() if config.get(key, usual) != usual]
-    parts += [f"{config['target_flops']:.0%} FLOPs"] if config.get("target_flops") else []
-    parts += [f"{config['target_speedup']:g}x speed"] if config.get("target_speedup") else []
+    parts += speed_goals(config)
     parts += [f"soup of {config['soup']}"] if config.get("soup", 1) > 1 else []
     return ", ".join(parts)

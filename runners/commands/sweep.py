@@ -6,6 +6,7 @@ Any setting given as a flag overrides the grid, for the strategies that use it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
 from argparse import Namespace
@@ -16,14 +17,12 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from runners.commands import program
-from runners.commands.report import add_selection, report_directory, write_report
-from runners.report.scores import headline_text
+from runners.commands.parsing import program, refuse_torchrun, with_plugins
+from runners.commands.report import add_selection, report_directory
+from runners.report.summary import headline_text
 from runners.resolve.known_settings import all_settings
-from runners.resolve.plugin_requests import for_command_line
 from runners.sweeps.grids import read_grid
 from runners.sweeps.time_limits import with_limit_in_minutes
-from utilities import distributed
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted
@@ -68,16 +67,11 @@ def build_parser() -> Parser:
     return parser
 
 
+@functools.partial(with_plugins, takes_grid=True)
 def main(arguments: Sequence[str]) -> None:
-    with for_command_line(arguments, takes_grid=True):
-        _with_plugins(arguments)
-
-
-def _with_plugins(arguments: Sequence[str]) -> None:
     parser = build_parser()
     options, flags = parser.read(arguments)
-    if distributed.is_launched():
-        parser.error("torchrun starts single runs, `evaluate` and `verify` only")
+    refuse_torchrun(parser)
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs should be at least 1")
     if options.slurm and options.executor == "here":
@@ -127,7 +121,10 @@ def _sweep(assignments: Sequence[Assignment], options: Namespace) -> None:
             counted(n_stale, "run"),
         )
     if options.report and runs:
-        write_report(stored, options.report, options.select, stderr=options.json)
+        from runners.report.document import write_report
+        from runners.report.tables import Choices
+
+        write_report(stored, options.report, bool(options.select), Choices(), stderr=options.json)
     if failed:
         raise RunError("These failed:" + "".join(f"\n  {o.label}: {o.error}" for o in failed))
 

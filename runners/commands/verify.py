@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from models.registry import LIVE
-from runners.commands import program
+from runners.commands.parsing import program, with_plugins
 from runners.resolve.known_settings import all_settings, strategies_using
-from runners.resolve.plugin_requests import for_command_line, load_for_run
+from runners.resolve.plugin_requests import load_for_run
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
@@ -46,12 +46,8 @@ ENVIRONMENT = (
 
 
 @distributed.joined()
+@with_plugins
 def main(arguments: Sequence[str]) -> None:
-    with for_command_line(arguments):
-        _with_plugins(arguments)
-
-
-def _with_plugins(arguments: Sequence[str]) -> None:
     parser = Parser(program("verify"), __doc__)
     parser.add_argument("run", help="A run's id or directory.")
     parser.add_switch("json", "Print the verdict as one JSON object.")

@@ -7,7 +7,7 @@ from typing import Any
 from models.export.onnx_file import OnnxModel
 from models.loading.user_file import is_from_file
 from models.registry import LIVE
-from runners.commands import program
+from runners.commands.parsing import program
 from runners.compress.bench import Exported
 from runners.compress.making import Flags, Made
 from runners.resolve.stored_sources import RunSource

@@ -1,12 +1,11 @@
 """What `compress` ends with: a short table, and a page with all candidates."""
 
-import base64
 import io
 from typing import Any
 
-from runners.report.tables import Table, html_text, to_html
 from utilities.names import counted, printable
-from utilities.terminal.output import change_by, duration, rounded_up, table_text
+from utilities.terminal.output import change_by, duration, rounded_up
+from utilities.terminal.tables import Table, html_figure, html_page, html_text
 
 Report = dict[str, Any]
 
@@ -25,8 +24,7 @@ PASSING, FAILING = "#0072B2", "#999999"
 
 
 def as_text(report: Report) -> str:
-    table = _before_and_after(report)
-    lines = [table_text(table.header, table.rows), "", *_sentences(report)]
+    lines = [_before_and_after(report).text(), "", *_sentences(report)]
     for title, code in _listings(report):
         lines += ["", f"{title}:", *(f"  {line}" for line in code)]
     places = " and ".join(filter(None, (report["output"], report["page"])))
@@ -34,7 +32,7 @@ def as_text(report: Report) -> str:
 
 
 def as_html(report: Report) -> str:
-    parts = [to_html(_before_and_after(report))]
+    parts = [_before_and_after(report).html()]
     parts += [f"<p>{html_text(sentence)}</p>" for sentence in _sentences(report)]
     for title, code in _listings(report):
         text = "\n".join(map(html_text, code))
@@ -44,21 +42,17 @@ def as_html(report: Report) -> str:
 
 def as_page(report: Report) -> str:
     """It needs no other file."""
-    from runners.report.document import STYLE, TEMPLATE
-
     caption = (
         "Each candidate on the validation data, by its number. A bar reaches down to the least "
         "that the candidate may score on new data."
     )
-    picture = base64.b64encode(_figure(report)).decode()
     body = [
         as_html(report),
         "<h2>Candidates</h2>",
-        f'<figure><img src="data:image/png;base64,{picture}" alt="{caption}">'
-        f"<figcaption>{caption}</figcaption></figure>",
-        f'<div class="scroll">{to_html(_candidates(report))}</div>',
+        html_figure(_figure(report), caption),
+        f'<div class="scroll">{_candidates(report).html()}</div>',
     ]
-    return TEMPLATE.format(style=STYLE, body="\n".join(body))
+    return html_page(body)
 
 
 def _before_and_after(report: Report) -> Table:
@@ -141,7 +135,7 @@ def _figure(report: Report) -> bytes:
     import matplotlib
     from matplotlib.ticker import LogLocator
 
-    from runners.report.style import RC, panels
+    from runners.report.drawing import RC, panels
 
     key, source = "ms" if report["goal"] == "latency" else "bytes", report["validation"]["source"]
     unit, label = (1, "latency (ms)") if key == "ms" else (1000, "size (kB)")

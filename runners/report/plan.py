@@ -4,7 +4,7 @@ import logging
 
 from models.loading.hubs import card
 from models.loading.user_file import portable_name
-from runners.report.labels import data_name
+from runners.report.summary import data_name
 from runners.resolve.jobs import Job
 from runners.resolve.lengths import stages_of, total_steps
 from runners.resolve.sources import Source

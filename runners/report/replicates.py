@@ -1,15 +1,29 @@
-"""Runs, gathered into groups that differ in nothing but the seed."""
+"""Finished runs, gathered into groups that differ only in the seed, and the groups into sections
+that can be compared: one architecture on the same data.
+"""
 
 import logging
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
-from runners.report.labels import quantization_notes
-from runners.report.scores import Score, deciding, scores_of
+from runners.report.summary import (
+    TEST_ACCURACY,
+    Score,
+    data_name,
+    deciding,
+    folder_names,
+    folder_of,
+    headline,
+    quantization_notes,
+    scores_of,
+    speed_goals,
+)
+from strategies.pruning.retraining import DERIVED_SCHEDULES
 from strategies.spellings import usual_recipe
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -29,6 +43,21 @@ LONGEST_CHAIN = 100  # of runs; only an edited record could be its own source
 GOAL_TOLERANCE = 2 * AIM_TOLERANCE
 MIXED_MARK = "†"
 MIXED_NOTE = f"{MIXED_MARK} More than one version of the code made these runs or their sources."
+# The columns and the method's name already say these.
+SHOWN_ELSEWHERE = (
+    *("strategy", "goal_sparsity", "retrain_schedule", "criterion"),
+    *("strategy_code", "criterion_code"),
+    *("pattern", "allocation", "soup", "distill", "narrowing"),
+    *("untrained", "probe_augmentation", "probe_finetune"),
+    *("pipeline", "weight_bits", "activation_bits", "size_budget", "loss_budget", "placement"),
+)
+# The settings that change what is measured, each with its words for a caption.
+SHAPING = {
+    "limit_train": "{:,} training images",
+    "limit_test": "{:,} test images",
+    "test_duplicates": "{} views of each test image",
+}
+BUDGETS = ("n_epochs_per_phase", "n_epochs_to_split")
 
 
 class Cost(NamedTuple):
@@ -48,7 +77,7 @@ class Spread(NamedTuple):
 
 
 def spread_of(snapshots: Sequence[Snapshot], key: str) -> Spread | None:
-    """None unless each has a finite value."""
+    """Return None unless every snapshot has a finite value."""
     values = [snapshot[key] for snapshot in snapshots if snapshot.get(key) is not None]
     return Spread.of(values) if len(values) == len(snapshots) else None
 
@@ -59,8 +88,8 @@ class FinishedRun:
     provenance: dict[str, Any]
     result: dict[str, Any]
     values: Snapshot  # `final.*`, `training.*`, and any `trained.*`, `quantization.*` and `probe.*`
-    code: frozenset[str] = frozenset()  # the versions that trained it, and a source that it found
-    input_code: frozenset[str] = frozenset()  # those of a source or teacher that it was given
+    code: frozenset[str]  # the versions that trained it, and a source that it found
+    input_code: frozenset[str]  # those of a source or teacher that it was given
 
     @property
     def seed(self) -> int:
@@ -68,47 +97,56 @@ class FinishedRun:
 
     @property
     def goal(self) -> float | None:
-        """The sparsity that was asked for, also of a method that needs its knob searched."""
+        """This is the sparsity that was asked for, even if the method's knob decides it."""
         config = self.result["config"]
         return None if config["strategy"] == "Dense" else config.get("goal_sparsity")
 
     @property
-    def recipe_hash(self) -> str:
-        """The same for all seeds. Unlike the run's name, it is also the same on another processor,
-        where the source's training ends in other weights.
+    def identity_hash(self) -> str:
+        """All seeds share this hash. Unlike the run's name, it is also the same on another
+        processor, where the source's training ends in other weights.
         """
         return hash_value([usual_recipe(self.provenance["recipe"]), self.goal])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replicates:
+    """The runs of one setting, one for each seed."""
+
     records: tuple[FinishedRun, ...]
     notes: tuple[str, ...] = ()  # what tells its method from another of the same name
+    differences: str = ""  # the settings that set it apart within its section
 
     @property
-    def recipe(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         return self.records[0].provenance["recipe"]
 
     @property
+    def first_result(self) -> dict[str, Any]:
+        return self.records[0].result
+
+    @property
     def settings(self) -> dict[str, Any]:
-        return self.recipe["settings"]
+        return self.identity["settings"]
 
     @property
     def goal(self) -> float | None:
         return self.records[0].goal
 
     @property
-    def origin(self) -> tuple[str, int | None]:
-        """The source's strategy and its epochs, where they are known."""
-        settings = self.recipe.get("source", {}).get("settings", {})
+    def folder(self) -> PurePath | None:
+        return folder_of(self.records[0].provenance)
+
+    @property
+    def source_kind(self) -> str:
+        """This is the source's strategy, or else where the source came from."""
         is_live = "live" in (self.records[0].provenance["source"] or {})
-        return settings.get("strategy", "Python" if is_live else "a file"), self.settings.get(
-            "n_epochs"
-        )
+        settings = self.identity.get("source", {}).get("settings", {})
+        return settings.get("strategy", "Python" if is_live else "a file")
 
     @property
     def method(self) -> str:
-        """What a reader would call it: the strategy, its retraining schedule and any control."""
+        """Name the method by its strategy, its retraining schedule and any variation."""
         settings = self.settings
         name, schedule = settings["strategy"], settings.get("retrain_schedule")
         notes = [schedule] if schedule and (name, schedule) != ("BIMP", "ALLR") else []
@@ -118,8 +156,7 @@ class Replicates:
         notes += ["steered"] if "steer_to" in settings else []
         notes += ["rewound"] if "rewind_epoch" in settings else []
         notes += [settings[key] for key in ("pattern", "allocation") if key in settings]
-        notes += [f"{settings['target_flops']:.0%} FLOPs"] if "target_flops" in settings else []
-        notes += [f"{settings['target_speedup']:g}x speed"] if "target_speedup" in settings else []
+        notes += speed_goals(settings)
         notes += [settings["narrowing"]] if settings.get("narrowing", "search") != "search" else []
         notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
         notes += ["distilled"] if "distill" in settings else []
@@ -135,8 +172,8 @@ class Replicates:
 
     @property
     def is_mixed(self) -> bool:
-        """Then its mean may be one over different algorithms. A model that was named is an input
-        like a weights file, so its code only has to be the same for all seeds.
+        """Several versions of the code made the runs, so the mean may be over different algorithms.
+        A source that the user named is an input, so its code only has to be the same for all seeds.
         """
         return len(self.code) > 1 or len({record.input_code for record in self.records}) > 1
 
@@ -146,34 +183,34 @@ class Replicates:
 
     @property
     def is_retraining(self) -> bool:
-        return "source" in self.recipe
+        return "source" in self.identity
 
     def _probe_notes(self) -> list[str]:
-        probe = self.records[0].result["probe"]
+        probe = self.first_result["probe"]
         kinds = {"untrained": self.settings["untrained"], "quantized": probe["is_quantized"]}
         return [probe["protocol"], *(kind for kind, applies in kinds.items() if applies)]
 
     @property
     def is_probe(self) -> bool:
-        return "probe" in self.records[0].result
+        return "probe" in self.first_result
 
     @property
     def is_backbone(self) -> bool:
-        """Then its accuracy is that of kNN."""
-        return "effective_rank" in self.records[0].result["final"]
+        """A bare backbone has no head, so its accuracy is that of kNN."""
+        return "effective_rank" in self.first_result["final"]
 
     @property
     def is_quantized(self) -> bool:
-        return "quantization" in self.records[0].result
+        return "quantization" in self.first_result
 
     @property
     def n_epochs(self) -> int:
-        """The budget of the run itself, without its source's."""
+        """These are the run's own epochs, without its source's."""
         return self.records[0].values["training.n_epochs"]
 
     @cached_property
     def source_epochs(self) -> int | None:
-        """Of all training before the run. None if nothing tells how a source was trained."""
+        """Count all training before the run. Return None if a source's is unknown."""
         run, total = self.records[0].run, 0
         for _ in range(LONGEST_CHAIN):
             if not run.provenance()["source"]:
@@ -190,14 +227,14 @@ class Replicates:
 
     @property
     def is_narrowed(self) -> bool:
-        """By channel pruning, in this run."""
+        """This run, and not its source, removed channels."""
         return self.settings.get("pattern") == "channel"
 
     @property
     def is_sparsified(self) -> bool:
-        """Whether it belongs in a comparison by sparsity."""
+        """The group belongs in a comparison by sparsity."""
         is_other = self.is_quantized or self.is_probe or self.is_backbone or self.is_narrowed
-        return not is_other and self.method != "Dense" and "search" not in self.records[0].result
+        return not is_other and self.method != "Dense" and "search" not in self.first_result
 
     @property
     def sparsity(self) -> float:
@@ -210,18 +247,19 @@ class Replicates:
 
     @property
     def misses_goal(self) -> bool:
-        """Then its score cannot be compared with those of the methods that reached the goal."""
+        """The score of a group that misses its goal cannot be compared with the others'."""
         goal = self.goal
         return (
             self.is_sparsified and goal is not None and miss(self.sparsity, goal) > GOAL_TOLERANCE
         )
 
-    @property
-    def scores(self) -> list[Score]:
-        return scores_of(self.records[0].result)
-
     def spread(self, key: str) -> Spread | None:
         return spread_of([record.values for record in self.records], key)
+
+    def merit(self, score: Score | None) -> float:
+        """Return the final score's mean so that higher is better, and unknown is worst."""
+        spread = self.spread(f"final.{score.key}") if score else None
+        return score.merit(spread.mean) if score and spread else -math.inf
 
     def mean(self, key: str) -> float:
         return statistics.fmean(record.values[key] for record in self.records)
@@ -236,8 +274,8 @@ def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def read_groups(runs: Iterable[Run]) -> list[Replicates]:
     records = filter(None, map(_read_record, runs))
-    by_recipe = gathered(records, lambda record: record.recipe_hash)
-    return [Replicates(_one_for_each_seed(members)) for members in by_recipe.values()]
+    by_identity = gathered(records, lambda record: record.identity_hash)
+    return [Replicates(_one_for_each_seed(members)) for members in by_identity.values()]
 
 
 def _read_record(run: Run) -> FinishedRun | None:
@@ -264,13 +302,13 @@ def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...
     from that seed's own source counts, and among those the newest.
     """
 
-    def claim(record: FinishedRun) -> tuple[bool, str]:
+    def priority(record: FinishedRun) -> tuple[bool, str]:
         source = (record.provenance["source"] or {}).get("run", "")
         return f"-seed{record.seed}-" in source, record.provenance["time"]
 
     chosen = []
     for seed, rivals in sorted(gathered(records, lambda record: record.seed).items()):
-        chosen.append(max(rivals, key=claim))
+        chosen.append(max(rivals, key=priority))
         for record in rivals:
             if record.result["weights_sha256"] != chosen[-1].result["weights_sha256"]:
                 logger.warning(
@@ -282,42 +320,34 @@ def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...
     return tuple(chosen)
 
 
-def with_notes(groups: Sequence[Replicates]) -> list[Replicates]:
+def _with_notes(group: Replicates, groups: Sequence[Replicates]) -> Replicates:
     """Retraining in other phases, from another kind of source or from another epoch's weights is
-    another method: it must neither compete with this one nor share its line.
+    another method, as is an edited plugin: it must neither compete with this nor share its line.
     """
-    describers: tuple[Callable[[Replicates], str], ...] = (
-        lambda group: counted(group.settings.get("n_phases", 1), "phase"),
-        lambda group: f"from {group.origin[0]}",
-        lambda group: (
-            f"after {counted(n, 'epoch') if (n := group.origin[1]) else 'unknown epochs'}"
-        ),
-    )
 
-    def noted(group: Replicates) -> Replicates:
-        strategy = group.settings["strategy"]
+    def retraining_notes(peer: Replicates) -> list[str]:
+        n_phases, n_epochs = peer.settings.get("n_phases", 1), peer.settings.get("n_epochs")
+        after = counted(n_epochs, "epoch") if n_epochs else "unknown epochs"
+        return [counted(n_phases, "phase"), f"from {peer.source_kind}", f"after {after}"]
+
+    settings, notes = group.settings, []
+    if group.is_retraining:
+        strategy = settings["strategy"]
         peers = [g for g in groups if g.is_retraining and g.settings["strategy"] == strategy]
-        telling = (describe for describe in describers if len(set(map(describe, peers))) > 1)
-        notes = [describe(group) for describe in telling]
         epochs = {peer.settings.get("rewind_epoch") for peer in peers} - {None}
-        if len(epochs) > 1 and "rewind_epoch" in group.settings:
-            notes.insert(0, f"to epoch {group.settings['rewind_epoch']}")
-        return replace(group, notes=tuple(notes))
-
-    def with_version(group: Replicates) -> Replicates:
-        """An edited plugin is another method too."""
-        notes = list(group.notes)
-        for key in (key for key in ("strategy", "criterion") if f"{key}_code" in group.settings):
-            namesakes = (g.settings for g in groups if g.settings.get(key) == group.settings[key])
-            if len({settings.get(f"{key}_code") for settings in namesakes}) > 1:
-                notes.append(f"code {group.settings[f'{key}_code'][:8]}")
-        return replace(group, notes=tuple(notes))
-
-    return [with_version(noted(group) if group.is_retraining else group) for group in groups]
+        if len(epochs) > 1 and "rewind_epoch" in settings:
+            notes.append(f"to epoch {settings['rewind_epoch']}")
+        for own, *others in zip(*map(retraining_notes, [group, *peers]), strict=True):
+            notes += [own] if len(set(others)) > 1 else []
+    for key in (key for key in ("strategy", "criterion") if f"{key}_code" in settings):
+        namesakes = (g.settings for g in groups if g.settings.get(key) == settings[key])
+        if len({other.get(f"{key}_code") for other in namesakes}) > 1:
+            notes.append(f"code {settings[f'{key}_code'][:8]}")
+    return replace(group, notes=tuple(notes))
 
 
 def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
-    """For each method, goal and budget, the setting with the best mean validation score.
+    """Keep the setting with the best mean validation score for each method, goal and budget.
 
     A setting that misses the goal does not compete, since less sparsity is nearly always better.
     Nor does one with fewer seeds, such as a trial of the search, since it may win by luck. Where
@@ -326,13 +356,141 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
 
     def contest(group: Replicates) -> Hashable:
         place = group.method, group.goal_or_sparsity, group.n_epochs
-        return place if deciding(group.scores) else id(group)
+        return place if deciding(scores_of(group.first_result)) else group
 
     def merit(group: Replicates) -> tuple[float, int, float]:
         off = 0.0 if group.goal is None else miss(group.sparsity, group.goal)
-        score = deciding(group.scores)
-        spread = group.spread(f"final.{score.key}") if score else None
-        quality = score.merit(spread.mean) if score and spread else -math.inf
+        quality = group.merit(deciding(scores_of(group.first_result)))
         return -max(off, GOAL_TOLERANCE), len(group.records), quality
 
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]
+
+
+def longest_dense(groups: Iterable[Replicates]) -> Replicates | None:
+    dense = (group for group in groups if group.method == "Dense")
+    return max(dense, key=lambda group: group.n_epochs, default=None)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    groups: list[Replicates]
+
+    @property
+    def scores(self) -> list[Score]:
+        """The groups share their data and any metric, and so what was measured."""
+        return scores_of(self.groups[0].first_result)
+
+    @property
+    def score(self) -> Score:
+        """This one stands for all where there is room for one only."""
+        return headline(self.scores) or TEST_ACCURACY
+
+    @property
+    def title_in_words(self) -> str:
+        """Spell out the title for a paper, whose readers do not know the settings' names."""
+        settings = self.groups[0].settings
+        limits = [words.format(settings[key]) for key, words in SHAPING.items() if key in settings]
+        subject = self.title.replace(_limits(settings), "")
+        return f"{subject} ({', '.join(limits)})" if limits else subject
+
+    @property
+    def has_mixed_code(self) -> bool:
+        return any(group.is_mixed for group in self.groups)
+
+
+def make_sections(
+    groups: Iterable[Replicates], select: bool, common: Collection[str]
+) -> list[Section]:
+    """`common` names the settings that every strategy has."""
+    groups = list(groups)
+    # Copies of a folder in several places are the same data, and go by one of their names.
+    folders = {
+        fingerprint: min(filter(None, (group.folder for group in members)), default=None)
+        for fingerprint, members in gathered(groups, lambda group: group.identity["data"]).items()
+    }
+    names = folder_names(folders.values())
+
+    def subject(group: Replicates) -> tuple[str, str]:
+        folder = folders[group.identity["data"]]
+        return _title(group, names[folder] if folder else None), group.identity["data"]
+
+    by_data = gathered(groups, subject)
+    titles = [title for title, _ in by_data]
+    sections = []
+    for (title, fingerprint), found in sorted(by_data.items()):
+        members = [_with_notes(group, found) for group in found]
+        shown = best_by_validation(members) if select else members
+        across = [key for key in _varied_keys(members) if key in common]
+        varied = {
+            strategy: sorted({*across, *_varied_keys(rivals)})
+            for strategy, rivals in gathered(members, lambda g: g.settings["strategy"]).items()
+        }
+        rows = [replace(g, differences=_describe(g, varied[g.settings["strategy"]])) for g in shown]
+        copy = f", data {fingerprint[:8]}" if titles.count(title) > 1 else ""
+        sections.append(Section(title + copy, sorted(rows, key=_row_order)))
+    return sections
+
+
+def method_order(group: Replicates) -> tuple[bool, int, str]:
+    schedule = group.settings.get("retrain_schedule")
+    rank = [*DERIVED_SCHEDULES, schedule].index(schedule)  # any other comes last
+    return group.method != "Dense", rank, group.method
+
+
+def _row_order(group: Replicates) -> tuple[Any, ...]:
+    sparsity = group.goal or group.sparsity
+    return group.is_quantized, sparsity, group.n_epochs, method_order(group), group.differences
+
+
+def _title(group: Replicates, folder_name: str | None) -> str:
+    settings = group.settings
+    data = " ".join(filter(None, (data_name(settings["dataset"]), folder_name)))
+    return printable(f"{settings['arch']} on {data}{_limits(settings)}")
+
+
+def _limits(settings: dict[str, Any]) -> str:
+    return "".join(f", {key} {settings[key]}" for key in SHAPING if key in settings)
+
+
+def _facts(group: Replicates) -> dict[str, Any]:
+    """Collect the group's settings, and those of its sources and teachers."""
+    facts = {key: value for key, value in group.settings.items() if key not in SHOWN_ELSEWHERE}
+    facts |= {"start": group.identity["start"][:8]} if "start" in group.identity else {}
+    return facts | _facts_of_inputs(group.identity, "")
+
+
+def _facts_of_inputs(identity: dict[str, Any], prefix: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for role in (role for role in ("source", "teacher") if role in identity):
+        inner, name = identity[role], f"{prefix}{role}."
+        facts |= {name + key: value for key, value in inner.get("settings", {}).items()}
+        facts |= {
+            name + k: inner[k][:8] for k in ("weights_sha256", "history", "data") if inner.get(k)
+        }
+        facts |= _facts_of_inputs(inner, name)
+    return facts
+
+
+def _varied_keys(groups: list[Replicates]) -> list[str]:
+    facts = [_facts(group) for group in groups]
+    keys = {key for group_facts in facts for key in group_facts}
+
+    def tells_something(key: str) -> bool:
+        role, _, own = key.rpartition(".")
+        # Only groups that have such a source or teacher can differ in its settings.
+        among = [f for f in facts if any(name.startswith(role) for name in f)]
+        echoes = bool(role) and all(f.get(key) == f.get(own) for f in among)
+        return not echoes and any(f.get(key) != among[0].get(key) for f in among)
+
+    # The epochs have their own column, which is enough unless both ways to give them were used.
+    redundant = () if keys >= set(BUDGETS) else BUDGETS
+    return [key for key in keys if key not in redundant and tells_something(key)]
+
+
+def _describe(group: Replicates, keys: list[str]) -> str:
+    facts = _facts(group)
+    # A method with a knob may miss its goal, so its sparsity does not tell the goal.
+    is_aimed = group.goal and "goal_sparsity" not in group.settings
+    goal = [f"goal_sparsity={group.goal}"] if is_aimed else []
+    return printable(", ".join([*goal, *(f"{key}={facts[key]}" for key in keys if key in facts)]))

@@ -1,28 +1,62 @@
-"""The results as Markdown, CSV, LaTeX and HTML. Whatever a name holds, it stays text."""
+"""A report's tables: each section's results, the CSV files, and the one that a paper would print,
+with a row for each method and a column for each sparsity.
+"""
 
-import csv
-import html
-import io
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from runners.report.replicates import MIXED_MARK, MIXED_NOTE, Replicates, Spread, spread_of
-from runners.report.scores import TEST_ACCURACY, Score, is_diluted
-from runners.report.sections import Section
+from runners.report.replicates import (
+    MIXED_MARK,
+    MIXED_NOTE,
+    Cost,
+    Replicates,
+    Section,
+    Spread,
+    best_by_validation,
+    gathered,
+    longest_dense,
+    method_order,
+    spread_of,
+)
+from runners.report.summary import TEST_ACCURACY, Score, deciding, is_diluted
+from utilities.errors import InputError
 from utilities.metrics.snapshots import flattened
-from utilities.names import printable
+from utilities.names import canonical, counted, listing
 from utilities.store.code import SHOWN_LENGTH
+from utilities.terminal.tables import Bold, Table
 
 
 class Measure(NamedTuple):
     title: str
-    column: str  # in the CSV file, which has unscaled values
+    column: str  # in the CSV files, which have unscaled values
     key: str
     scale: float = 100.0
     digits: int | None = 2  # after the point; None: `significant` ones
     significant: int = 3
+
+    @classmethod
+    def of(cls, score: Score, prefix: str = "final.") -> "Measure":
+        column, key = score.key.replace(".", "_"), prefix + score.key
+        if score.is_share:
+            return cls(score.heading.replace("accuracy", "(%)"), column, key)
+        return cls(score.heading, column, key, 1.0, digits=None, significant=4)
+
+    def cell(self, group: Replicates) -> str:
+        return self.text(group.spread(self.key))
+
+    def text(self, spread: Spread | None) -> str:
+        if spread is None:
+            return ""
+        value, digits = self.scale * spread.mean, self.digits
+        if digits is None:
+            exponent = math.floor(math.log10(abs(value))) if value else self.significant
+            digits = max(0, self.significant - 1 - exponent)
+        # An accuracy always shows its spread; an exact count that has none does not.
+        if spread.std is None or (spread.std == 0 and "accuracy" not in self.key):
+            return f"{value:.{digits}f}"
+        return f"{value:.{digits}f} ± {self.scale * spread.std:.{digits}f}"
 
 
 MEASURES = (
@@ -34,48 +68,34 @@ MEASURES = (
     Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
 )
 OF_ALL_PARAMETERS = Measure("Of all parameters (%)", "global_sparsity", "final.global_sparsity")
-QUANTIZED_MEASURES = (Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, 0),)
+STORED_BYTES = Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
+CALIBRATION_LOSS = Measure("Calibration loss", "", "calibration_loss", 1.0, digits=None)
 PROBE_MEASURES = (
     Measure("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
     Measure("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
 )
+RUNS_FILE = "runs.csv"
 ROW_LABELS = ("section", "method", "settings", "goal_sparsity", "epochs")
-LAYER_COLUMNS = (
-    "weight_bits",
-    "activation_bits",
-    "n_weights",
-    "n_masked",
-    "n_zero",
-    "error",
-    "snr",
-)
-LEGEND = (
-    "Mean ± standard deviation over n seeds. Epochs and training FLOPs (multiply-adds, skipping "
-    "zeros) are those of the run itself, without its source. The speed-up is theoretical."
-)
+LAYER_KEYS = ("weight_bits", "activation_bits", "n_weights", "n_masked", "n_zero", "error", "snr")
 
 
-class Bold(str):
-    """A cell to print in bold."""
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    n_text_columns: int
-
-
-def legend(*sections: Section) -> str:
-    is_marked = any(section.has_mixed_code for section in sections)
-    return f"{LEGEND} {MIXED_NOTE}" if is_marked else LEGEND
-
-
-def tables_of(section: Section) -> list[tuple[str, Table]]:
-    """Each with its title."""
-    found = [(section.title, _results(section))]
+def result_tables(section: Section) -> Iterator[tuple[str, Table]]:
+    """Yield the section's tables, each with its title."""
+    texts = ["Method", "Settings"] if any(g.differences for g in section.groups) else ["Method"]
+    measures = _measures(section)
+    rows = [
+        [
+            *[group.marked_method, group.differences][: len(texts)],
+            "" if group.is_quantized else str(group.n_epochs),
+            str(len(group.records)),
+            *(measure.cell(group) for measure in measures),
+        ]
+        for group in section.groups
+    ]
+    header = [*texts, "Epochs", "n", *(measure.title for measure in measures)]
+    yield section.title, Table(header, rows, len(texts))
     if any(group.is_quantized for group in section.groups):
-        found.append((f"{section.title}: the stages of quantization", _stages(section)))
-    return found
+        yield f"{section.title}: the stages of quantization", _stage_table(section)
 
 
 def _measures(section: Section) -> list[Measure]:
@@ -85,254 +105,176 @@ def _measures(section: Section) -> list[Measure]:
     return [
         sparsity,
         *([OF_ALL_PARAMETERS] if has_gap else []),
-        *(_measure_of(score, "final.") for score in section.scores),
+        *map(Measure.of, section.scores),
         *([worst_class] if TEST_ACCURACY in section.scores else []),
         *costs,
-        *(QUANTIZED_MEASURES if any(group.is_quantized for group in groups) else ()),
-        *(PROBE_MEASURES if any(group.is_probe for group in groups) else ()),
+        *([STORED_BYTES] if any(group.is_quantized for group in groups) else []),
+        *(PROBE_MEASURES if any(group.is_probe for group in groups) else []),
     ]
 
 
-def _measure_of(score: Score, prefix: str = "") -> Measure:
-    column, key = score.key.replace(".", "_"), prefix + score.key
-    if score.is_share:
-        return Measure(score.heading.replace("accuracy", "(%)"), column, key)
-    return Measure(score.heading, column, key, 1.0, digits=None, significant=4)
-
-
-def _csv_measures(sections: Sequence[Section]) -> list[Measure]:
-    """A script finds the columns of image runs in their places, whatever the store holds."""
-    used = [measure for section in sections for measure in _measures(section)]
-    optional = [measure for measure in (*QUANTIZED_MEASURES, *PROBE_MEASURES) if measure in used]
-    return list(dict.fromkeys([*MEASURES, *optional, *used]))
-
-
-def _results(section: Section) -> Table:
-    texts = ["Method", "Settings"] if any(section.differences) else ["Method"]
-    measures = _measures(section)
-    rows = [
-        [
-            *[group.marked_method, differences][: len(texts)],
-            "" if group.is_quantized else str(group.n_epochs),
-            str(len(group.records)),
-            *(_cell(group.spread(measure.key), measure) for measure in measures),
-        ]
-        for group, differences in zip(section.groups, section.differences, strict=True)
-    ]
-    return Table([*texts, "Epochs", "n", *(m.title for m in measures)], rows, len(texts))
-
-
-def _stages(section: Section) -> Table:
+def _stage_table(section: Section) -> Table:
     """A stage that was undone shows what it would have given."""
-    measures = (
-        *map(_measure_of, section.scores),
-        Measure("Calibration loss", "", "calibration_loss", 1.0, digits=None),
-    )
+    measures = [*(Measure.of(score, prefix="") for score in section.scores), CALIBRATION_LOSS]
     rows = []
-    for group, differences in zip(section.groups, section.differences, strict=True):
-        label = ", ".join(filter(None, (group.marked_method, differences)))
+    for group in section.groups:
+        label = ", ".join(filter(None, (group.marked_method, group.differences)))
         for seeds in zip(*(r.result.get("stages", ()) for r in group.records), strict=True):
             values = list(map(flattened, seeds))
-            cells = (_cell(spread_of(values, m.key), m) for m in measures)
+            cells = (measure.text(spread_of(values, measure.key)) for measure in measures)
             n_undone = sum(stage["undone"] for stage in seeds)
-            rows.append(
-                [label, seeds[0]["name"], *cells, f"{n_undone} of {len(seeds)}" if n_undone else ""]
-            )
+            undone = f"{n_undone} of {len(seeds)}" if n_undone else ""
+            rows.append([label, seeds[0]["name"], *cells, undone])
             label = ""
     return Table(["Method", "Stage", *(m.title for m in measures), "Undone"], rows, 2)
 
 
-def _cell(spread: Spread | None, measure: Measure) -> str:
-    if spread is None:
-        return ""
-    value, digits = measure.scale * spread.mean, measure.digits
-    if digits is None:
-        digits = (
-            max(0, measure.significant - 1 - math.floor(math.log10(abs(value)))) if value else 0
-        )
-    mean = f"{value:.{digits}f}"
-    # An accuracy always shows its spread; an exact count that has none does not.
-    if spread.std is None or (spread.std == 0 and "accuracy" not in measure.key):
-        return mean
-    return f"{mean} ± {measure.scale * spread.std:.{digits}f}"
-
-
-def score_cell(group: Replicates, score: Score) -> str:
-    measure = _measure_of(score, "final.")
-    return _cell(group.spread(measure.key), measure)
-
-
-def to_markdown(sections: Sequence[Section], note: str) -> str:
-    lines = []
-    for title, table in _all_tables(sections):
-        lines += [f"## {markdown_text(title)}", "", *markdown_lines(table), ""]
-    return "\n".join([*lines, legend(*sections), markdown_text(note), ""])
-
-
-def markdown_lines(table: Table) -> list[str]:
-    header, rows, n_text = table
-    rule = ["---"] * n_text + ["--:"] * (len(header) - n_text)
-    first, *others = (list(map(markdown_text, row)) for row in (header, *rows))
-    return [f"| {' | '.join(row)} |" for row in (first, rule, *others)]
-
-
-def markdown_text(value: str) -> str:
-    # An underscore between two letters or digits cannot start emphasis.
-    text = re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
-    return f"**{text}**" if isinstance(value, Bold) else text
-
-
-def to_csv(sections: Sequence[Section]) -> str:
-    content, measures = io.StringIO(), _csv_measures(sections)
-    writer = csv.writer(content, lineterminator="\n")
-    measured = [f"{measure.column}_{part}" for measure in measures for part in ("mean", "std")]
-    writer.writerow([*ROW_LABELS, "n", *measured, "runs", "mixed_code", "code"])
-    for section in sections:
-        for group, differences in zip(section.groups, section.differences, strict=True):
-            spreads = (group.spread(measure.key) or (None, None) for measure in measures)
-            writer.writerow(
-                [
-                    *_row_labels(section, group, differences),
-                    len(group.records),
-                    *(number for spread in spreads for number in spread),
-                    _csv_text(" ".join(record.run.name for record in group.records)),
-                    *(group.is_mixed, _code(group)),
-                ]
-            )
-    return content.getvalue()
-
-
-def runs_to_csv(sections: Sequence[Section]) -> str:
-    """A row for each seed, from which a reader can take paired differences."""
-    content, measures = io.StringIO(), _csv_measures(sections)
-    writer = csv.writer(content, lineterminator="\n")
-    writer.writerow(
-        [*ROW_LABELS, "seed", *(measure.column for measure in measures), "run", "recipe"]
-    )
-    for section in sections:
-        for group, differences in zip(section.groups, section.differences, strict=True):
-            writer.writerows(
-                [
-                    *_row_labels(section, group, differences),
-                    record.seed,
-                    *(record.values.get(measure.key) for measure in measures),
-                    *(_csv_text(record.run.name), f"sha256:{record.recipe_hash}"),
-                ]
-                for record in group.records
-            )
-    return content.getvalue()
-
-
-def _row_labels(section: Section, group: Replicates, differences: str) -> list[object]:
-    return [*map(_csv_text, (section.title, group.method, differences)), group.goal, group.n_epochs]
-
-
-def _code(group: Replicates) -> str:
-    """With the hash's name in front, or a spreadsheet would read 12e45678 as a number."""
-    versions = group.code.union(*(record.input_code for record in group.records))
-    return " ".join(f"sha256:{version[:SHOWN_LENGTH]}" for version in sorted(versions))
-
-
-def layers_to_csv(sections: Sequence[Section]) -> str:
-    """A row for each layer of each quantized run; empty if there is none."""
-    rows = [
-        [
-            *map(_csv_text, (group.method, record.run.name, name)),
-            *map(layer.get, LAYER_COLUMNS),
-            group.is_mixed,
-        ]
-        for section in sections
-        for group in section.groups
-        for record in group.records
-        for name, layer in record.result.get("quantization", {}).get("layers", {}).items()
-    ]
-    content = io.StringIO()
-    csv.writer(content, lineterminator="\n").writerows(
-        [["method", "run", "layer", *LAYER_COLUMNS, "mixed_code"], *rows]
-    )
-    return content.getvalue() if rows else ""
-
-
-def _csv_text(value: str) -> str:
-    """A spreadsheet would take these beginnings for a formula."""
-    value = printable(value)
-    return f"'{value}" if re.match(r"\s*[=+\-@]", value) else value
-
-
-LATEX_NEEDS = r"% Needs \usepackage{booktabs,graphicx}."
-LATEX_SPECIALS = str.maketrans(
-    {
-        **{special: f"\\{special}" for special in "&%$#_{}"},
-        **{bracket: f"{{{bracket}}}" for bracket in "[]*"},  # `\\` would take them as its options
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-        MIXED_MARK: r"\dag{}",
+def csv_tables(sections: Sequence[Section]) -> dict[str, Table]:
+    """Return three tables by file name, with a row for each group, for each run (from which a
+    reader can take paired differences), and for each layer of a quantized run.
+    """
+    # A script finds the columns of image runs in their places, whatever the store holds.
+    used = [measure for section in sections for measure in _measures(section)]
+    optional = [measure for measure in (STORED_BYTES, *PROBE_MEASURES) if measure in used]
+    measures = list(dict.fromkeys([*MEASURES, *optional, *used]))
+    means, runs, layers = [], [], []
+    for title, group in ((s.title, group) for s in sections for group in s.groups):
+        labels = [title, group.method, group.differences, group.goal, group.n_epochs]
+        spreads = [n for measure in measures for n in group.spread(measure.key) or (None, None)]
+        names = [record.run.name for record in group.records]
+        versions = group.code.union(*(record.input_code for record in group.records))
+        # Without the hash's name in front, a spreadsheet would read 12e45678 as a number.
+        code = " ".join(f"sha256:{version[:SHOWN_LENGTH]}" for version in sorted(versions))
+        means.append([*labels, len(names), *spreads, " ".join(names), group.is_mixed, code])
+        for name, record in zip(names, group.records, strict=True):
+            values = (record.values.get(measure.key) for measure in measures)
+            runs.append([*labels, record.seed, *values, name, f"sha256:{record.identity_hash}"])
+            for key, layer in record.result.get("quantization", {}).get("layers", {}).items():
+                figures = map(layer.get, LAYER_KEYS)
+                layers.append([group.method, name, key, *figures, group.is_mixed])
+    columns = [measure.column for measure in measures]
+    of_spreads = [f"{column}_{part}" for column in columns for part in Spread._fields]
+    return {
+        "results.csv": Table([*ROW_LABELS, "n", *of_spreads, "runs", "mixed_code", "code"], means),
+        RUNS_FILE: Table([*ROW_LABELS, "seed", *columns, "run", "recipe"], runs),
+        "quantized_layers.csv": Table(
+            ["method", "run", "layer", *LAYER_KEYS, "mixed_code"], layers
+        ),
     }
-)
 
 
-def to_latex(sections: Sequence[Section]) -> str:
-    lines = [LATEX_NEEDS]
-    for section in sections:
-        for title, table in tables_of(section):
-            lines += latex_lines(table, f"{title}. {legend(section)}")
-    return "\n".join([*lines, ""])
+@dataclass(frozen=True)
+class Choices:
+    """What the user chose for the paper's table. Without rows or columns, all are shown."""
+
+    rows: dict[str, str] = field(default_factory=dict)  # each method, with the name to print
+    columns: tuple[float, ...] = ()  # sparsities
+    caption: str | None = None
+    label: str | None = None
+
+    def includes(self, group: Replicates) -> bool:
+        is_row = not self.rows or group.method in self.rows
+        return is_row and (not self.columns or group.goal_or_sparsity in self.columns)
 
 
-def latex_lines(table: Table, caption: str, label: str | None = None) -> list[str]:
-    """A table that is wider than the text shrinks, and a narrower one keeps its size."""
+def paper_tables(sections: Sequence[Section], choices: Choices) -> Iterator[tuple[Table, str, str]]:
+    """Yield a table, its caption and its LaTeX label for each section that has sparse runs."""
+    by_section = [_paper_groups(section) for section in sections]
+    choices = _checked(choices, [group for groups in by_section for group in groups])
+    found = []
+    for section, groups in zip(sections, by_section, strict=True):
+        if (chosen := list(filter(choices.includes, groups))) and section.scores:
+            found.append((section, chosen))
+    for number, (section, groups) in enumerate(found, 1):
+        caption = choices.caption or _caption(section, groups)
+        # The marks in the cells need their explanation under the user's own caption too.
+        if any(group.misses_goal for group in groups):
+            caption += " A method that missed the sparsity shows its own, and does not compete."
+        if any(group.is_mixed for group in groups):
+            caption += f" {MIXED_NOTE}"
+        label = (choices.label or "tab:prunelab") + (f"-{number}" if len(found) > 1 else "")
+        yield _paper_table(groups, section.score, choices), caption, label
 
-    def text(value: str) -> str:
-        plain = _one_line(value).translate(LATEX_SPECIALS)
-        return rf"\textbf{{\boldmath {plain}}}" if isinstance(value, Bold) else plain
 
-    def row(cells: Sequence[str]) -> str:
-        return " & ".join(map(text, cells)) + r" \\"
-
-    header, rows, n_text = table
+def _paper_groups(section: Section) -> list[Replicates]:
+    """Validation chooses among a method's settings. Without it, each gets its own row."""
+    best = [group for group in best_by_validation(section.groups) if group.is_sparsified]
+    cells = gathered(best, lambda group: (group.method, group.goal_or_sparsity, group.cost))
+    ambiguous = {members[0].method for members in cells.values() if len(members) > 1}
     return [
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{text(caption)}}}",
-        *([rf"\label{{{label}}}"] if label else []),
-        r"\smallskip",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{'l' * n_text}{'r' * (len(header) - n_text)}}}",
-        *(r"\toprule", row(header), r"\midrule", *map(row, rows), r"\bottomrule"),
-        r"\end{tabular}}",
-        r"\end{table}",
+        replace(g, notes=(*g.notes, g.differences or "defaults")) if g.method in ambiguous else g
+        for g in best
     ]
 
 
-def to_html(table: Table) -> str:
-    header, rows, n_text = table
-
-    def cell_text(value: str) -> str:
-        return (
-            f"<strong>{html_text(value)}</strong>" if isinstance(value, Bold) else html_text(value)
+def _checked(choices: Choices, groups: Sequence[Replicates]) -> Choices:
+    methods = dict.fromkeys(group.method for group in groups)
+    rows = {canonical(method, methods, "method"): name for method, name in choices.rows.items()}
+    known = sorted({group.goal_or_sparsity for group in groups})
+    for sparsity in set(choices.columns) - set(known):
+        raise InputError(
+            f"No run has a sparsity of {_percent(sparsity)}. Choose from: "
+            f"{listing(list(map(_percent, known)), len(known))}."
         )
-
-    def row(cells: Sequence[str], tag: str) -> str:
-        kinds = ["text"] * n_text + ["number"] * (len(cells) - n_text)
-        pairs = zip(kinds, map(cell_text, cells), strict=True)
-        return "<tr>" + "".join(f'<{tag} class="{k}">{cell}</{tag}>' for k, cell in pairs) + "</tr>"
-
-    body = "\n".join(row(cells, "td") for cells in rows)
-    return f"<table>\n<thead>{row(header, 'th')}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+    return replace(choices, rows=rows)
 
 
-def html_text(value: str) -> str:
-    return html.escape(printable(value))
+def _paper_table(groups: list[Replicates], score: Score, choices: Choices) -> Table:
+    def column_of(group: Replicates) -> tuple[float, Cost]:
+        sparsity = group.goal_or_sparsity
+        return choices.columns.index(sparsity) if choices.columns else sparsity, group.cost
+
+    present = [group.method for group in sorted(groups, key=method_order)]
+    methods = [method for method in choices.rows or dict.fromkeys(present) if method in present]
+    header, rows = ["Method"], [[choices.rows.get(method) or method] for method in methods]
+    for _, rivals in sorted(gathered(groups, column_of).items()):
+        budget = "" if _has_one_budget(groups) else f", {_budget(rivals)}"
+        header.append(_percent(rivals[0].goal_or_sparsity) + budget)
+        cells = _paper_cells(rivals, score)
+        for row, method in zip(rows, methods, strict=True):
+            row.append(cells.get(method, ""))
+    return Table(header, rows)
 
 
-def _all_tables(sections: Sequence[Section]) -> list[tuple[str, Table]]:
-    return [titled for section in sections for titled in tables_of(section)]
+def _paper_cells(rivals: list[Replicates], score: Score) -> dict[str, str]:
+    """Return a column's cells by method. All that print the same mean as the best are bold."""
+    measure = Measure.of(score)
+    means = {g: measure.cell(g).partition(" ")[0] for g in rivals if not g.misses_goal}
+    best = means[max(means, key=lambda group: group.merit(score))] if len(means) > 1 else None
+    cells = {}
+    for group in rivals:
+        text = measure.cell(group) + (f" (at {group.sparsity:.1%})" if group.misses_goal else "")
+        text += f" {MIXED_MARK}" if group.is_mixed else ""
+        cells[group.method] = Bold(text) if best and means.get(group) == best else text
+    return cells
 
 
-def _one_line(value: str) -> str:
-    return " ".join(printable(value).split())
+def _has_one_budget(groups: Sequence[Replicates]) -> bool:
+    return len({group.cost for group in groups}) == 1
+
+
+def _budget(groups: Sequence[Replicates]) -> str:
+    first = groups[0]
+    if first.source_epochs and all(group.n_epochs == first.n_epochs for group in groups):
+        return f"{first.source_epochs} + {first.n_epochs} epochs"
+    return counted(first.cost.n_epochs, "epoch")
+
+
+def _caption(section: Section, groups: Sequence[Replicates]) -> str:
+    score, counts = section.score, sorted({len(group.records) for group in groups})
+    seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    budget = f", after {_budget(groups)}" if _has_one_budget(groups) else ""
+    spread = f"Mean ± standard deviation over {seeds} seeds." if seeds != "1" else "One seed."
+    sentences = [f"{score.axis_label} of {section.title_in_words} by sparsity{budget}.", spread]
+    sentences.append("The best of each column is in bold.")
+    best = best_by_validation(section.groups)
+    if len(best) < len(section.groups):
+        chooser = deciding(section.scores) or score
+        sentences.append(f"Each method has its best setting by {chooser.name}.")
+    if dense := longest_dense(best):
+        sentences.append(f"The dense model has {Measure.of(score).cell(dense)}.")
+    return " ".join(sentences)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.6g}%"

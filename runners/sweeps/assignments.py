@@ -9,8 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runners.api.dispatch import finished_result, run_job
-from runners.report.labels import folder_names
-from runners.report.scores import brief_of
+from runners.report.summary import brief_of, folder_names
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import strategies_using
 from runners.sweeps.aiming import aim, check_hit, resolve_aimed_job, with_knob

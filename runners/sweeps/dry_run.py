@@ -10,7 +10,7 @@ from runners.sweeps.hours import seconds_of
 from utilities.files import hash_value, to_json
 from utilities.metrics.goals import MAX_TRIALS
 from utilities.names import counted
-from utilities.terminal.output import print_table
+from utilities.terminal.tables import Table
 
 
 def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
@@ -31,7 +31,7 @@ def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
     rows = [
         (entry["config"]["strategy"], entry["label"], str(entry["n_epochs"])) for entry in entries
     ]
-    print_table(("Strategy", "Run", "Epochs"), rows, stderr=as_json, n_text_columns=2)
+    Table(("Strategy", "Run", "Epochs"), rows, n_text_columns=2).print(stderr=as_json)
     known = [entry["hours"] for entry in entries if entry["hours"] is not None]
     if as_json:
         epochs = {"n_epochs": n_epochs, "most_aiming_epochs": n_search}

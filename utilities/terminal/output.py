@@ -1,36 +1,21 @@
-"""Notices on standard error, and tables. Nothing that is printed is read as markup, or as a
-terminal's control code.
-"""
-
-from __future__ import annotations
+"""Notices on standard error, and the words for shares, durations and ratios."""
 
 import decimal
-import io
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from utilities import distributed
 from utilities.names import printable
-from utilities.terminal.notebook import is_in_notebook
 
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
-
-# Wide enough that a pipe or a log file gets every table row on one line.
-UNBOUNDED_WIDTH = 1000
+logger = logging.getLogger("prunelab")
 
 
-def console(stderr: bool = True) -> Console:
-    from rich.console import Console
-
-    result = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not result.is_terminal:
-        result.width = UNBOUNDED_WIDTH
-    return result
+def is_in_notebook() -> bool:
+    """Look for a Jupyter kernel, which IPython in a terminal does not have."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 class _Handler(logging.Handler):
@@ -48,15 +33,13 @@ class _Handler(logging.Handler):
 
 
 def show_notices(prefix: str = "") -> None:
-    logger = logging.getLogger("prunelab")
     logger.handlers = [_Handler(prefix)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
 
 def hide_notices() -> None:
-    """Handlers that the user has set up still get them. With none, Python would print warnings."""
-    logger = logging.getLogger("prunelab")
+    """Keep the user's own handlers. Without any handler, Python would print the warnings."""
     kept = [handler for handler in logger.handlers if not isinstance(handler, _Handler)]
     logger.handlers = [*kept, logging.NullHandler()]
 
@@ -64,7 +47,6 @@ def hide_notices() -> None:
 @contextmanager
 def silenced() -> Iterator[None]:
     """Inside the block, no notice and no bar is shown."""
-    logger = logging.getLogger("prunelab")
     before = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [logging.NullHandler()], False
     try:
@@ -74,48 +56,8 @@ def silenced() -> Iterator[None]:
 
 
 def are_notices_shown() -> bool:
-    """By prunelab itself, which may then draw bars too."""
-    return any(isinstance(handler, _Handler) for handler in logging.getLogger("prunelab").handlers)
-
-
-def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], stderr: bool, n_text_columns: int = 1
-) -> None:
-    console(stderr).print(_table(header, rows, n_text_columns))
-
-
-def table_text(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """What `print_table` writes to a log, wherever the process runs."""
-    from rich.console import Console
-
-    text = io.StringIO()
-    Console(
-        file=text,
-        width=UNBOUNDED_WIDTH,
-        color_system=None,
-        force_jupyter=False,
-        markup=False,
-        emoji=False,
-    ).print(_table(header, rows, 1))
-    return text.getvalue().rstrip()
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], n_text_columns: int) -> Table:
-    from rich import box
-    from rich.table import Table
-
-    rows = [list(map(printable, row)) for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for number, title in enumerate(header):
-        is_text = number < n_text_columns
-        # On a narrow terminal only sentences give way: an id or a number must stay whole.
-        wraps = is_text and any(" " in row[number] for row in rows)
-        table.add_column(
-            title, justify="left" if is_text else "right", no_wrap=not wraps, overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*row)
-    return table
+    """Tell whether prunelab prints its own notices, and so may draw progress bars too."""
+    return any(isinstance(handler, _Handler) for handler in logger.handlers)
 
 
 def percent(fraction: float | None) -> str:
@@ -131,7 +73,7 @@ def duration(seconds: float) -> str:
 
 
 def rounded_up(limit: float) -> float:
-    """To three digits. Rounded down, a limit just over a bound would seem to keep it."""
+    """Round up to three digits. Rounded down, a limit just over a bound would seem to keep it."""
     return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(str(limit)))
 
 

@@ -1,16 +1,17 @@
 """Progress and time left over a whole command, which may train a source and then a run."""
 
+import html
 import logging
+import sys
 import time
-from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich import progress as bars
+from rich.console import Console
 
 from utilities import distributed
 from utilities.devices import peak_gpu_memory
-from utilities.terminal.notebook import NotebookBar, is_in_notebook
-from utilities.terminal.output import are_notices_shown, console, duration
+from utilities.terminal.output import are_notices_shown, duration, is_in_notebook
 
 logger = logging.getLogger("prunelab")
 
@@ -21,7 +22,7 @@ LONG_RUN_SECONDS = 3600.0
 
 
 class Progress:
-    """Bars on a terminal, and plain lines elsewhere."""
+    """Draws bars on a terminal, and logs plain lines elsewhere."""
 
     def __init__(
         self,
@@ -44,14 +45,12 @@ class Progress:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if self._bars is not None:
             self._bars.stop()
 
     def time_anew(self, n_steps_left: int) -> None:
-        """For steps whose pace has nothing to do with that of the earlier ones."""
+        """Restart the estimate, for steps whose speed is unrelated to that of the earlier ones."""
         self.total_steps = self.done_steps + n_steps_left
         self._started, self._timed_steps = None, 0
 
@@ -74,10 +73,10 @@ class Progress:
         logger.info("%s: %s%s", self._label, summary, left)
         if self._bars is None and self._timed_steps:
             self._next_display = time.monotonic() + LINE_INTERVAL_SECONDS
-            self._point_to_quick()
+            self._suggest_preset()
 
     def end_part(self, line: str) -> None:
-        """Of a stage that takes no steps."""
+        """Report a finished part of a stage that takes no optimizer steps."""
         logger.info("%s", line)
 
     def _status(self) -> str:
@@ -87,12 +86,12 @@ class Progress:
 
     def _seconds_left(self) -> float:
         assert self._started is not None
-        pace = (time.monotonic() - self._started) / self._timed_steps
-        return pace * max(0, self.total_steps - self.done_steps)
+        step_seconds = (time.monotonic() - self._started) / self._timed_steps
+        return step_seconds * max(0, self.total_steps - self.done_steps)
 
     def _start(self, now: float) -> None:
         self._started = now
-        terminal = console()
+        terminal = Console(stderr=True, markup=False, highlight=False, emoji=False)
         has_bars = terminal.is_interactive and are_notices_shown() and not is_in_notebook()
         self._next_display = now + (0 if has_bars else FIRST_LINE_SECONDS)
         if has_bars and distributed.is_main() and self._bars is None:
@@ -122,9 +121,9 @@ class Progress:
             )
             self._bars.update(whole, completed=self.done_steps, total=self.total_steps, note=eta)
             self._bars.refresh()
-        self._point_to_quick()
+        self._suggest_preset()
 
-    def _point_to_quick(self) -> None:
+    def _suggest_preset(self) -> None:
         assert self._started is not None
         settled = time.monotonic() - self._started >= FIRST_LINE_SECONDS
         if self._suggest_quick and settled and self._seconds_left() > LONG_RUN_SECONDS:
@@ -140,51 +139,62 @@ class Progress:
 
 
 class NotebookProgress(Progress):
-    """One bar whose line is replaced, since a cell cannot scroll a long log away."""
+    """Replaces one bar in place, with no widget, since a cell cannot scroll a long log away."""
 
     _last_line = ""
     _last_summary = ""
+    _output: Any = None  # IPython's handle of what is displayed
 
     def __enter__(self) -> Self:
-        self._bar, self._entered = NotebookBar(), time.monotonic()
+        self._entered = time.monotonic()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if not self._last_line:  # the run had finished before, or failed at once
             return
         if error is None:
             took = duration(time.monotonic() - self._entered)
-            self._bar.show(1.0, f"Done in {took}. {self._last_line}")
+            self._show(1.0, f"Done in {took}. {self._last_line}")
         else:
-            self._bar.show(self._share() or 0.0, f"Stopped. {self._last_line}")
+            self._show(self._share() or 0.0, f"Stopped. {self._last_line}")
 
     def end_epoch(self, summary: str) -> None:
         self._last_summary, self._last_line = summary, f"{self._label}: {summary}"
 
     def end_part(self, line: str) -> None:
         self._last_line = line
-        self._bar.show(None, line)
+        self._show(None, line)
 
     def _share(self) -> float | None:
         return min(1.0, self.done_steps / self.total_steps) if self.total_steps else None
 
     def _start(self, now: float) -> None:
         self._started, self._next_display, self._last_line = now, now, self._label
-        self._bar.show(self._share(), self._label)
+        self._show(self._share(), self._label)
 
     def _display(self, now: float) -> None:
         self._next_display = now + BAR_INTERVAL_SECONDS
         line = f"{self._label}: batch {self._batch}/{self._n_batches}, {self._status()}"
         before = f". Last epoch: {self._last_summary}" if self._last_summary else ""
-        self._bar.show(self._share(), line + before)
-        self._point_to_quick()
+        self._show(self._share(), line + before)
+        self._suggest_preset()
+
+    def _show(self, share: float | None, text: str) -> None:
+        """Without a `share`, the bar shows only that work goes on."""
+        value, amount = ("", "") if share is None else (f' value="{share:.3f}"', f"{share:.0%} ")
+        forms = {
+            "text/plain": amount + text,
+            "text/html": f"<progress{value}></progress> {html.escape(amount + text)}",
+        }
+        if self._output is None:
+            self._output = sys.modules["IPython.display"].display(forms, raw=True, display_id=True)
+        else:
+            self._output.update(forms, raw=True)
 
 
 def make_progress(
     total_steps: int, suggest_quick: bool, resumes: bool, suggest_medium: bool = False
 ) -> Progress:
-    """The display that suits the place where the process runs."""
+    """Choose the display that suits the place where the process runs."""
     kind = NotebookProgress if is_in_notebook() and are_notices_shown() else Progress
     return kind(total_steps, suggest_quick, resumes, suggest_medium)

@@ -8,12 +8,18 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from runners.report.pruning_figures import FIGURES
 from tests.support.latex import assert_compiles
 from utilities.files import write_json
 from utilities.store.run import Run
 
 BASE = "--dataset digits --limit_train 64 --limit_test 50 --n_epochs 2"
+FIGURES = (
+    "accuracy_by_sparsity",
+    "accuracy_by_budget",
+    "rate_schedules",
+    "layer_sparsity",
+    "training_curves",
+)
 
 
 def report(cli, flags=""):

@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from runners.report import channel_figures, document, pruning_figures
-from runners.report.replicates import read_groups
-from runners.report.sections import make_sections
+from runners.report import document, figures
+from runners.report.replicates import make_sections, read_groups
 from tests.support import own_task
 from tests.support.latex import assert_compiles
 from utilities.files import write_json
@@ -46,7 +45,7 @@ def test_methods_of_equal_total_cost_share_columns_and_a_panel(cli):
         "| GMP | 80.00 | **72.00** |",
     ]
     assert "<strong>72.00</strong>" in Path("out/index.html").read_text()
-    figure = pruning_figures.FIGURES["accuracy_by_sparsity"][0](section())
+    figure = figures.accuracy_by_sparsity(section())
     assert [axes.get_title() for axes in figure.axes] == ["3 epochs in total"]
 
     rows = "--rows gmp 'IMP (ALLR)=Ours & 5%'"
@@ -101,8 +100,16 @@ def test_methods_near_one_goal_stand_side_by_side(cli, reached, label):
         cli.json(f"{BASE} --strategy DST --goal_sparsity 0.9 --n_epochs 2"),
         modular_sparsity=reached,
     )
-    (axes,) = pruning_figures.FIGURES["accuracy_by_sparsity"][0](section()).axes
+    (axes,) = figures.accuracy_by_sparsity(section()).axes
     assert axes.get_xlabel() == label
+
+
+def test_a_figure_names_only_the_methods_that_it_draws(cli):
+    cli.json(IMP)
+    cli.json(f"{IMP} --pattern channel --target_flops 0.5")
+    figure = figures.accuracy_by_sparsity(section())
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Dense", "IMP (ALLR)"]
+    assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["IMP (ALLR)"]
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -124,7 +131,7 @@ def test_each_source_of_channel_runs_is_drawn_at_its_mean_over_the_seeds(cli):
         result = cli.json(f"{channels} {flags}")
         result["trained"]["test"]["accuracy"] = accuracy
         with_final(result)
-    (axes,) = channel_figures.accuracy_by_flops(section()).axes
+    (axes,) = figures.accuracy_by_flops(section()).axes
     squares = [x for x in axes.lines if (x.get_marker(), x.get_color()) == ("s", "#444444")]
     assert sorted(square.get_ydata()[0] for square in squares) == pytest.approx([20, 60])
 
@@ -132,14 +139,14 @@ def test_each_source_of_channel_runs_is_drawn_at_its_mean_over_the_seeds(cli):
 def test_channel_runs_are_drawn_against_their_costs(cli, monkeypatch):
     monkeypatch.setattr(latency, "SECONDS", 0)
     results = [cli.json(f"{IMP} --pattern channel --target_flops {share}") for share in (0.25, 0.5)]
-    assert len(channel_figures.accuracy_by_flops(section()).axes) == 1
+    assert len(figures.accuracy_by_flops(section()).axes) == 1
     exported = cli.json(f"export {results[0]['run_dir']} --output small.safetensors")
-    flops, size, time = channel_figures.accuracy_by_flops(section()).axes
+    flops, size, time = figures.accuracy_by_flops(section()).axes
     expected = [result["final"]["baseline_inference_flops"] / 1e6 for result in results]
     assert list(flops.lines[0].get_xdata()) == expected
     assert list(size.lines[0].get_xdata()) == [Path("small.safetensors").stat().st_size / 1000]
     assert list(time.lines[0].get_xdata()) == [exported["latency"][-1]["export_ms"]]
-    assert pruning_figures.FIGURES["accuracy_by_sparsity"][0](section()) is None
+    assert figures.accuracy_by_sparsity(section()) is None
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -12,10 +12,8 @@ from torch import nn
 
 import prunelab
 from runners.report import document
-from runners.report.figures import render_figures
-from runners.report.pruning_figures import FIGURES
-from runners.report.replicates import read_groups
-from runners.report.sections import make_sections
+from runners.report.figures import accuracy_by_sparsity, render_figures
+from runners.report.replicates import make_sections, read_groups
 from tests.support import own_task
 from tests.support.own_task import flags
 from utilities.store.store import Store
@@ -107,7 +105,7 @@ def test_nothing_is_selected_without_validation(cli):
 def test_figures_plot_the_loss_as_it_is_and_say_so(cli, monkeypatch):
     result = cli.json(f"{flags('tested')} --strategy IMP")
     cli.json(f"{flags('tested')} --strategy PTQ --pipeline calibrate")
-    (axes,) = FIGURES["accuracy_by_sparsity"][0](section()).axes
+    (axes,) = accuracy_by_sparsity(section()).axes
     assert axes.get_ylabel() == "Test loss"
     assert axes.containers[0][0].get_ydata()[0] == result["final"]["test"]["loss"]
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
@@ -148,4 +146,4 @@ def test_inputs_without_targets_have_no_score(cli, task):
     result = prunelab.prune(task["build"](), inputs, n_epochs_per_phase=0, out_dir="runs")
     assert cells(repr(result))[0][:2] == ["Model", "Sparsity"]
     assert "no score" in cli("runs").out
-    assert len(report(cli)) == 1 and FIGURES["accuracy_by_sparsity"][0](section()) is None
+    assert len(report(cli)) == 1 and accuracy_by_sparsity(section()) is None

@@ -1,0 +1,55 @@
+"""The table of commands, and what they share in reading their flags."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from runners.resolve.plugin_requests import for_command_line
+from utilities import distributed
+from utilities.settings.flags import Parser
+
+Main = Callable[[Sequence[str]], None]
+
+DEFAULT_COMMAND = "run"
+COMMANDS = {
+    "run": "train, prune and retrain (the default)",
+    "compress": "search for the best file within a stated loss and time",
+    "evaluate": "measure a run, a weights file or an ONNX file",
+    "runs": "list the store",
+    "sweep": "run a grid",
+    "aim": "search the knob of STR, CS or DST for a sparsity",
+    "report": "tables and figures",
+    "verify": "train a run again and compare",
+    "export": "write a run's model for use elsewhere, and time it",
+    "benchmark": "time a model in each runtime, beside its dense source",
+}
+
+
+def program(command: str = "") -> str:
+    """The command as this user would type it."""
+    script = Path(sys.argv[0])
+    name = "prunelab" if script.stem == "prunelab" else "python main.py"
+    if script.match("prunelab/__main__.py"):
+        name = "python -m prunelab"
+    return f"{name} {command}".strip()
+
+
+def with_plugins(main: Main, takes_grid: bool = False) -> Main:
+    """Load the plugins that a command line names before `main` reads it: they may add flags."""
+
+    @functools.wraps(main)
+    def loading(arguments: Sequence[str]) -> None:
+        with for_command_line(arguments, takes_grid):
+            main(arguments)
+
+    return loading
+
+
+def add_config(parser: Parser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+
+
+def refuse_torchrun(parser: Parser) -> None:
+    if distributed.is_launched():
+        parser.error("torchrun starts single runs, `evaluate` and `verify` only")

@@ -1,0 +1,194 @@
+"""How figures look, and the parts that they are drawn from.
+
+Each method has its own colour, marker and line, so that colour alone never tells two apart.
+"""
+
+import io
+import logging
+import math
+import re
+import textwrap
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+
+from runners.report.replicates import MIXED_MARK, Replicates, method_order
+from runners.report.summary import Score
+from utilities.names import listing
+
+logger = logging.getLogger("prunelab")
+
+RC: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e6e6e6",
+    "grid.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+    "legend.handlelength": 2.8,
+    "lines.linewidth": 1.3,
+    "errorbar.capsize": 2,
+    "savefig.dpi": 160,
+    "pdf.fonttype": 42,  # venues refuse Type 3 fonts
+    "text.parse_math": False,  # a `$` in a name stays a `$`
+}
+
+# Okabe and Ito's palette for colour-blind readers, without its yellow, and three of Paul Tol's.
+COLOURS = (
+    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9"),
+    *("#D55E00", "#332288", "#999933", "#882255"),
+)
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", "*", ">", "h")
+LINES = ("-", "--", "-.", ":")
+GREY = "#444444"
+DENSE_LOOK: dict[str, Any] = {"color": GREY, "marker": "", "linestyle": (0, (1, 1.5))}
+PANELS_PER_ROW = 3
+LEGEND_WIDTH = 28  # characters; a wider legend squeezes the panels
+SPARSITY_TICKS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
+MISSING_GLYPH = r"Glyph (\d+) .* missing from|Matplotlib currently does not support"
+
+
+def panels(titles: Collection[str], x_label: str, y_label: str, share_y: bool = True) -> list[Axes]:
+    n_columns = 2 if len(titles) == 4 else min(len(titles), PANELS_PER_ROW)
+    n_rows = math.ceil(len(titles) / n_columns)
+    size = (max(5.6, 1.6 + 2.7 * n_columns), 0.4 + 2.7 * n_rows)
+    figure = Figure(figsize=size, layout="constrained")
+    grid = list(figure.subplots(n_rows, n_columns, sharey=share_y, squeeze=False).flat)
+    for number, (axes, title) in enumerate(zip(grid, titles, strict=False)):
+        axes.set(title=title, xlabel=x_label, ylabel="" if number % n_columns else y_label)
+    for unused in grid[len(titles) :]:
+        unused.remove()
+    return grid[: len(titles)]
+
+
+class Chart:
+    """A figure's panels, with a legend of the methods that are drawn in them.
+
+    Charts of the same `groups` give a method the same look. `names` take the place of the groups'
+    methods where a line joins several.
+    """
+
+    def __init__(
+        self, grid: list[Axes], groups: Sequence[Replicates], names: Sequence[str] = ()
+    ) -> None:
+        self.grid = grid
+        self.methods = list(
+            dict.fromkeys(names or (group.method for group in sorted(groups, key=method_order)))
+        )
+        self.legend: dict[str, Artist] = {}  # what is drawn without a method's look
+        self._mixed = {group.method for group in groups if group.is_mixed}
+        self._drawn: set[str] = set()
+
+    def look(self, method: str) -> dict[str, Any]:
+        """Return the keywords that draw a method, which thereby enters the legend."""
+        self._drawn.add(method)
+        # Later methods are drawn on top and smaller, so that one cannot hide an equal one.
+        size = {"markersize": 7 - 3.5 * (self.methods.index(method) / len(self.methods)) ** 0.5}
+        if method == "Dense":
+            return DENSE_LOOK | size
+        return nth_look([name for name in self.methods if name != "Dense"].index(method)) | size
+
+    def band(
+        self, axes: Axes, method: str, by_seed: Sequence[Sequence[float]], scale: float
+    ) -> None:
+        """Draw the mean over the seeds, within one standard deviation."""
+        values, look = scale * np.array(by_seed, dtype=float), self.look(method)
+        measured = np.flatnonzero(np.isfinite(values).all(0))  # `test_interval` skips epochs
+        values = values[:, measured]
+        x, mean = 1 + measured, values.mean(0)
+        axes.plot(x, mean, markevery=max(1, len(x) // 20), **look)
+        if len(values) > 1:
+            std = values.std(0, ddof=1)
+            axes.fill_between(x, mean - std, mean + std, color=look["color"], alpha=0.15, lw=0)
+        whole_ticks(axes.xaxis)
+
+    def finished(self) -> Figure:
+        for method in filter(self._drawn.__contains__, self.methods):
+            mark = f" {MIXED_MARK}" if method in self._mixed else ""
+            (handle,) = self.grid[0].plot([], [], **self.look(method))
+            self.legend[textwrap.fill(method, LEGEND_WIDTH) + mark] = handle
+        figure = self.grid[0].figure
+        assert isinstance(figure, Figure)
+        figure.legend(self.legend.values(), self.legend.keys(), loc="outside right center")
+        return figure
+
+
+def nth_look(number: int) -> dict[str, Any]:
+    kinds = {"color": COLOURS, "marker": MARKERS, "linestyle": LINES}
+    return {key: values[number % len(values)] for key, values in kinds.items()}
+
+
+def height(group: Replicates, score: Score, snapshot: str = "final") -> tuple[float, float]:
+    """Return a score's mean and standard deviation as plotted. NaN is unknown, and not drawn."""
+    mean, std = group.spread(f"{snapshot}.{score.key}") or (math.nan, None)
+    return score.scale * mean, score.scale * (std or math.nan)
+
+
+def mark_if_mixed(axes: Axes, group: Replicates, x: float, y: float) -> None:
+    """Where a point stands for one group, the mark says which of a method's points it concerns."""
+    if group.is_mixed:
+        axes.annotate(MIXED_MARK, (x, y), (4, 3), textcoords="offset points")
+
+
+def sparsity_position(sparsity: float) -> float:
+    """Place a sparsity on an axis on which 90%, 99% and 99.9% are equally far apart."""
+    return -math.log10(max(1 - sparsity, 1e-5))
+
+
+def label_sparsity_axis(axes: Axes) -> None:
+    low, high = axes.get_xlim()
+    axes.set_xlim(min(low, (low + high) / 2 - 0.35), max(high, (low + high) / 2 + 0.35))
+    axes.xaxis.set_major_locator(FixedLocator(list(map(sparsity_position, SPARSITY_TICKS))))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{100 * (1 - 10**-x):.4g}"))
+
+
+def whole_ticks(*axes: Axis) -> None:
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def png_of(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", metadata={"Software": None})
+    return content.getvalue()
+
+
+def pdf_of(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="pdf", metadata={"CreationDate": None, "Creator": None})
+    return content.getvalue()
+
+
+@contextmanager
+def one_notice_of_missing_glyphs() -> Iterator[None]:
+    """matplotlib warns of each character that its font lacks, in each file that it draws."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", MISSING_GLYPH)
+        yield
+    characters = set()
+    for warning in caught:
+        if not (match := re.match(MISSING_GLYPH, str(warning.message))):
+            warnings.warn_explicit(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
+        elif match[1]:
+            characters.add(chr(int(match[1])))
+    if characters:
+        logger.warning(
+            "The figures' font lacks %s, so they show boxes there; the tables have the names "
+            "whole. `font.family` in a matplotlibrc file chooses another font.",
+            listing(sorted(characters)),
+        )
