@@ -15,8 +15,7 @@ from models.export.metadata import FileMetadata
 from models.export.onnx_writing import write_onnx
 from models.export.suffixes import SUFFIXES
 from models.loading.weights import load_model
-from models.quantized.codes import with_codes
-from models.quantized.model import QuantizedModel
+from models.quantized.model import QuantizedModel, with_codes
 from utilities.errors import RunError
 from utilities.metrics.reparametrizations import copy_of
 from utilities.seeding import CPU

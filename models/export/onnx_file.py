@@ -22,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from models.export.checksums import refuse_if_damaged
 from models.export.conditions import REFUSAL, add_conditions, recorded_answers
 from models.export.graphs import weight_names
-from models.structure.batch_size import symbolic_len
+from models.structure.capture import symbolic_len
 from models.structure.nesting import TENSOR, filled, named_tensors
 from utilities.data.batch_roles import is_label
 from utilities.data.containers import leaves, tensors_in

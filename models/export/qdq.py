@@ -15,13 +15,19 @@ from models.export.graphs import shield_float_constants
 from models.export.metadata import FileMetadata
 from models.export.onnx_file import OnnxModel, exported, serialised
 from models.export.own_onnx import Signature
-from models.quantized.layers import QuantizedLayer
-from models.quantized.model import FULL_BITS, QuantizedModel
-from models.quantized.operations import Kind, final_readers, kind, operands
-from models.quantized.quantizer import Form, Quantizer
-from models.quantized.tracing import bypass, called_module, insert_after
+from models.quantized.layers import FULL_BITS, Form, QuantizedLayer, Quantizer
+from models.quantized.model import QuantizedModel
 from models.structure.inputs import ModelInputs
 from models.structure.nesting import compared
+from models.structure.operators import (
+    Kind,
+    bypass,
+    called_module,
+    final_readers,
+    insert_after,
+    kind,
+    operands,
+)
 from utilities.calls import Arguments
 from utilities.errors import RunError
 from utilities.metrics.reparametrizations import plain_copy

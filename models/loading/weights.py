@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription, build_model, changed_to_fit
-from models.quantized.codes import decode_weights
-from models.quantized.model import QuantizedModel
+from models.quantized.model import QuantizedModel, decode_weights
 from models.registry import ARCHITECTURES
 from models.structure.widths import Widths, layer_widths, widths_for
 from utilities.errors import InputError

@@ -1,1 +1,1 @@
-"""A model with simulated integer arithmetic, made from a float model's traced graph."""
+"""A model with simulated integer arithmetic, made from a float model's captured graph."""

@@ -1,6 +1,7 @@
-"""Convolutions and linear layers with quantized weights."""
+"""The one quantizer, for weights and activations, and the layers with quantized weights."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 
-from models.quantized.quantizer import Form, Quantizer, by_channel, round_through
 from utilities.metrics.layers import is_transposed_linear, weight_axes
 from utilities.metrics.reparametrizations import plain_copy
 
+FULL_BITS, FLOAT_BITS = 8, 32
+LEAST_RANGE, MOST_RANGE = 1e-6, 1e5
 # Half of int32's reach, since the products are added to the bias.
 MOST_BIAS_CODE = 2**30
 CONVOLUTION_OPTIONS = (
@@ -20,9 +22,136 @@ CONVOLUTION_OPTIONS = (
 )
 
 
+class Form(Enum):
+    AFFINE = auto()
+    UNSIGNED = auto()  # affine with the offset fixed at 0, as after a ReLU
+    SYMMETRIC = auto()
+
+
+class Quantizer(nn.Module):
+    """It rounds to `step * (code - zero_point)`. The zero point is a code, so 0 stays exact."""
+
+    def __init__(
+        self,
+        bits: int,
+        form: Form,
+        n_channels: int | None = None,
+        ceiling: float = MOST_RANGE,
+        axis: int = 0,
+    ) -> None:
+        """With `n_channels`, each index of `axis` has its own grid."""
+        super().__init__()
+        self.bits, self.form, self.ceiling, self.axis = bits, form, ceiling, axis
+        self.is_on = True
+        shape = () if n_channels is None else (n_channels,)
+        self.range = nn.Parameter(torch.ones(shape))
+        self.offset = nn.Parameter(torch.zeros(shape)) if form is Form.AFFINE else None
+
+    @property
+    def code_limits(self) -> tuple[int, int]:
+        if self.form is Form.SYMMETRIC:
+            return 1 - 2 ** (self.bits - 1), 2 ** (self.bits - 1) - 1
+        return 0, 2**self.bits - 1
+
+    @property
+    def stored_bits(self) -> int:
+        return self.bits if self.is_on else FLOAT_BITS
+
+    @property
+    def n_steps(self) -> int:
+        lowest, highest = self.code_limits
+        return highest - lowest
+
+    def step(self) -> Tensor:
+        return self.range / self.n_steps
+
+    def zero_point(self) -> Tensor:
+        if self.offset is None:
+            return torch.zeros_like(self.range)
+        exact = -self.offset / self.step()
+        # PyTorch's clamp has no gradient at its limits, where an offset of 0 would be stuck.
+        return exact.detach().round().clamp(*self.code_limits) + (exact - exact.detach())
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.is_on:
+            return values
+        return _Snap.apply(values.float(), *self._grid(values), *self.code_limits)
+
+    @torch.no_grad()
+    def codes(self, values: Tensor) -> Tensor:
+        step, zero_point = self._grid(values)
+        return ((values / step).round() + zero_point).clamp(*self.code_limits)
+
+    @torch.no_grad()
+    def decoded(self, codes: Tensor) -> Tensor:
+        step, zero_point = self._grid(codes)
+        return (codes.float() - zero_point + 0.0) * step  # adding 0 turns -0 into 0
+
+    @torch.no_grad()
+    def cover(self, low: Tensor, high: Tensor) -> None:
+        """Lay the grid over these bounds, widened to include 0."""
+        low, high = low.clamp(max=0).view_as(self.range), high.clamp(min=0).view_as(self.range)
+        span = 2 * torch.maximum(-low, high) if self.form is Form.SYMMETRIC else high - low
+        self.range.copy_(span.where(span > 0, 1))
+        if self.offset is not None:
+            self.offset.copy_(low)
+        self.project()
+
+    @torch.no_grad()
+    def project(self) -> None:
+        """Bring the grid back within its limits. Call this after any update."""
+        self.range.clamp_(LEAST_RANGE, self.ceiling)
+        if self.offset is not None:
+            self.offset.clamp_(max=0).clamp_(min=-self.range)
+
+    def extra_repr(self) -> str:
+        return f"{self.bits} bits, {self.form.name.lower()}{'' if self.is_on else ', off'}"
+
+    def _grid(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        step, zero_point = self.step(), self.zero_point()
+        return by_channel(step, values, self.axis), by_channel(zero_point, values, self.axis)
+
+
+def by_channel(factors: Tensor, values: Tensor, axis: int = 0) -> Tensor:
+    """Shape `factors` to broadcast along that axis of `values`."""
+    return factors.view(-1, *[1] * (values.dim() - 1 - axis)) if factors.dim() else factors
+
+
+def round_through(values: Tensor) -> Tensor:
+    """Round with a derivative of 1. Halves go to the even integer, as in ONNX."""
+    return values.detach().round() + (values - values.detach())
+
+
+class _Snap(torch.autograd.Function):
+    """The straight-through gradients of round and clamp, in fewer passes than autograd takes."""
+
+    @staticmethod
+    def forward(
+        context: Any, values: Tensor, step: Tensor, zero_point: Tensor, lowest: int, highest: int
+    ) -> Tensor:
+        rounded = (values / step).round_()
+        limits = (lowest - zero_point, highest - zero_point)
+        if not any(context.needs_input_grad):
+            return rounded.clamp_(*limits).mul_(step)
+        levels = rounded.clamp(*limits)
+        is_inside = rounded.eq_(levels)  # as floats, since a CPU multiplies by booleans slowly
+        context.save_for_backward(values, step, levels, is_inside)
+        return levels * step
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, step, levels, is_inside = context.saved_tensors
+        passed, of_step, of_zero_point = gradient * is_inside, None, None
+        if context.needs_input_grad[1]:
+            of_step = (gradient * levels).addcmul_(passed, values / -step).sum_to_size(step.shape)
+        if context.needs_input_grad[2]:
+            of_zero_point = (passed - gradient).sum_to_size(step.shape) * step
+        return passed, of_step, of_zero_point, None, None
+
+
 @dataclass(frozen=True)
 class Site:
-    """A layer's place in the graph. The strings name nodes."""
+    """A layer's place in the graph. The strings are names of nodes."""
 
     input: str
     output: str
@@ -47,18 +176,18 @@ class QuantizedLayer(nn.Module):
 
     @property
     def channel_axis(self) -> int:
-        """Of the output."""
+        """The axis of the output that holds the channels."""
         return 1 if isinstance(self, _ConvNd) else -1
 
     def along_outputs(self, factors: Tensor) -> Tensor:
-        """One factor for each output channel, shaped to multiply the weight."""
+        """Shape one factor for each output channel to multiply the weight."""
         return by_channel(factors, self.weight, self.weight_quantizer.axis)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.compute(inputs, *self.effective())
 
     def effective(self) -> tuple[Tensor, Tensor]:
-        """The weight and the bias that it computes with."""
+        """Return the weight and the bias that the layer computes with."""
         if self.is_frozen:
             return self.weight, self.bias
         bias = self.bias
@@ -69,7 +198,7 @@ class QuantizedLayer(nn.Module):
 
     @torch.no_grad()
     def freeze(self) -> None:
-        """For inference: round the weight and the bias once, and not in every pass."""
+        """Round the weight and the bias once for inference, and not in every pass."""
         for parameter, value in zip((self.weight, self.bias), self.effective(), strict=True):
             parameter.copy_(value)
         self.is_frozen = True
@@ -81,8 +210,8 @@ class QuantizedLayer(nn.Module):
 
     @torch.no_grad()
     def project(self) -> None:
-        """To be called after any update. A channel of tiny weights gets a step at which its bias
-        still fits an int32.
+        """Bring the grids back within their limits, after any update. A channel of tiny weights
+        gets a step at which its bias still fits an int32.
         """
         quantizer = self.weight_quantizer
         self.site.quantizer.project()
@@ -97,6 +226,12 @@ class QuantizedLayer(nn.Module):
         """Replace the weights by the values that the layer computes with."""
         if (quantizer := self.weight_quantizer).is_on:
             self.weight.copy_(quantizer.decoded(quantizer.codes(self.weight)))
+
+    @torch.no_grad()
+    def fold(self, factors: Tensor, mean: Tensor | float = 0, shift: Tensor | float = 0) -> None:
+        """Make the layer compute `factors * (output - mean) + shift`."""
+        self.weight.mul_(self.along_outputs(factors))
+        self.bias.copy_(factors * (self.bias - mean) + shift)
 
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):
@@ -147,7 +282,7 @@ class QuantizedConvTranspose3d(_QuantizedTransposedConvolution, nn.ConvTranspose
 
 
 class Conv1D(QuantizedLayer):
-    """For Hugging Face's linear layer of that name, by which the table of layers knows both."""
+    """Hugging Face's linear layer, quantized. The table of layers knows both by this name."""
 
     def __init__(self, nx: int, nf: int) -> None:
         super().__init__()
@@ -157,7 +292,7 @@ class Conv1D(QuantizedLayer):
         return inputs @ weight + bias
 
 
-# By `forward`, since a subclass with its own may compute anything.
+# The key is `forward`, since a subclass with its own may compute anything.
 QUANTIZED_CLASSES: dict[object, Any] = {
     nn.Linear.forward: QuantizedLinear,
     nn.Conv1d.forward: QuantizedConv1d,
@@ -170,7 +305,7 @@ QUANTIZED_CLASSES: dict[object, Any] = {
 
 
 def quantized_class(layer: nn.Module) -> Any:
-    """The class that computes the same with quantized weights, or None."""
+    """Return the class that computes the same with quantized weights, or None."""
     if is_transposed_linear(layer):
         original = next(base for base in type(layer).__mro__ if base.__name__ == "Conv1D")
         return Conv1D if type(layer).forward is vars(original).get("forward") else None
@@ -178,22 +313,22 @@ def quantized_class(layer: nn.Module) -> Any:
 
 
 def quantized_layer(plain: Any, is_deployed: bool, per_channel: bool) -> QuantizedLayer:
-    """With a copy of the plain layer's effective weight and bias."""
+    """Make a quantized layer with a copy of the plain layer's effective weight and bias."""
     plain = plain_copy(plain)
-    layer, (_, axis) = _empty_twin(plain), weight_axes(plain)["weight"]
+    layer, (_, axis) = _without_weights(plain), weight_axes(plain)["weight"]
     n_channels, bias = plain.weight.shape[axis], getattr(plain, "bias", None)
     if bias is None:
-        bias = plain.weight.new_zeros(
-            plain.out_channels if isinstance(plain, _ConvNd) else n_channels
-        )
+        n_outputs = plain.out_channels if isinstance(plain, _ConvNd) else n_channels
+        bias = plain.weight.new_zeros(n_outputs)
     layer.weight, layer.bias = nn.Parameter(plain.weight.detach()), nn.Parameter(bias.detach())
     form = Form.SYMMETRIC if is_deployed else Form.AFFINE
-    layer.weight_quantizer = Quantizer(8, form, n_channels if per_channel else None, axis=axis)
+    n_grids = n_channels if per_channel else None
+    layer.weight_quantizer = Quantizer(FULL_BITS, form, n_grids, axis=axis)
     layer.has_integer_bias = is_deployed
     return layer
 
 
-def _empty_twin(plain: Any) -> QuantizedLayer:
+def _without_weights(plain: Any) -> QuantizedLayer:
     if is_transposed_linear(plain):
         return Conv1D(*plain.weight.shape)
     names: tuple[str, ...] = ("in_features", "out_features")

@@ -1,6 +1,7 @@
-"""The quantized model: a float model's graph, folded and with quantizers in it."""
+"""The quantized model, which is a float model's converted graph, and what it takes to store."""
 
 import copy
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Final, Literal, Self
@@ -9,32 +10,48 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, fx, nn
 
-from models.quantized.eligibility import mark_layers
-from models.quantized.folding import fold_norms
-from models.quantized.layers import QuantizedLayer, quantized_layer
-from models.quantized.operations import Kind, final_readers, kind, operands
-from models.quantized.placement import QUANTIZERS, place_quantizers
-from models.quantized.quantizer import Quantizer
-from models.quantized.tracing import (
+from models.quantized.conversion import QUANTIZERS, fold_norms, mark_layers, place_quantizers
+from models.quantized.layers import (
+    FLOAT_BITS,
+    FULL_BITS,
+    QuantizedLayer,
+    Quantizer,
+    by_channel,
+    quantized_layer,
+)
+from models.structure.capture import (
     Sizes,
-    called_module,
-    evaluate,
+    capture,
     most_general_sizes,
     refuse_other_outputs,
     stored_sizes,
-    traced,
 )
 from models.structure.nesting import Outputs
+from models.structure.operators import (
+    Kind,
+    called_module,
+    final_readers,
+    kind,
+    node_values,
+    operands,
+)
 from utilities.eager import eagerly
 from utilities.errors import InputError
-from utilities.metrics.layers import prunable_weights
+from utilities.metrics.layers import (
+    EMBEDDINGS,
+    LeftAlone,
+    layer_name,
+    layer_weights,
+    prunable_weights,
+)
 from utilities.metrics.reparametrizations import copy_of, plain_copy
 from utilities.names import listing
 from utilities.seeding import generator_for
+from utilities.tensors import Weights
 from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
 
-FULL_BITS = 8
 NEWEST_VERSION: Final = 3
+RUINOUS = "8 bits would spoil the outputs"
 Bits = Annotated[int, Field(ge=2, le=FULL_BITS)]
 # By layer, in execution order: the widths of its weights and of its input.
 LayerBits = dict[str, tuple[Bits, Bits]]
@@ -60,7 +77,7 @@ class Quantization(BaseModel):
 
 
 class QuantizedModel(nn.Module):
-    """Layers keep their names, so its own attributes have names that no model is likely to use.
+    """The layers keep their names, so this class's attributes have names that no model would use.
 
     It has no training mode: dropout is gone, and any BatchNorm that is left keeps its statistics.
     """
@@ -80,14 +97,14 @@ class QuantizedModel(nn.Module):
         device, is_deployed = next(model.parameters()).device, plan.placement == "deploy"
         # On the CPU, since a GPU's reduced precision would fail the closing check.
         model = copy_of(model).cpu().eval()
-        images = torch.randn(2, *input_shape, generator=generator_for("trace"))
+        inputs = torch.randn(2, *input_shape, generator=generator_for("trace"))
         with torch.no_grad():
             plain, version = plain_copy(model) if plan.version > 1 else model, plan.version
             if version > 2 and not plan.sizes:
-                trial = images if samples is None else samples.cpu()
+                trial = inputs if samples is None else samples.cpu()
                 plan = plan.model_copy(update={"sizes": most_general_sizes(plain, trial, version)})
-            sizes = plan.sizes or stored_sizes(plain, images, version)
-            network = traced(plain, images, version, sizes)
+            sizes = plan.sizes or stored_sizes(plain, inputs, version)
+            network = capture(plain, inputs, version, sizes)
         # Why layers were not quantized and BatchNorms not folded. `float_parts` adds the rest.
         self.left_in_float = mark_layers(network, plan.version)
         self.layer_names = [str(n.target) for n in network.graph.nodes if kind(n) is Kind.LAYER]
@@ -109,19 +126,19 @@ class QuantizedModel(nn.Module):
         self.leave_out(plan.left_out)
         self.traced_constants = dict(self.named_buffers()).keys() - plain.state_dict().keys()
         with torch.no_grad():
-            refuse_other_outputs(model, self.in_float()(images), model(images))
+            refuse_other_outputs(model, self.in_float()(inputs), model(inputs))
         self.to(device)
 
     @property
     def input_name(self) -> str:
-        """What the float model's `forward` calls its input."""
+        """The name of the input in the float model's `forward`."""
         return str(next(iter(self.traced_graph.nodes)).target)
 
-    def forward(self, images: Tensor | None = None, **by_name: Tensor) -> Any:
-        images = by_name.pop(self.input_name, images) if by_name else images
-        if images is None or by_name:
+    def forward(self, inputs: Tensor | None = None, **by_name: Tensor) -> Any:
+        inputs = by_name.pop(self.input_name, inputs) if by_name else inputs
+        if inputs is None or by_name:
             raise TypeError(f"A quantized model takes one tensor, {self.input_name}.")
-        for node, value in self.node_values(images):
+        for node, value in node_values(self, self.traced_graph, inputs):
             if node.op == "output":  # tracing makes a plain dict of Hugging Face's outputs
                 return Outputs(value) if isinstance(value, dict) else value
         raise AssertionError("every graph has an output")
@@ -129,25 +146,18 @@ class QuantizedModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    def node_values(self, images: Tensor) -> Iterator[tuple[fx.Node, Tensor]]:
-        return evaluate(self, self.traced_graph, images)
-
-    def values_at(self, images: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        """The values of these nodes. What comes after them is not run."""
-        values = {}
-        for node, value in self.node_values(images):
-            if node.name in names:
-                values[node.name] = value
-                if values.keys() == set(names):
-                    break
-        return values
+    def values_at(self, inputs: Tensor, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the names and values of these nodes. What comes after them is not run."""
+        values = node_values(self, self.traced_graph, inputs)
+        wanted = ((node.name, value) for node, value in values if node.name in names)
+        return itertools.islice(wanted, len(names))
 
     def quantized_layers(self) -> dict[str, QuantizedLayer]:
-        """In execution order."""
+        """Return the quantized layers in execution order."""
         return {name: self.get_submodule(name) for name in self.layer_names}  # type: ignore[misc]
 
     def all_quantizers(self) -> dict[str, Quantizer]:
-        """Those of activations and of weights, in execution order."""
+        """Return the quantizers of activations and of weights, in execution order."""
         quantizers = {}
         for node in self.traced_graph.nodes:
             if isinstance(module := called_module(self, node), Quantizer):
@@ -162,10 +172,9 @@ class QuantizedModel(nn.Module):
         if quantizer.endswith(".weight_quantizer"):
             return quantizer.removesuffix(".weight_quantizer")
         node = next(node for node in self.traced_graph.nodes if node.target == quantizer)
-        if layers := [
-            reader.target for reader in final_readers(node) if kind(reader) is Kind.LAYER
-        ]:
-            return f"the input of {layers[0]}"
+        for reader in final_readers(node):
+            if kind(reader) is Kind.LAYER:
+                return f"the input of {reader.target}"
         (source,) = operands(node)
         return f"the output of {source.target if kind(source) is Kind.LAYER else source.name}"
 
@@ -181,12 +190,12 @@ class QuantizedModel(nn.Module):
         self.quantization = self.quantization.model_copy(update={"left_out": left_out})
 
     def tensor_quantizers(self) -> dict[str, Quantizer]:
-        """Those of the activations, in execution order."""
+        """Return the quantizers of the activations, in execution order."""
         quantizers = self.get_submodule(QUANTIZERS).named_children()
         return {f"{QUANTIZERS}.{n}": quantizer for n, quantizer in quantizers}  # type: ignore[misc]
 
     def set_bits(self, bits: Mapping[str, Sequence[int]]) -> None:
-        """A tensor gets the largest width that a reader asks for; all but layers ask for 8."""
+        """Set the layers' widths. A tensor gets the most that a reader needs: 8 if no layer."""
         if misfits := sorted(bits.keys() ^ set(self.layer_names)):
             raise InputError(
                 f"This architecture's layers are not the ones that were quantized: "
@@ -201,22 +210,21 @@ class QuantizedModel(nn.Module):
             quantizer.bits = max(widths[name][1] if name else FULL_BITS for name in readers)
 
     def project_grids(self) -> None:
-        """To be called after any update."""
+        """Bring all grids back within their limits. Call this after any update."""
         for quantizer in self.tensor_quantizers().values():
             quantizer.project()
         for layer in self.quantized_layers().values():
             layer.project()
 
     def in_float(self) -> Self:
-        """A copy with every quantizer off."""
+        """Return a copy with every quantizer off."""
         twin = copy.deepcopy(self)
-        for module in twin.modules():
-            if isinstance(module, Quantizer):
-                module.is_on = False
+        for quantizer in twin.all_quantizers().values():
+            quantizer.is_on = False
         return twin
 
     def snap_weights(self) -> Self:
-        """Changes no output. Afterwards, a weight that is rounded to 0 counts as a zero."""
+        """Round the stored weights, so that one that rounds to 0 is a zero. No output changes."""
         for layer in self.quantized_layers().values():
             layer.snap()
         return self
@@ -232,10 +240,10 @@ class QuantizedModel(nn.Module):
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """Of all tensors: each weight at its width, behind a bit mask where that is smaller, and
-    scales, offsets and biases as float32.
+    """Count the bytes of all tensors: each weight at its width, behind a bit mask where that is
+    smaller, and scales, offsets and biases as float32.
     """
-    bits = dict.fromkeys(prunable_weights(model), 32)
+    bits = dict.fromkeys(prunable_weights(model), FLOAT_BITS)
     if isinstance(model, QuantizedModel):
         layers = model.quantized_layers().items()
         bits |= {f"{name}.weight": layer.weight_quantizer.stored_bits for name, layer in layers}
@@ -248,3 +256,82 @@ def stored_bytes(model: nn.Module) -> int:
         else:
             total += tensor.nbytes
     return total
+
+
+@torch.no_grad()
+def with_codes(model: QuantizedModel) -> Weights:
+    """Return the `state_dict` for the compact format, with codes in place of quantized weights.
+
+    A weight is stored as (code - zero point) modulo 2^bits, in a uint8. So a zero stays a zero.
+    """
+    weights = dict(model.state_dict())
+    for name, layer in model.quantized_layers().items():
+        if (quantizer := layer.weight_quantizer).is_on:
+            levels = quantizer.codes(layer.weight) - _zero_points(layer)
+            weights[f"{name}.weight"] = (levels % 2**quantizer.bits).to(torch.uint8)
+    return weights
+
+
+@torch.no_grad()
+def decode_weights(model: QuantizedModel, loaded: Mapping[str, Tensor]) -> None:
+    """Turn the weights that came as codes into values, after `loaded` has gone into the model."""
+    for name, layer in model.quantized_layers().items():
+        if loaded[f"{name}.weight"].dtype == torch.uint8:
+            quantizer, (lowest, _) = layer.weight_quantizer, layer.weight_quantizer.code_limits
+            shifted = layer.weight + _zero_points(layer) - lowest
+            layer.weight.copy_(quantizer.decoded(shifted % 2**quantizer.bits + lowest))
+
+
+def _zero_points(layer: QuantizedLayer) -> Tensor:
+    quantizer = layer.weight_quantizer
+    return by_channel(quantizer.zero_point(), layer.weight, quantizer.axis)
+
+
+def float_parts(model: QuantizedModel) -> list[LeftAlone]:
+    """List what stays in float, with the reasons. A layer's bias counts as part of its weight."""
+    reasons, sizes = dict(model.left_in_float), dict.fromkeys(model.left_in_float, 0)
+    for name, tensor, reason in _float_tensors(model):
+        reasons.setdefault(name, reason)
+        sizes[name] = sizes.get(name, 0) + tensor.numel()
+    for name in model.quantization.left_out:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        part = model.rounded_by(name)
+        reasons[part] = RUINOUS
+        sizes[part] = owner.weight.numel() if isinstance(owner, QuantizedLayer) else 0
+    return [LeftAlone(name, sizes[name], reason) for name, reason in reasons.items()]
+
+
+def float_notices(parts: Sequence[LeftAlone]) -> list[str]:
+    """Return one line for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for part in parts:
+        by_reason.setdefault(part.reason, []).append(part.name)
+    return [f"In float, as {why}: {listing(names)}." for why, names in by_reason.items()]
+
+
+def _float_tensors(model: QuantizedModel) -> Iterator[tuple[str, Tensor, str]]:
+    """Yield each float tensor with its part's name, and a reason in case the graph gave none."""
+    weights = [w for w in layer_weights(model).values() if not isinstance(w.layer, QuantizedLayer)]
+    for weight in weights:
+        yield layer_name(weight.name), weight.form.stored, "it is not called as a layer"
+    in_layers = {module for weight in weights for module in weight.layer.modules()}
+    for path, module in model.named_modules():
+        if module in in_layers or isinstance(module, QuantizedLayer | Quantizer):
+            continue
+        for key, tensor in module.named_parameters(path, recurse=False):
+            yield (
+                layer_name(key).removesuffix(".bias"),
+                tensor,
+                _why_in_float(module, tensor),
+            )
+        for key, tensor in module.named_buffers(path, recurse=False):
+            if tensor.is_floating_point() and tensor.squeeze().dim() > 1:
+                yield layer_name(key), tensor, "it is a constant, not the weight of a known layer"
+
+
+def _why_in_float(owner: nn.Module, parameter: Tensor) -> str:
+    if isinstance(owner, EMBEDDINGS):
+        return "it is an embedding, which is looked up and not multiplied"
+    if parameter.squeeze().dim() < 2:
+        return "it holds only vectors, such as a normalisation's scale and shift"
+    return "it is a bare parameter, not the weight of a known layer"

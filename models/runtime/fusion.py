@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from models.quantized.layers import QuantizedLayer
-from models.quantized.quantizer import Form, Quantizer
+from models.quantized.layers import Form, QuantizedLayer, Quantizer
 from models.runtime import reading
 from models.runtime.native import Curve
 from models.runtime.reading import SIZE, array_of, grid_of, module_of, operand_of

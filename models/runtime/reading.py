@@ -10,10 +10,10 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from models.quantized import layers as quantized
-from models.quantized.operations import Kind, kind, origin
-from models.quantized.quantizer import Quantizer
+from models.quantized.layers import Quantizer
 from models.runtime.native import Curve
 from models.runtime.steps import Activation, Grid, Pair
+from models.structure.operators import Kind, kind, origin
 
 SIZE = "size"  # in a node's `meta`: its shape on the example, if it is a float32 tensor
 # By the class that PTQ would give a layer: the axes that follow the channels.

@@ -10,8 +10,8 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils import _pytree as pytree
 
 from models.quantized.model import QuantizedModel
-from models.quantized.tracing import bypass
 from models.runtime.reading import module_of
+from models.structure.operators import bypass
 from utilities.calls import Arguments
 from utilities.metrics.layers import weight_axes
 from utilities.metrics.reparametrizations import copy_of

@@ -4,6 +4,9 @@ Every channel of every layer gets a number, and every tensor a twin that holds t
 its values. An operation that only moves values is run on the twin too, so reshapes, splits and
 joins need no rules of their own. Channels that meet in a sum or a product are tied, and can only go
 together. This is the idea of DepGraph (Fang et al., CVPR 2023), for single channels.
+
+The pass is watched as it runs, and no graph is captured. So the model may take several inputs,
+branch on values or assign to a tensor, none of which `capture` can trace.
 """
 
 import itertools
@@ -20,18 +23,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from models.structure.operators import MOVES, PRODUCTS, SPATIAL
 from models.structure.widths import channels_together, is_channelwise, layer_widths
 from utilities.metrics.cost import unfused_attention
 
 INPUTS, OUTPUTS = 0, 1  # as in `Widths`
 NO_CHANNEL = 0  # the number of a value that no layer has made
-MOVES = {
-    *("view", "_unsafe_view", "permute", "transpose", "t", "expand", "squeeze", "unsqueeze"),
-    *("select", "slice", "split", "split_with_sizes", "unbind", "cat", "stack", "index_select"),
-    *("index", "roll", "flip", "repeat", "unfold", "pixel_shuffle", "pixel_unshuffle"),
-}
-PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}  # whose last two arguments are the factors
-SPATIAL = ("pool", "upsample", "_pad")  # in the names of operations within each channel's map
 
 
 class ChannelFlow(TorchDispatchMode):
@@ -73,12 +70,13 @@ class ChannelFlow(TorchDispatchMode):
             yield
 
     def root(self, number: int) -> int:
-        """Equal for channels that are tied."""
+        """Return a number that is the same for all channels that are tied."""
         while (parent := self._parents[number]) != number:
             self._parents[number] = number = self._parents[parent]
         return number
 
     def hold(self, numbers: Tensor | None, cause: str) -> None:
+        """Note that these channels cannot be removed."""
         for number in [] if numbers is None else numbers.unique().tolist():
             self.causes.setdefault(number, cause)
 
@@ -94,8 +92,7 @@ class ChannelFlow(TorchDispatchMode):
         results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         twins: Sequence[Tensor | None]
         if name in MOVES and func._schema.is_mutable:  # the tensor has its new shape already
-            twin, self._twins[args[0]] = self.twin(args[0]), None
-            plain = getattr(torch.ops.aten, name)
+            twin, plain = self._twins.pop(args[0], None), getattr(torch.ops.aten, name)
             twins = [None if twin is None else plain(twin, *args[1:], **kwargs)]
         elif name in MOVES:
             twins = self._moved(func, args, kwargs)
@@ -114,10 +111,7 @@ class ChannelFlow(TorchDispatchMode):
             if not tensor.is_floating_point():  # it says which values to take
                 self.hold(self.twin(tensor), "they are used as indices")
                 return tensor
-            twin = self.twin(tensor)
-            return (
-                (torch.tensor(NO_CHANNEL) if twin is None else twin).expand_as(tensor).contiguous()
-            )
+            return self._twins.get(tensor, torch.tensor(NO_CHANNEL)).expand_as(tensor).contiguous()
 
         given, options = tree_map_only(Tensor, whole, (args, kwargs))
         twins = [_compressed(twin.long()) for twin in tree_leaves(func(*given, **options))]
@@ -130,20 +124,20 @@ class ChannelFlow(TorchDispatchMode):
         self, name: str, tensors: list[Tensor], options: Mapping[str, Any], result: Tensor
     ) -> Tensor | None:
         cause, first = f"they pass through {name.removeprefix('native').strip('_')}", tensors[0]
-        twin = self.twin(first)
+        twin, operands = self.twin(first), [(tensor, self.twin(tensor)) for tensor in tensors]
         if name in PRODUCTS:
             left, right = tensors[-2:]
             sums = self._merged(self.twin(left), [-1], cause)
             others = self._merged(self.twin(right), [-2], cause)
-            pairs = [(left[..., :1], sums), (right[..., :1, :], others)]
-            return self._met([*pairs, *((t, self.twin(t)) for t in tensors[:-2])], result)
+            factors = [(left[..., :1], sums), (right[..., :1, :], others)]
+            return self._elementwise([*factors, *operands[:-2]], result)
         if twin is not None and name == "constant_pad_nd":
             return self._padded(twin, first, options["pad"])
         if twin is not None and name == "glu":
             halves = twin.expand_as(first).chunk(2, options.get("dim", -1))
-            return self._met([(result, _compressed(half)) for half in halves], result)
+            return self._elementwise([(result, _compressed(half)) for half in halves], result)
         if "unpool" in name:  # each channel needs the places that its own pooling chose
-            return self._met([(tensor, self.twin(tensor)) for tensor in tensors], result)
+            return self._elementwise(operands, result)
         if twin is not None and (axes := _axes_combined(name, first, options)) is not None:
             twin = self._merged(twin, axes, cause)
             if twin is not None and result.dim() < first.dim():
@@ -152,13 +146,15 @@ class ChannelFlow(TorchDispatchMode):
                 self.hold(self.twin(other), cause)
             return twin
         if "norm" not in name and _is_broadcast(tensors, result):
-            return self._met([(tensor, self.twin(tensor)) for tensor in tensors], result)
+            return self._elementwise(operands, result)
         for tensor in tensors:
             self.hold(self.twin(tensor), cause)
         return None
 
-    def _met(self, operands: list[tuple[Tensor, Tensor | None]], result: Tensor) -> Tensor | None:
-        """Of an operation that works value by value."""
+    def _elementwise(
+        self, operands: list[tuple[Tensor, Tensor | None]], result: Tensor
+    ) -> Tensor | None:
+        """Tie the channels that meet in an operation that works value by value."""
         twins = [twin for _, twin in operands if twin is not None]
         if not twins:
             return None
@@ -174,8 +170,8 @@ class ChannelFlow(TorchDispatchMode):
         return self._merged(first, sorted(fixed), "they meet a tensor of a fixed width")
 
     def _merged(self, twin: Tensor | None, axes: list[int], cause: str) -> Tensor | None:
-        """Channels along these axes stay or go together, as those of an attention head do. If that
-        is all of them, they stay.
+        """Tie the channels along these axes, as those of an attention head are. If that is all of
+        them, they stay.
         """
         if twin is None or not (axes := [axis for axis in axes if twin.shape[axis] > 1]):
             return twin
@@ -238,7 +234,7 @@ class ChannelFlow(TorchDispatchMode):
 
 
 def _axes_combined(name: str, tensor: Tensor, options: Mapping[str, Any]) -> list[int] | None:
-    """The axes along which a reduction, a softmax or the like combines values."""
+    """Return the axes along which a reduction, a softmax or the like combines values."""
     if any(part in name for part in SPATIAL):
         return list(range(2, tensor.dim()))
     if "normalized_shape" in options:

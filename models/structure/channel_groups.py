@@ -1,7 +1,7 @@
 """Finding the channels that can only be removed together, and removing them.
 
 One pass shows which channels are tied, but not whether the model's code has their number written
-into it. So each group must pass a trial: removing some of its channels has to give the same logits
+into it. So each group must pass a trial: removing some of its channels has to give the same outputs
 as masking them.
 """
 
@@ -37,13 +37,14 @@ from utilities.metrics.reparametrizations import copy_of, form_of, plain_copy
 from utilities.seeding import seeded
 
 N_TRIAL_IMAGES = 4
-MOST_VISITS = 16  # a released name, which nothing here reads
 ARE_OUTPUTS = "the model returns them"
 DROPOUTS = {function for name, function in vars(functional).items() if "dropout" in name}
 
 
 @dataclass(frozen=True)
 class Member:
+    """One side of a layer that holds some of a group's channels."""
+
     layer: str
     side: int
     positions: Tensor  # on that side of the layer
@@ -59,18 +60,18 @@ class ChannelGroup:
     # several. All parts have to lose the same share.
     parts: Tensor | None = None
     is_padding: bool = False  # then its layers have other channels too, and it may go altogether
-    # Whether release 0.1 could narrow it: single channels of plain layers, not split or padded.
+    # Single channels of plain layers, not split or padded. A run of release 0.1 narrows only those.
     is_simple: bool = True
 
     def step(self, multiple: int) -> int:
-        """The fewest channels that can go, for layers whose widths stay a multiple of this."""
+        """Return the fewest channels that can go, if layers' widths stay a multiple of this."""
         made = next(m for m in self.members if (m.layer, m.side) == (self.name, OUTPUTS))
         fewest = multiple // math.gcd(multiple, len(made.positions) // self.width)
         sizes = [self.width] if self.parts is None else self.parts.bincount().tolist()
         return math.lcm(fewest, self.width // math.gcd(*sizes))
 
     def balanced(self, order: Tensor) -> Tensor:
-        """The order within each part, with the parts taking turns."""
+        """Keep the order within each part, and let the parts take turns."""
         if self.parts is None:
             return order
         is_in = functional.one_hot(self.parts[order]).double()
@@ -85,7 +86,7 @@ _Place = tuple[str, int, int]  # a layer, its side, and a position on it
 
 def remove_channels(model: nn.Module, removal: Removal) -> None:
     with sizes_following(model):
-        for name, sides in kept_positions(model, removal).items():
+        for name, sides in _kept_positions(model, removal).items():
             keep_channels(model.get_submodule(name), *(side.nonzero()[:, 0] for side in sides))
 
 
@@ -96,17 +97,17 @@ def mask_channels(model: nn.Module, removal: Removal) -> None:
 
 
 def unread_weights(model: nn.Module, removal: Removal) -> dict[str, Tensor]:
-    """By layer, True at the weights that multiply a channel that goes."""
+    """Return a mask for each layer, which is True at the weights that read a removed channel."""
     found = {}
-    for name, (inputs, _) in kept_positions(model, removal).items():
+    for name, (inputs, _) in _kept_positions(model, removal).items():
         if makes_channels(layer := model.get_submodule(name)):
             found[name] = torch.zeros_like(form_of(layer).stored, dtype=torch.bool)
             found[name][~inputs[channels_of_weight(layer)[INPUTS]]] = True
     return found
 
 
-def kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor]]:
-    """For each layer that a removal touches, True at the inputs and outputs that stay."""
+def _kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor]]:
+    """Mark the inputs and the outputs that stay, for each layer that a removal touches."""
     widths = layer_widths(model)
     kept: dict[str, list[Tensor]] = {}
     for group, channels in removal:
@@ -118,18 +119,19 @@ def kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor]
 
 
 class ChannelTracer:
-    """A copy of a model with random weights, so that what it finds depends on the architecture
-    alone, and no dead channel hides a mismatch. If some layers run only in training, it tries both
-    modes.
+    """It works on a copy of the model with random weights, so that the groups depend on the
+    architecture alone, and no dead channel hides a mismatch. If some layers run only in training,
+    it tries both modes.
     """
 
     def __init__(self, model: nn.Module, input_shape: Example) -> None:
         self.fixed = [name for name, layer in model.named_modules() if has_fixed_shape(layer)]
         self.model = plain_copy(model).cpu().float().eval()
+        self.makers = [name for name, layer in self.model.named_modules() if makes_channels(layer)]
         self.causes: dict[str, str] = {}  # by layer, why its channels have to stay whole
         return_all_outputs(self.model)
         with seeded(0), torch.no_grad():
-            self.images = _trial_inputs(input_shape)
+            self.inputs = _trial_inputs(input_shape)
             for name, parameter in self.model.named_parameters():
                 if not parameter.is_floating_point():
                     continue
@@ -144,19 +146,16 @@ class ChannelTracer:
                     for name, buffer in layer.named_buffers(recurse=False):
                         if buffer.is_floating_point():
                             buffer.uniform_(0.8, 1.2).sub_(float(name in ("bias", "running_mean")))
-            self.logits = _run(self.model, self.images, training=False)[0]
             self.modes = [False, True] if self._has_training_only_layers() else [False]
             self.outputs = self._outputs(self.model)
 
     def _has_training_only_layers(self) -> bool:
         """A detector trains only with targets, which is no obstacle if evaluation uses it all."""
         try:
-            return bool(training_only_layers(self.model, self.images))
+            return bool(training_only_layers(self.model, self.inputs))
         except Exception as error:  # the model's own code can raise anything
-            makers = {name for name, layer in self.model.named_modules() if makes_channels(layer)}
-            if unused := makers - set(
-                execution_order(self.model, copied(self.images), makes_channels)
-            ):
+            called = execution_order(self.model, copied(self.inputs), makes_channels)
+            if unused := set(self.makers).difference(called):
                 raise InputError(
                     f"The channels that {min(unused)} reads cannot be followed: evaluation skips "
                     f"it, and training fails on inputs alone ({error}). Choose another --pattern."
@@ -164,11 +163,11 @@ class ChannelTracer:
             return False
 
     def _outputs(self, model: nn.Module) -> Tensor:
-        """All that it returns in the modes that are tried, as one vector."""
-        return torch.cat([t.flatten() for m in self.modes for t in _run(model, self.images, m)])
+        """Join all that the model returns, in each mode that is tried, into one vector."""
+        return torch.cat([t.flatten() for m in self.modes for t in _run(model, self.inputs, m)])
 
     def groups(self) -> tuple[list[ChannelGroup], list[str]]:
-        """The groups that can be narrowed, and the layers whose channels have to stay whole."""
+        """Return the groups that can be narrowed, and the layers that have to stay whole."""
         try:
             flow = self._flow()
         except (RuntimeError, LookupError, ValueError) as error:
@@ -182,11 +181,10 @@ class ChannelTracer:
         for (name, side), numbers in flow.numbers.items():
             for position, number in enumerate(numbers.tolist()):
                 places[flow.root(number)].append((name, side, position))
-        makers = [name for name, layer in self.model.named_modules() if makes_channels(layer)]
         tied: dict[tuple[str, ...], list[int]] = defaultdict(list)  # by the layers that make them
         for root, own in places.items():
             made_by = {name for name, side, _ in own if side == OUTPUTS}
-            tied[tuple(name for name in makers if name in made_by)].append(root)
+            tied[tuple(name for name in self.makers if name in made_by)].append(root)
         groups: dict[str, ChannelGroup] = {}  # a group is known by its first layer
         causes: dict[str, str] = {}
         for names, roots in tied.items():
@@ -201,15 +199,15 @@ class ChannelTracer:
                 causes |= dict.fromkeys(names if is_read or cause != ARE_OUTPUTS else (), cause)
             else:
                 groups[group.name] = group
-        self.causes = {name: causes[name] for name in makers if name in causes}
-        return [groups[name] for name in makers if name in groups], list(self.causes)
+        self.causes = {name: causes[name] for name in self.makers if name in causes}
+        return [groups[name] for name in self.makers if name in groups], list(self.causes)
 
     @torch.no_grad()
     def _flow(self) -> ChannelFlow:
         flow = ChannelFlow(self.model)
         for training in self.modes:
             with flow.following():
-                outputs = _run(self.model, self.images, training)
+                outputs = _run(self.model, self.inputs, training)
             for output in outputs:
                 flow.hold(flow.twin(output), ARE_OUTPUTS)
         uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
@@ -223,7 +221,7 @@ class ChannelTracer:
         return flow
 
     def _trial(self, group: ChannelGroup) -> str | None:
-        """Why the group cannot be narrowed, if it cannot."""
+        """Return the reason why the group cannot be narrowed, or None if it can."""
         if (step := group.step(1)) >= group.width:
             return "they can only go all at once"
         # Irregular, so that no stride or split of the channels can agree by chance.
@@ -232,7 +230,7 @@ class ChannelTracer:
         return self._disagreement([(group, going)])
 
     def agrees(self, removal: Removal) -> bool:
-        """Whether removing these channels gives the logits of masking them."""
+        """Tell whether removing these channels gives the same outputs as masking them."""
         return self._disagreement(removal) is None
 
     @torch.no_grad()
@@ -242,11 +240,11 @@ class ChannelTracer:
         try:
             remove_channels(narrowed, removal)
             mask_channels(masked, removal)
-            logits, expected = self._outputs(narrowed), self._outputs(masked)
+            found, expected = self._outputs(narrowed), self._outputs(masked)
         except Exception:  # a model's own checks of its shapes can raise anything
             return "the model's code fixes their number, as in a reshape to a given size"
         tolerance = 0.01 * (expected - self.outputs).norm() + 1e-4 * expected.norm()
-        if logits.shape == expected.shape and (logits - expected).norm() <= tolerance:
+        if found.shape == expected.shape and (found - expected).norm() <= tolerance:
             return None
         return "without some of them, the model computes something else from the rest"
 
@@ -266,21 +264,16 @@ def _trial_inputs(example: Example) -> Inputs:
 
 def _run(model: nn.Module, images: Inputs, training: bool) -> list[Tensor]:
     with seeded(0), _WithoutDropout() if training else nullcontext():
-        return [
-            t
-            for t in tensors_in(feed(model.train(training), copied(images)))
-            if t.is_floating_point()
-        ]
+        outputs = tensors_in(feed(model.train(training), copied(images)))
+    return [output for output in outputs if output.is_floating_point()]
 
 
 def _as_group(
     name: str, roots: list[int], places: dict[int, list[_Place]], flow: ChannelFlow
 ) -> ChannelGroup:
-    """Its channels are in the order in which the named layer makes them."""
-    own = set(roots)
-    roots = [
-        r for r in dict.fromkeys(map(flow.root, flow.numbers[name, OUTPUTS].tolist())) if r in own
-    ]
+    """Make a group, with its channels in the order in which the named layer makes them."""
+    own, made = set(roots), map(flow.root, flow.numbers[name, OUTPUTS].tolist())
+    roots = [root for root in dict.fromkeys(made) if root in own]
     found: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
     for channel, root in enumerate(roots):
         for layer, side, position in places[root]:

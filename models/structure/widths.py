@@ -23,8 +23,8 @@ Widths = dict[str, tuple[int, int]]
 
 
 def is_channelwise(layer: nn.Module) -> bool:
-    """Whether each output channel comes from its own input channel alone, or in a GroupNorm from
-    its own group. A frozen BatchNorm has no common class, so it is known by its statistics.
+    """Tell whether each output channel comes from its own input channel alone, or in a GroupNorm
+    from its own group. A frozen BatchNorm has no common class, so its statistics give it away.
     """
     if isinstance(layer, _ConvNd):
         return 1 < layer.groups == layer.in_channels == layer.out_channels
@@ -46,26 +46,25 @@ def channels_together(layer: nn.Module) -> int:
 
 
 def makes_channels(layer: nn.Module) -> bool:
-    """Whether its outputs are other channels than its inputs: any linear layer or convolution,
-    grouped and transposed ones too, but no depthwise one.
+    """Tell whether the layer's outputs are other channels than its inputs. That is so for any
+    linear layer or convolution, grouped and transposed ones too, but for no depthwise one.
     """
-    return "weight" in weight_axes(layer) and not (
-        is_channelwise(layer) or isinstance(layer, nn.Bilinear)
-    )
+    has_one_input = "weight" in weight_axes(layer) and not isinstance(layer, nn.Bilinear)
+    return has_one_input and not is_channelwise(layer)
 
 
 def mixes_channels(layer: nn.Module) -> bool:
-    """Whether it is a plain linear layer or convolution, whose outputs each read all inputs."""
+    """Tell whether this is a plain linear layer or convolution, whose outputs read all inputs."""
     return isinstance(layer, nn.Linear) or (isinstance(layer, CONVOLUTIONS) and layer.groups == 1)
 
 
 def has_fixed_shape(layer: nn.Module) -> bool:
-    """Whether it computes a tensor by a rule that cannot be fitted to other widths."""
+    """Tell whether the layer computes a tensor by a rule that fits no other widths."""
     return any(form.obstacle for form in computed_forms(layer).values())
 
 
 def layer_widths(model: nn.Module) -> Widths:
-    """Of every layer that can be narrowed."""
+    """Return the widths of every layer that can be narrowed."""
     widths = {}
     for name, layer in model.named_modules():
         if makes_channels(layer) or is_channelwise(layer):
@@ -80,8 +79,8 @@ def layer_widths(model: nn.Module) -> Widths:
 
 
 def channels_of_weight(layer: nn.Module) -> list[Tensor]:
-    """For a layer that makes channels: the input and the output that each entry of the weight
-    joins, as two matrices over its first two axes.
+    """Return the input channel and the output channel that each entry of the weight joins, as two
+    matrices over its first two axes. The layer must be one that makes channels.
     """
     (n_rows, n_columns, *_), n_groups = form_of(layer).stored.shape, getattr(layer, "groups", 1)
     rows = torch.arange(n_rows)[:, None].expand(-1, n_columns)
@@ -90,7 +89,7 @@ def channels_of_weight(layer: nn.Module) -> list[Tensor]:
 
 
 def widths_for(layer: nn.Module, shape: Sequence[int]) -> tuple[int, int]:
-    """Those that the layer would have with a weight of this shape."""
+    """Return the widths that the layer would have with a weight of this shape."""
     if is_channelwise(layer):
         return shape[0], shape[0]
     rows, columns = shape[0], shape[1] * getattr(layer, "groups", 1)
@@ -98,7 +97,7 @@ def widths_for(layer: nn.Module, shape: Sequence[int]) -> tuple[int, int]:
 
 
 def can_become(layer: nn.Module, old: Sequence[int], new: Sequence[int]) -> bool:
-    """Whether narrowing can give the layer these widths."""
+    """Tell whether narrowing can give the layer the new widths."""
     step = getattr(layer, "groups", 1) if makes_channels(layer) else channels_together(layer)
     return all(n <= most and n % step == 0 for n, most in zip(new, old, strict=True))
 
@@ -169,7 +168,7 @@ def _has_inputs_first(layer: nn.Module) -> bool:
 
 
 def _width_attributes(layer: nn.Module) -> tuple[str, ...]:
-    """The input's comes first, and the output's last."""
+    """Name the attributes that hold the layer's widths, the input's first and the output's last."""
     if isinstance(layer, nn.Linear):
         return "in_features", "out_features"
     if isinstance(layer, _ConvNd):
@@ -182,7 +181,7 @@ def _width_attributes(layer: nn.Module) -> tuple[str, ...]:
 
 
 def _layout(tensor: Tensor) -> torch.memory_format:
-    """Strides tell it even for a 1 x 1 kernel, which is contiguous in both layouts."""
+    """Read the layout from the strides, since a 1 x 1 kernel is contiguous in both."""
     if tensor.dim() == 4 and tensor.stride(1) == 1 and tensor.stride(3) == tensor.shape[1]:
         return torch.channels_last
     return torch.contiguous_format

@@ -2,7 +2,8 @@
 
 from models.export.formats import ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.processor import has_exact_int8
-from models.quantized.model import FULL_BITS, Quantization
+from models.quantized.layers import FULL_BITS
+from models.quantized.model import Quantization
 from runners.api.export_timing import ExportTimings
 from runners.api.lineage import MOST_ZEROS_WHEN_DENSE
 from runners.api.readback import Subject

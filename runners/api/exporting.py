@@ -12,8 +12,7 @@ from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.onnx_writing import onnx_bytes, refuse_if_too_large
 from models.export.suffixes import SUFFIXES
 from models.loading.user_file import portable_name
-from models.quantized.float_parts import float_notices, float_parts
-from models.quantized.model import QuantizedModel
+from models.quantized.model import QuantizedModel, float_notices, float_parts
 from models.registry import LIVE
 from models.structure.inputs import ModelInputs
 from runners.api.export_advice import speed_advice

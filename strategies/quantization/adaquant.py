@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.kernels.choice import FusedPasses
-from models.quantized.layers import QuantizedLayer
+from models.quantized.layers import QuantizedLayer, Quantizer
 from models.quantized.model import QuantizedModel
-from models.quantized.quantizer import Quantizer
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.capture import Capture
 from strategies.quantization.noise import kurtosis, signal_to_noise

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from models.quantized.model import FULL_BITS, QuantizedModel
-from models.quantized.quantizer import FLOAT_BITS
+from models.quantized.layers import FLOAT_BITS, FULL_BITS
+from models.quantized.model import QuantizedModel
 from strategies.quantization.allocation import Budget, Choice, least, perturbed, total
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.settings import PTQSettings

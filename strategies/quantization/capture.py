@@ -67,7 +67,7 @@ class Capture:
             return 0
         name, image = layer.site.input, next(self.calibration.batches())[:1]
         one, two = (
-            self.calibration.reference.values_at(images, {name})[name].shape
+            dict(self.calibration.reference.values_at(images, {name}))[name].shape
             for images in (image, torch.cat([image, image]))
         )
         return next((axis for axis in range(len(one) - 1) if one[axis] != two[axis]), 0)

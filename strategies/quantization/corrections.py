@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from models.quantized.folding import FoldedNorm, fold
+from models.quantized.conversion import FoldedNorm
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from strategies.quantization.calibration_set import CalibrationSet
@@ -68,7 +68,7 @@ class ReconstructedNorm(_BatchNorm):
         """The steps grow with the weights, so that the codes stay as they are."""
         factors = self.weight / (self.running_var + self.eps).sqrt()
         factors = factors.where(self.varies & self.rescales, 1)
-        fold(layer, factors, self.running_mean * self.varies, self.bias * self.varies)
+        layer.fold(factors, self.running_mean * self.varies, self.bias * self.varies)
         for part in layer.weight_quantizer.parameters() if self.rescales else ():
             part.mul_(factors)
         layer.project()
@@ -85,8 +85,8 @@ def measured_norms(calibration: CalibrationSet) -> dict[str, FoldedNorm]:
     names = {layers[name].site.output: name for name in reference.folded_norms}
     sums: dict[str, Tensor] = {}
     for images in calibration.batches():
-        for node, outputs in reference.node_values(images):
-            if name := names.get(node.name):
+        for node, outputs in reference.values_at(images, names):
+            if name := names.get(node):
                 variance, mean = torch.var_mean(
                     outputs, [0, *range(2, outputs.dim())], correction=0
                 )

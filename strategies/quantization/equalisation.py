@@ -14,11 +14,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from models.quantized.folding import fold
+from models.quantized.layers import Quantizer
 from models.quantized.model import QuantizedModel
-from models.quantized.operations import Kind, kind, readers
-from models.quantized.quantizer import Quantizer
-from models.quantized.tracing import called_module
+from models.structure.operators import Kind, called_module, kind, readers
 from strategies.quantization.calibration_set import CalibrationSet
 
 # A positive factor on a channel passes through these, and through a ReLU.
@@ -73,8 +71,8 @@ def channel_peaks(calibration: CalibrationSet, names: Collection[str]) -> dict[s
     layers, peaks = calibration.reference.quantized_layers(), dict[str, Tensor]()
     by_node = {layers[name].site.output: name for name in names}
     for images in calibration.batches():
-        for node, outputs in calibration.reference.node_values(images):
-            if name := by_node.get(node.name):
+        for node, outputs in calibration.reference.values_at(images, by_node):
+            if name := by_node.get(node):
                 own = outputs.abs().movedim(layers[name].channel_axis, 0)[..., None].flatten(1)
                 peaks[name] = own.amax(1).maximum(peaks.get(name, own.new_zeros(())))
     return peaks
@@ -85,7 +83,7 @@ def equalise(model: QuantizedModel, pair: Pair, factors: Tensor) -> None:
     """Divide the first layer's outputs by `factors`, and let the second make up for it."""
     first, second = (model.quantized_layers()[name] for name in (pair.first, pair.second))
     factors, groups = factors.to(first.bias), getattr(second, "groups", 1)
-    fold(first, 1 / factors, torch.zeros_like(factors), torch.zeros_like(factors))
+    first.fold(1 / factors)
     rows = factors.view(groups, -1).repeat_interleave(len(second.weight) // groups, 0)
     second.weight.mul_(rows.view(*rows.shape, *[1] * (second.weight.dim() - 2)))
     if norm := model.folded_norms.get(pair.first):

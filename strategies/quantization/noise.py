@@ -68,11 +68,6 @@ def _side_by_side(
     """Batch by batch, each node's value in both models. They stop after the last node."""
     reference = calibration.reference
     for images in calibration.batches():
-        pending = set(nodes)
-        both = zip(model.node_values(images), reference.node_values(images), strict=True)
+        both = zip(model.values_at(images, nodes), reference.values_at(images, nodes), strict=True)
         for (node, own), (_, wanted) in both:
-            if node.name in pending:
-                yield node.name, own, wanted
-                pending.remove(node.name)
-            if not pending:
-                break
+            yield node, own, wanted

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from models.quantized.model import FULL_BITS, QuantizedModel
-from models.quantized.quantizer import MOST_RANGE, Quantizer
+from models.quantized.layers import FULL_BITS, MOST_RANGE, Quantizer
+from models.quantized.model import QuantizedModel
 from strategies.quantization.calibration_set import CalibrationSet
 
 N_DEVIATIONS = 6
@@ -101,12 +101,12 @@ def cover_with_least_error(
 def _activations(calibration: CalibrationSet) -> Iterator[tuple[str, Tensor]]:
     """Batch by batch, what each quantizer gets in the float model."""
     reference = calibration.reference
-    names = reference.tensor_quantizers().keys()
+    quantizers = reference.tensor_quantizers()
+    names = {n.name: n.target for n in reference.traced_graph.nodes if n.target in quantizers}
     for images in calibration.batches():
-        for node, values in reference.node_values(images):
-            if node.op == "call_module" and node.target in names:
-                # A mask may hold -inf, and no grid reaches beyond its largest range anyway.
-                yield str(node.target), values.nan_to_num().clamp_(-MOST_RANGE, MOST_RANGE)
+        for node, values in reference.values_at(images, names):
+            # A mask may hold -inf, and no grid reaches beyond its largest range anyway.
+            yield names[node], values.nan_to_num().clamp_(-MOST_RANGE, MOST_RANGE)
 
 
 def _histograms(

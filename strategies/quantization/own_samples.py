@@ -69,7 +69,7 @@ def usual_and_outliers(
     for row in rows:
         outputs = {} if row.isfinite().all() else named_tensors(reference(row))
         is_broken = any(output.isnan().any() for output in outputs.values())
-        values = (row.nan_to_num(0, 0, 0), reference.values_at(row, {first})[first])
+        values = (row.nan_to_num(0, 0, 0), dict(reference.values_at(row, {first}))[first])
         peaks.append([math.nan if is_broken else float(part.abs().max()) for part in values])
     table = torch.tensor(peaks)
     is_finite = table.isfinite().all(1)

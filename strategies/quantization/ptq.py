@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from models.kernels.choice import Fused
-from models.quantized.float_parts import RUINOUS, float_notices, float_parts
+from models.quantized.layers import FULL_BITS
 from models.quantized.model import (
-    FULL_BITS,
     NEWEST_VERSION,
+    RUINOUS,
     Quantization,
     QuantizedModel,
+    float_notices,
+    float_parts,
     stored_bytes,
 )
 from strategies.base import Context, Procedure, Stage, Strategy

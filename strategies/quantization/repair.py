@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from models.quantized.model import QuantizedModel
-from models.quantized.operations import Kind, activated, final_readers, kind, operands
+from models.structure.operators import Kind, activated, final_readers, kind, operands
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.damage import Damage
 from strategies.quantization.equalisation import (

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.quantized.layers import Quantizer
 from models.quantized.model import QuantizedModel
-from models.quantized.quantizer import Quantizer
 from strategies.base import Context, Stage
 from strategies.quantization.calibration_set import CalibrationSet, main_output
 from strategies.quantization.settings import PTQSettings

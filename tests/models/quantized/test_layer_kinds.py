@@ -9,9 +9,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from models.quantized.codes import decode_weights, with_codes
-from models.quantized.float_parts import float_parts
-from models.quantized.model import Quantization, QuantizedModel
+from models.quantized.model import (
+    Quantization,
+    QuantizedModel,
+    decode_weights,
+    float_parts,
+    with_codes,
+)
 from strategies.quantization.adaquant import adaquant
 from strategies.quantization.corrections import tune_norms
 from strategies.quantization.settings import AdaQuantSettings

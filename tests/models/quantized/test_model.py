@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from models.description import ModelDescription, build_model
+from models.quantized.layers import Form
 from models.quantized.model import Quantization, QuantizedModel
-from models.quantized.quantizer import Form
 from tests.support.quantized import calibrated, changed, float_model, images, quantized
 from utilities.errors import InputError
 
@@ -109,7 +109,7 @@ def test_a_deployed_layer_is_integer_arithmetic():
     model, _ = calibrated(bits=4)
     layer = model.quantized_layers()["hidden.0"]
     grid = layer.site.quantizer
-    inputs = model.values_at(images(), [layer.site.input])[layer.site.input]
+    inputs = dict(model.values_at(images(), [layer.site.input]))[layer.site.input]
     scale = (grid.step() * layer.weight_quantizer.step()).detach().double()
     products = grid.codes(inputs).long() @ layer.weight_quantizer.codes(layer.weight).long().T
     accumulated = products + (layer.bias.double() / scale).round().long()

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.quantized.quantizer import Form, Quantizer
+from models.quantized.layers import Form, Quantizer
 
 
 def quantizer(bits, span, offset=0.0, form=Form.AFFINE):

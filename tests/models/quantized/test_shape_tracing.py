@@ -113,3 +113,12 @@ def test_a_branch_on_a_parameter_is_refused_since_the_graph_is_rebuilt_before_lo
 
     with pytest.raises(InputError, match="branches on the values"):
         quantized(Gated(asserts))
+
+
+def test_a_broken_condition_on_a_length_quotes_the_models_own_line():
+    class Rows(nn.Sequential):
+        def forward(self, x):
+            return super().forward(sum(x[:, 0, row] for row in range(len(x[0, 0]))))
+
+    with pytest.raises(InputError, match=r"another way at `return super.*range\(len"):
+        quantized(Rows(nn.Linear(8, 3)))(images(2)[:, :, :5])

@@ -34,7 +34,7 @@ def test_reconstruction_is_the_identity_and_leaves_no_hook():
 def test_statistics_move_with_momentum():
     model, _ = calibrated(3)
     layer, folded = model.quantized_layers()["stem.0"], model.folded_norms["stem.0"]
-    outputs = model.values_at(images(), [layer.site.output])[layer.site.output].detach()
+    outputs = dict(model.values_at(images(), [layer.site.output]))[layer.site.output].detach()
     norm, share = tune_norms(model, [images()] * 5, model.folded_norms)["stem.0"], 1 - 0.9**5
     torch.testing.assert_close(norm.running_mean, folded.beta.lerp(outputs.mean((0, 2, 3)), share))
     variance = folded.gamma.square().lerp(outputs.var((0, 2, 3)), share)
@@ -51,7 +51,7 @@ def test_folding_again_keeps_the_codes_and_gives_the_tuned_layers(per_channel):
     assert not changed(codes(before), codes(model))
     for name, norm in norms.items():
         old, new = before.quantized_layers()[name], model.quantized_layers()[name]
-        inputs = before.values_at(images(), [old.site.input])[old.site.input]
+        inputs = dict(before.values_at(images(), [old.site.input]))[old.site.input]
         torch.testing.assert_close(new(inputs), norm(old(inputs)), atol=1e-4, rtol=1e-4)
         assert not torch.equal(new.bias, old.bias)
         assert torch.equal(new.weight, old.weight) != per_channel

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from models.quantized.quantizer import Form, Quantizer
+from models.quantized.layers import Form, Quantizer
 from tests.support.quantized import calibrated, float_model, images
 
 
@@ -37,7 +37,7 @@ def test_std_cuts_an_outlier_off_but_never_reaches_past_the_extremes():
 def test_mse_finds_the_factor_that_an_exact_search_finds():
     model, calibration = calibrated(3, "inputs", activation_observer="mse", weight_observer="mse")
     layer = model.quantized_layers()["hidden.0"]
-    inputs = calibration.reference.values_at(images(), [layer.site.input])[layer.site.input]
+    inputs = dict(calibration.reference.values_at(images(), [layer.site.input]))[layer.site.input]
 
     @torch.no_grad()
     def least_error(values):
