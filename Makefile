@@ -28,7 +28,7 @@ wheel: install
 	$(BIN)/python -m hatchling build --target wheel
 
 docs: install
-	$(BIN)/python -m runners.commands.settings_page > docs/settings.md
+	$(BIN)/python -m docs.settings_page > docs/settings.md
 
 site: install
 	$(BIN)/mkdocs build

@@ -2,7 +2,7 @@ site_name: prunelab
 strict: true
 theme: readthedocs
 hooks: [docs/site_hooks.py]
-exclude_docs: site_hooks.py
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   unrecognized_links: warn

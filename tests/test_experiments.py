@@ -14,7 +14,7 @@ import torch
 from experiments.benchmarks import speed
 from experiments.benchmarks.baseline import Images, PlainRun
 from runners.resolve.jobs import resolve_job
-from runners.sweeps import hours
+from runners.sweeps import dry_run
 from tests.support import ROOT
 from tests.support.drills import drill
 from utilities.data.loading import load_data
@@ -31,7 +31,7 @@ SCRIPTS = sorted(EXPERIMENTS.glob("*/*.sh"))
     ids=lambda grid: grid.stem,
 )
 def test_every_grid_is_valid_and_has_its_script(cli, grid, monkeypatch):
-    monkeypatch.setattr(hours, "_seconds_per_image", lambda *_: 1.0)
+    monkeypatch.setattr(dry_run, "_seconds_per_image", lambda *_: 1.0)
     Path("data/checkpoints").mkdir(parents=True)
     for name in ("resnet20-12fca82f.th", "resnet56-4bfd9763.th"):
         Path("data/checkpoints", name).touch()

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import hatch_build
 import prunelab
-from runners.commands.settings_page import render
+from docs.settings_page import render
 from tests.support import ROOT, installation
 from utilities import own_modules
 from utilities.store.provenance import code_version

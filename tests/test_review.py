@@ -11,7 +11,7 @@ from torch.nn import functional
 from experiments.paper import committed, review
 from experiments.paper.committed import CommittedRun
 from experiments.paper.verdicts import Difference, conclusion
-from runners.sweeps import stale
+from runners.sweeps import assignments
 from utilities.errors import InputError
 
 TINY = "dataset: digits, limit_train: 64, limit_test: 20, n_epochs: 2"
@@ -119,7 +119,7 @@ def test_runs_of_other_code_do_not_pass_for_this_code(reviewed, monkeypatch):
     reviewed("1")
     shutil.copytree("reports", "results")
     assert reviewed("1")[0] == 0
-    monkeypatch.setattr(stale, "code_version", lambda: {"sha256": "edited"})
+    monkeypatch.setattr(assignments, "code_version", lambda: {"sha256": "edited"})
     code, shown = reviewed("1")
     assert code == 1 and "add --retrain_stale" in shown
 

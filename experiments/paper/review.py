@@ -20,7 +20,7 @@ from experiments.printing import print_markdown, run_program, table_lines
 from runners.commands.report import report_directory
 from runners.report.document import with_sources
 from runners.report.replicates import Replicates, gathered, make_sections, read_groups
-from runners.sweeps.stale import is_stale
+from runners.sweeps.assignments import is_stale
 from utilities.errors import InputError
 from utilities.files import write_text
 from utilities.names import counted, listing

@@ -8,8 +8,15 @@ from collections.abc import Sequence
 from runners.commands.parsing import add_config, program, refuse_torchrun, with_plugins
 from runners.report.summary import deciding, headline, scores_of
 from runners.resolve.known_settings import all_settings, read_config
+from runners.sweeps.aiming import (
+    AIM_TOLERANCE,
+    MAX_TRIALS,
+    aim,
+    check_hit,
+    knob_of,
+    resolve_aimed_job,
+)
 from utilities.files import to_json
-from utilities.metrics.goals import AIM_TOLERANCE, MAX_TRIALS
 from utilities.metrics.snapshots import flattened
 from utilities.names import printable
 from utilities.settings.flags import Parser
@@ -38,9 +45,6 @@ def main(arguments: Sequence[str]) -> None:
     if not options.tolerance > 0 or options.max_trials < 1:
         parser.error("--tolerance and --max_trials should be above 0")
     given = read_config(options.config) | flags
-    # Only now, since this imports torch.
-    from runners.sweeps.aiming import aim, check_hit, knob_of, resolve_aimed_job
-
     job = resolve_aimed_job(given)
     knob = knob_of(job)
     trials = aim(job, options.tolerance, options.max_trials)

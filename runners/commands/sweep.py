@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import re
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,6 @@ from runners.commands.report import add_selection, report_directory
 from runners.report.summary import headline_text
 from runners.resolve.known_settings import all_settings
 from runners.sweeps.grids import read_grid
-from runners.sweeps.time_limits import with_limit_in_minutes
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted
@@ -31,12 +30,22 @@ from utilities.store.run import Run
 from utilities.terminal.output import percent
 
 if TYPE_CHECKING:
-    from runners.sweeps.assignments import Assignment, Completion
+    from runners.sweeps.assignments import Completion
 
 logger = logging.getLogger("prunelab")
 
+TIME_KEYS = ("timeout_min", "slurm_timeout_min", "slurm_time")
+EXTRA = "slurm_additional_parameters"
+# Slurm's forms: MM, MM:SS, HH:MM:SS, D-HH, D-HH:MM and D-HH:MM:SS.
+TIME_FORMS = (
+    r"(?P<minutes>\d+)(:(?P<seconds>\d+))?",
+    r"(?P<hours>\d+):(?P<minutes>\d+):(?P<seconds>\d+)",
+    r"(?P<days>\d+)-(?P<hours>\d+)(:(?P<minutes>\d+)(:(?P<seconds>\d+))?)?",
+)
+SECONDS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
 
-def build_parser() -> Parser:
+
+def _parser() -> Parser:
     parser = Parser(program("sweep"), __doc__)
     parser.usage = "%(prog)s GRID.yaml [--dry_run] [--jobs N] [--report DIR] [--SETTING VALUE ...]"
     parser.add_argument("grid", help="A grid file, or a W&B sweep file.")
@@ -69,21 +78,21 @@ def build_parser() -> Parser:
 
 @functools.partial(with_plugins, takes_grid=True)
 def main(arguments: Sequence[str]) -> None:
-    parser = build_parser()
+    parser = _parser()
     options, flags = parser.read(arguments)
     refuse_torchrun(parser)
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs should be at least 1")
     if options.slurm and options.executor == "here":
         parser.error("--slurm needs --executor slurm")
-    options.slurm = with_limit_in_minutes(dict(map(_submitit_parameter, options.slurm)))
-    options.report = None if options.report is None else report_directory(options.report)
+    slurm = _submitit_parameters(options.slurm)
+    report = None if options.report is None else report_directory(options.report)
     points = read_grid(expanded_path(options.grid))
     # Only now, since these import torch.
     from runners.resolve.preprocessing import without_data
-    from runners.sweeps.assignments import plan_assignments
+    from runners.sweeps.assignments import mention_stale, plan_assignments, set_stale_aside
     from runners.sweeps.dry_run import print_plan
-    from runners.sweeps.stale import mention_stale, set_stale_aside
+    from runners.sweeps.executors import perform_all
 
     with without_data() if options.dry_run else contextlib.nullcontext():
         assignments = plan_assignments(points, flags)
@@ -94,21 +103,25 @@ def main(arguments: Sequence[str]) -> None:
         return
     if options.retrain_stale:
         set_stale_aside(assignments)
-    _sweep(assignments, options)
-
-
-def _sweep(assignments: Sequence[Assignment], options: Namespace) -> None:
-    from runners.sweeps.stale import is_stale
 
     completions = []
-    for number, completion in enumerate(_perform_all(assignments, options), 1):
+    outcomes = perform_all(assignments, options.executor, slurm, options.jobs)
+    for number, completion in enumerate(outcomes, 1):
         logger.info(
             "[%d/%d] %s: %s", number, len(assignments), completion.label, _verdict(completion)
         )
         completions.append(completion)
+    _conclude(completions, report, bool(options.select), options.json)
+
+
+def _conclude(
+    completions: Sequence[Completion], report: Path | None, select: bool, as_json: bool
+) -> None:
+    from runners.sweeps.assignments import is_stale
+
     runs = [run for completion in completions for run in completion.runs]
     failed = [completion for completion in completions if completion.error]
-    if options.json:
+    if as_json:
         print(to_json({"runs": runs, "failed": list(map(asdict, failed))}))
     n_reused = sum(run["reused"] for run in runs)
     logger.info(
@@ -120,26 +133,38 @@ def _sweep(assignments: Sequence[Assignment], options: Namespace) -> None:
             "Other code made %s of this grid, or their sources. --retrain_stale trains those anew.",
             counted(n_stale, "run"),
         )
-    if options.report and runs:
+    if report and runs:
         from runners.report.document import write_report
         from runners.report.tables import Choices
 
-        write_report(stored, options.report, bool(options.select), Choices(), stderr=options.json)
+        write_report(stored, report, select, Choices(), stderr=as_json)
     if failed:
         raise RunError("These failed:" + "".join(f"\n  {o.label}: {o.error}" for o in failed))
 
 
-def _perform_all(assignments: Sequence[Assignment], options: Namespace) -> Iterator[Completion]:
-    from runners.sweeps.assignments import perform
-    from runners.sweeps.cluster import perform_on_cluster
-    from runners.sweeps.workers import perform_in_parallel
+def _submitit_parameters(texts: Sequence[str]) -> dict[str, Any]:
+    """Read --slurm. A time limit becomes `timeout_min`, the only form that submitit can requeue."""
+    own = dict(map(_submitit_parameter, texts))
+    limits = {key: own.pop(key) for key in TIME_KEYS if key in own}
+    if not isinstance(own.get(EXTRA, {}), dict):
+        raise InputError(f"--slurm {EXTRA} takes a mapping, such as {{qos: high}}.")
+    if "time" in own.get(EXTRA, {}):
+        limits[f"{EXTRA}: time"] = own[EXTRA].pop("time")
+    minutes = {_minutes(key, str(value)) for key, value in limits.items()}
+    if len(minutes) > 1:
+        raise InputError(f"--slurm gives different time limits: {', '.join(limits)}. Keep one.")
+    return own | ({"timeout_min": minutes.pop()} if minutes else {})
 
-    if options.executor != "here":
-        return perform_on_cluster(assignments, options.executor, options.slurm, options.jobs)
-    return (
-        perform_in_parallel(assignments, options.jobs)
-        if (options.jobs or 1) > 1
-        else map(perform, assignments)
+
+def _minutes(key: str, text: str) -> int:
+    for form in TIME_FORMS:
+        if match := re.fullmatch(form, text.strip()):
+            seconds = sum(SECONDS[unit] * int(n) for unit, n in match.groupdict("0").items())
+            if seconds:
+                return math.ceil(seconds / 60)  # as Slurm rounds
+    raise InputError(
+        f"--slurm {key}={text}: give a time limit above 0, as minutes (90), HH:MM:SS (1:30:00) or "
+        "D-HH:MM:SS (2-00:00:00). A job that reaches it is requeued."
     )
 
 

@@ -26,18 +26,8 @@ from utilities.store.store import Store
 logger = logging.getLogger("prunelab")
 
 OVERRIDES = (
-    "out_dir",
-    "dataset",
-    "data_dir",
-    "arch",
-    "checkpoint",
-    "teacher",
-    "plugin",
-    "device",
-    "threads",
-    "kernels",
-    "num_workers",
-    "deterministic",
+    *("out_dir", "dataset", "data_dir", "arch", "checkpoint", "teacher", "plugin"),
+    *("device", "threads", "kernels", "num_workers", "deterministic"),
 )
 ENVIRONMENT = (
     *("code", "packages", "hardware", "threads", "processes"),
@@ -54,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_settings("to override the record", {key: all_settings()[key] for key in OVERRIDES})
     options, flags = parser.read(arguments)
     run = Store(flags.pop("out_dir", None) or "runs").find(options.run)
-    verdict = verify(run, {key: value for key, value in flags.items() if value is not None})
+    verdict = _verify(run, {key: value for key, value in flags.items() if value is not None})
     _print_verdict(verdict, options.json)
     if not verdict["identical"]:
         raise RunError(f"{run.name} did not repeat.")
@@ -64,18 +54,15 @@ def main(arguments: Sequence[str]) -> None:
 def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(to_json(verdict))
-    else:
-        outcome = "Identical" if verdict["identical"] else "Different"
-        print(f"{outcome}: {verdict['run']}")
-        if difference := verdict["first_difference"]:
-            print(f"First difference: {difference}")
-        changes = "".join(f"\n  {change}" for change in verdict["environment"])
-        print(
-            f"The environment differs in:{changes}" if changes else "The environment is the same."
-        )
+        return
+    print(f"{'Identical' if verdict['identical'] else 'Different'}: {verdict['run']}")
+    if difference := verdict["first_difference"]:
+        print(f"First difference: {difference}")
+    changes = "".join(f"\n  {change}" for change in verdict["environment"])
+    print(f"The environment differs in:{changes}" if changes else "The environment is the same.")
 
 
-def verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
     from runners.api.dispatch import run_job
     from runners.earlier_runs import knows_all_layers
     from runners.resolve.jobs import resolve_job
@@ -146,7 +133,7 @@ def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _differences(run: Run, repeat: Run) -> Iterator[str]:
-    """In the order in which they would have arisen."""
+    """Yield the differences in the order in which they would have arisen."""
     old, new = run.provenance(), repeat.provenance()
     if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
         yield "the content of the data set"
@@ -176,7 +163,7 @@ def _differences(run: Run, repeat: Run) -> Iterator[str]:
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    """Over the keys of the record, so that a metric that was added since is no difference."""
+    """Compare the old record's keys only, so that a metric added since is no difference."""
     for key, value in old.items():
         if not is_timing(key) and value != new.get(key):
             yield f"{key} was {value}, and is {new.get(key)}"

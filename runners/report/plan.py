@@ -1,4 +1,4 @@
-"""The plan that is printed before a run starts."""
+"""Printing a run's plan before it starts."""
 
 import logging
 

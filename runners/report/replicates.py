@@ -23,11 +23,11 @@ from runners.report.summary import (
     scores_of,
     speed_goals,
 )
+from runners.sweeps.aiming import AIM_TOLERANCE, miss
 from strategies.pruning.retraining import DERIVED_SCHEDULES
 from strategies.spellings import usual_recipe
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.goals import AIM_TOLERANCE, miss
 from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.names import counted, printable
 from utilities.store.code import input_code, training_code

@@ -1,1 +1,1 @@
-"""Running many jobs: grids, worker processes and the search for a sparsity."""
+"""Running many jobs: grids, their executors, and the search for a sparsity."""

@@ -1,19 +1,24 @@
 """Searching the knob of STR, CS or DST for a sparsity. Each trial is an ordinary stored run."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runners.api.dispatch import run_job
-from runners.resolve.jobs import Job, resolve_job
 from strategies.registry import STRATEGIES
 from utilities.errors import Diverged, InputError, RunError
-from utilities.metrics.goals import AIM_TOLERANCE, MAX_TRIALS, miss
+
+if TYPE_CHECKING:  # `aim --help` shows the defaults below, and must not wait for torch
+    from runners.resolve.jobs import Job
 
 logger = logging.getLogger("prunelab")
 
+# A sparsity is near a goal if the count of remaining weights is off by at most this share.
+AIM_TOLERANCE = 0.1
+MAX_TRIALS = 8
 COLLAPSE = 0.05  # a fall in sparsity that is more than noise
 LARGEST_STEP = math.log(4)
 
@@ -31,8 +36,15 @@ class Trial:
         return self.result.get("included_sparsity", self.result["final"]["modular_sparsity"])
 
 
+def miss(sparsity: float, goal: float) -> float:
+    """Return the share by which the count of remaining weights is off the goal's."""
+    return abs(sparsity - goal) / (1 - goal)
+
+
 def resolve_aimed_job(given: Mapping[str, Any]) -> Job:
-    """A job whose sparsity depends on its knob, which is not so while STR is steered."""
+    """Resolve a job whose sparsity depends on its knob, which is not so while STR is steered."""
+    from runners.resolve.jobs import resolve_job
+
     if given.get("steer_to") is not None:
         raise InputError("--steer_to reaches its sparsity by itself. Leave it out, or do not aim.")
     job = resolve_job({**given, "steer_to": None})
@@ -41,7 +53,7 @@ def resolve_aimed_job(given: Mapping[str, Any]) -> Job:
 
 
 def knob_of(job: Job) -> str:
-    """The setting to search, if the job can be aimed."""
+    """Return the setting to search, or refuse a job that cannot be aimed."""
     settings = job.settings
     if (knob := job.strategy.knob) is None:
         names = [name for name, strategy in STRATEGIES.items() if strategy.knob]
@@ -56,7 +68,9 @@ def with_knob(job: Job, value: float) -> Job:
 
 
 def aim(job: Job, tolerance: float = AIM_TOLERANCE, max_trials: int = MAX_TRIALS) -> list[Trial]:
-    """Train until the sparsity is near the goal. Returns the trials, the closest first."""
+    """Train until the sparsity is near the goal. Return the trials, the closest first."""
+    from runners.api.dispatch import run_job
+
     knob, goal = knob_of(job), job.settings.goal_sparsity or 0.0
     value = getattr(job.settings, knob)
     trials: list[Trial] = []
@@ -86,7 +100,7 @@ def check_hit(job: Job, closest: Trial, tolerance: float = AIM_TOLERANCE) -> Non
 
 
 def next_value(trials: Sequence[Trial], goal: float) -> float:
-    """A secant step on the sparsity's logit against the knob's logarithm, kept in its bracket."""
+    """Take a secant step, within its bracket, on the sparsity's logit against the knob's log."""
 
     def reached(trial: Trial) -> float:
         """DST resets a layer that gets too sparse, so a fall means too strong a knob."""

@@ -1,28 +1,36 @@
-"""From a grid's points to validated work, and doing one piece of it."""
+"""A sweep's units of work: making them from a grid, doing one, and finding their stored runs."""
 
 import contextlib
 import logging
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
-from runners.api.dispatch import finished_result, run_job
+from runners import pretrained, scratch
+from runners.api.dispatch import finished_result, prepare_job, run_job
 from runners.report.summary import brief_of, folder_names
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import strategies_using
-from runners.sweeps.aiming import aim, check_hit, resolve_aimed_job, with_knob
+from runners.resolve.stored_sources import RunSource
+from runners.sweeps.aiming import aim, check_hit, knob_of, resolve_aimed_job, with_knob
 from runners.sweeps.grids import Point
+from strategies.tasks.base import Task
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.files import hash_value
+from utilities.names import counted
+from utilities.store.code import training_code
+from utilities.store.provenance import code_version
+from utilities.store.run import Run
+from utilities.store.store import Store
 
 logger = logging.getLogger("prunelab")
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One job; or, to be aimed, a job for each seed: the first finds the knob for all."""
+    """One job or, if it is aimed, a job for each seed, of which the first finds the knob."""
 
     label: str
     jobs: tuple[Job, ...]
@@ -66,7 +74,7 @@ def plan_assignments(points: Sequence[Point], flags: Mapping[str, Any]) -> list[
 
 
 def source_key(job: Job) -> str | None:
-    """Equal for jobs that share a source which is still to be found or trained."""
+    """Jobs have the same key if they share a source that is still to be found or trained."""
     return hash_value(job.source_job.config()) if job.source_job else None
 
 
@@ -89,7 +97,7 @@ def perform(assignment: Assignment) -> Completion:
 
 
 def finished_before(assignment: Assignment) -> Completion | None:
-    """What the store has already, which spares starting a cluster job. None if in doubt."""
+    """Look for the result in the store, which spares a cluster job. Return None if in doubt."""
     with contextlib.suppress(InputError):
         if not assignment.aim and (result := finished_result(assignment.jobs[0])):
             return Completion(assignment.label, [_brief(result)])
@@ -121,3 +129,91 @@ def in_waves(assignments: Iterable[Assignment]) -> tuple[list[Assignment], list[
 
 def _brief(result: Mapping[str, Any]) -> dict[str, Any]:
     return {key: result[key] for key in ("run_dir", "reused")} | brief_of(result)
+
+
+def is_stale(run: Run) -> bool:
+    """Tell whether other code made the run, or a source that it found or trained."""
+    return training_code(run) != {code_version()["sha256"]}
+
+
+def _stale_by_store(assignments: Sequence[Assignment]) -> dict[Path, list[Run]]:
+    """List the stale runs of any grid. One that cannot be read is left to whoever needs it."""
+    found: dict[Path, list[Run]] = {}
+    for store in map(Store, sorted({a.jobs[0].settings.machine.out_dir for a in assignments})):
+        found[store.path] = []
+        for run in store.runs():
+            with contextlib.suppress(InputError):
+                found[store.path] += [run] if is_stale(run) else []
+    return found
+
+
+def mention_stale(assignments: Sequence[Assignment]) -> None:
+    """A dry run can only count the store's, since the names of the grid's depend on the data."""
+    for path, runs in _stale_by_store(assignments).items():
+        logger.info(
+            "Other code made %s in %s. Those of this grid would be set aside and trained anew.",
+            counted(len(runs), "run"),
+            path,
+        )
+
+
+def set_stale_aside(assignments: Sequence[Assignment]) -> None:
+    """Clear the way to train the grid's stale runs anew, before any training starts.
+
+    So workers and cluster jobs need no word of it, and an interrupted sweep goes on as any other.
+    """
+    stale = {
+        run.path.absolute(): run for runs in _stale_by_store(assignments).values() for run in runs
+    }
+    own: dict[Path, Run] = {}
+    for assignment in assignments if stale else ():
+        try:
+            paths = {run.path.absolute() for run in _stored_runs(assignment, list(stale.values()))}
+        except InputError as error:
+            raise InputError(
+                f"--retrain_stale cannot look for {assignment.label}: {error}"
+            ) from None
+        own |= {path: stale[path] for path in paths & stale.keys()}
+    runs = sorted(own.values(), key=lambda run: run.name)
+    if busy := [run for run in runs if Store(run.store_path).is_running(run)]:
+        raise InputError(
+            f"Another process is working on {busy[0].path}, which other code began. Stop it, or "
+            "wait for it, and run this command again."
+        )
+    for run in runs:
+        store = Store(run.store_path)
+        with store.locked(run):
+            logger.info("Made by other code, and kept in %s", store.set_aside(run))
+    logger.info("%s of this grid had been made by other code.", counted(len(runs), "run"))
+
+
+def _stored_runs(assignment: Assignment, candidates: Sequence[Run]) -> Iterator[Run]:
+    """Yield the assignment's runs and sources, whether or not the store holds them yet."""
+    for job in assignment.jobs:
+        job = job.updated({"device": "cpu"})
+        task = prepare_job(job)
+        # Without a GPU, a run is recorded as having no --use_amp.
+        variants = [job, job.updated({"use_amp": False})] if job.settings.update.use_amp else [job]
+        if assignment.aim:  # every trial counts, or the search would be steered by old results
+            knob = knob_of(job)
+            configs = (run.config() for run in candidates)
+            values = {c[knob] for c in configs if c["strategy"] == job.settings.strategy}
+            variants = [with_knob(variant, value) for variant in variants for value in values]
+        for variant in variants:
+            yield from _with_sources(variant, task)
+
+
+def _with_sources(job: Job, task: Task) -> Iterator[Run]:
+    if named := job.existing_source:  # an input, like the data
+        yield pretrained.runner_for(job, task, named).run
+    elif job.source_job is None:
+        yield scratch.runner_for(job, task).run
+    else:
+        training = scratch.runner_for(job.source_job, task)
+        # A run that trained the same weights, and measured other things, serves as a source too.
+        for source in training.store.runs(training.identity.prefix):
+            with contextlib.suppress(InputError):
+                if source.provenance()["training_digest"] == training.identity.training_digest:
+                    yield source
+                    if source.finished:
+                        yield pretrained.runner_for(job, task, RunSource(source)).run

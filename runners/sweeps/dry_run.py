@@ -1,16 +1,35 @@
-"""The list of a grid's runs with their epochs and their time, made without the data."""
+"""A sweep's dry run: its list of runs, with their epochs and their hours, made without the data.
 
-from collections.abc import Sequence
+The hours come from a few training steps of each model on noise.
+"""
+
+import functools
+import math
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch.nn import functional
+
+from models.description import ModelDescription, build_model
+from models.kernels.choice import Fused, kernels_for
+from runners.loop.update import autocast_dtype, can_fuse
 from runners.resolve.jobs import Job
-from runners.resolve.lengths import total_epochs
+from runners.resolve.lengths import stages_of, total_epochs
+from runners.sweeps.aiming import MAX_TRIALS
 from runners.sweeps.assignments import Assignment, source_key
-from runners.sweeps.hours import seconds_of
+from utilities.data.catalog import FOLDER, is_own, training_size
+from utilities.devices import DEFAULT_THREADS, select_device
+from utilities.errors import InputError
 from utilities.files import hash_value, to_json
-from utilities.metrics.goals import MAX_TRIALS
 from utilities.names import counted
+from utilities.seeding import forked
 from utilities.terminal.tables import Table
+from utilities.training.cpu_kernels import PYTORCH, using_kernels
+
+TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
+DISTILLING = 4 / 3  # a teacher's pass, beside a step that costs three
 
 
 def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
@@ -27,7 +46,7 @@ def print_plan(assignments: Sequence[Assignment], as_json: bool) -> None:
     n_epochs = sum(entry["n_epochs"] for entry in entries)
     aimed = [assignment.jobs[0] for assignment in assignments if assignment.aim]
     n_search = (MAX_TRIALS - 1) * sum(total_epochs(job.settings) for job in aimed)
-    search_hours = (MAX_TRIALS - 1) * sum(seconds_of(job) or 0 for job in aimed) / 3600
+    search_hours = (MAX_TRIALS - 1) * sum(_training_seconds(job) or 0 for job in aimed) / 3600
     rows = [
         (entry["config"]["strategy"], entry["label"], str(entry["n_epochs"])) for entry in entries
     ]
@@ -61,10 +80,80 @@ def _roughly(hours: float) -> str:
 
 
 def _entry(job: Job, label: str) -> dict[str, Any]:
-    seconds = seconds_of(job)
+    seconds = _training_seconds(job)
     return {
         "label": label,
         "n_epochs": total_epochs(job.settings),
         "hours": seconds and seconds / 3600,
         "config": job.config(),
     }
+
+
+def _training_seconds(job: Job) -> float | None:
+    """Estimate a job's training, without evaluation, a method's own work or loading images.
+
+    Return None if the data's size is unknown, the device is elsewhere, or it is no plain training.
+    """
+    settings, data = job.settings, job.settings.data
+    stages = stages_of(settings)
+    is_plain = not job.strategy.needs_images and all(stage.n_steps is None for stage in stages)
+    if not is_plain or is_own(data.dataset) or data.dataset == FOLDER:
+        return None
+    try:
+        device = select_device(settings.machine.device)
+    except InputError:
+        return None
+    classes = tuple(map(str, range(data.info.n_classes)))
+    model = settings.arch, data.info.input_shape, classes
+    threads = settings.machine.threads or DEFAULT_THREADS
+    n_images = min(training_size(data.info.sizes[0]), data.limit_train or torch.inf)
+    n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
+    dtype = autocast_dtype(settings.update, device)
+    may_fuse = settings.machine.kernels == "auto" and can_fuse(settings.update, device)
+    each = _seconds_per_image(*model, data.forward_size, device, threads, dtype, may_fuse)
+    return n_epochs * n_images * each * (DISTILLING if settings.loss.distill else 1)
+
+
+@functools.cache
+def _seconds_per_image(
+    arch: str,
+    shape: tuple[int, ...],
+    classes: tuple[str, ...],
+    batch_size: int,
+    device: torch.device,
+    threads: int,
+    dtype: torch.dtype,
+    may_fuse: bool,
+) -> float:
+    def seconds_at(size: int) -> float:
+        images = torch.randn(size, *shape, device=device)
+        images = images.contiguous(memory_format=torch.channels_last)
+        fused = Fused(model)  # as in a run, the first step shows whether fusing pays at this size
+
+        def step() -> None:
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = functional.cross_entropy(fused(images), images.new_zeros(size).long())
+            loss.backward()
+            loss.item()  # waits for a GPU
+
+        # The first step also chooses kernels and takes memory.
+        return min(timeit.repeat(step, number=1, repeat=2))
+
+    torch.set_num_threads(threads)
+    description = ModelDescription(
+        arch=arch, input_shape=shape, class_names=classes, mean=(), std=()
+    )
+    with forked(device):
+        model = build_model(description, device=device).train()
+        with using_kernels(kernels_for(model) if may_fuse else PYTORCH):
+            return per_image(seconds_at, batch_size)
+
+
+def per_image(seconds_at: Callable[[int], float], batch_size: int) -> float:
+    """Time the smallest batch that takes long enough to measure, and spends that on its images.
+    On a busy machine, even two images take long, because the threads wait for each other.
+    """
+    size, earlier = 2, math.inf
+    while (seconds := seconds_at(size)) < max(TIMED_SECONDS, 2 * earlier) and size < batch_size:
+        size, earlier = min(4 * size, batch_size), seconds
+    return seconds / size

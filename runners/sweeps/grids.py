@@ -19,7 +19,7 @@ SECTIONS = ("settings", "grid", "cases", "seeds")
 
 @dataclass(frozen=True)
 class Point:
-    """One combination of a grid, still as text, with all its seeds."""
+    """A point is one combination of a grid's values, still as text, with all its seeds."""
 
     values: dict[str, Any]
     seeds: list[Any]

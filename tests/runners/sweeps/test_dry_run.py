@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from runners.sweeps import hours
+from runners.sweeps import dry_run
 
 
 def test_the_hours_count_each_runs_images_and_its_source_once(cli, monkeypatch):
-    monkeypatch.setattr(hours, "_seconds_per_image", lambda *_: 0.004)
+    monkeypatch.setattr(dry_run, "_seconds_per_image", lambda *_: 0.004)
     Path("grid.yaml").write_text(
         "settings: {dataset: cifar10, preset: medium}\n"
         "cases: [{strategy: IMP}, {strategy: IMP, distill: True}, {strategy: PTQ}]"
@@ -19,7 +19,7 @@ def test_the_hours_count_each_runs_images_and_its_source_once(cli, monkeypatch):
 
 
 def test_aiming_counts_as_seven_more_runs_of_the_first_seed(cli, monkeypatch):
-    monkeypatch.setattr(hours, "_seconds_per_image", lambda *_: 0.002)  # 90 s an epoch
+    monkeypatch.setattr(dry_run, "_seconds_per_image", lambda *_: 0.002)  # 90 s an epoch
     Path("grid.yaml").write_text(
         "settings: {dataset: cifar10, n_epochs: 10, strategy: DST, goal_sparsity: 0.9}\n"
         "cases: [{aim: True}]\nseeds: [0, 1]"
@@ -36,11 +36,11 @@ def test_hours_that_cannot_be_estimated_are_not_zero(cli):
 
 
 def test_the_timed_steps_have_the_runs_precision(cli, monkeypatch):
-    seen, plain = set(), hours.functional.cross_entropy
+    seen, plain = set(), dry_run.functional.cross_entropy
     monkeypatch.setattr(
-        hours.functional, "cross_entropy", lambda x, y: (seen.add(x.dtype), plain(x, y))[1]
+        dry_run.functional, "cross_entropy", lambda x, y: (seen.add(x.dtype), plain(x, y))[1]
     )
-    hours._seconds_per_image.cache_clear()
+    dry_run._seconds_per_image.cache_clear()
     Path("grid.yaml").write_text("settings: {dataset: digits, precision: bfloat16}")
     assert cli.json("sweep grid.yaml --dry_run")["hours"] > 0
     assert seen == {torch.bfloat16}
@@ -62,5 +62,5 @@ def test_a_steps_fixed_time_is_not_taken_for_that_of_two_images(waiting, each, s
         timed.append(size)
         return waiting + each * size
 
-    assert hours.per_image(seconds_at, 128) == pytest.approx(expected)
+    assert dry_run.per_image(seconds_at, 128) == pytest.approx(expected)
     assert timed == sizes
