@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from experiments.benchmarks import commands, scaling, speed, steps
-from experiments.printing import print_markdown, run_program
-from utilities.devices import device_name, select_device
+from experiments.common import hardware, run_program
+from utilities.devices import select_device
 from utilities.files import expanded_path
 from utilities.names import canonical
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -34,21 +35,17 @@ def main(arguments: Sequence[str]) -> None:
     chosen = [canonical(name, everything, "work") for name in options.only or everything]
     common = {"data_dir": str(expanded_path(options.data_dir).absolute()), "device": options.device}
 
-    print(
-        f"{device_name(device)}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}; ",
-        end="",
-    )
-    print(f"medians of {options.repeats} repeats.")
+    print(f"{hardware(device)}, PyTorch {torch.__version__}; medians of {options.repeats} repeats.")
     if wanted := {name: case for name, case in cases.items() if name in chosen}:
-        print_markdown(speed.HEADER, speed.rows(wanted, common, options.repeats))
+        Table(speed.HEADER, speed.rows(wanted, common, options.repeats)).print_markdown()
     if "commands" in chosen:
-        print_markdown(commands.HEADER, commands.rows(common, options.repeats))
+        Table(commands.HEADER, commands.rows(common, options.repeats)).print_markdown()
     if "resnet56_command" in chosen:
-        print_markdown(commands.HEADER, commands.resnet56_rows(common, options.repeats))
+        Table(commands.HEADER, commands.resnet56_rows(common, options.repeats)).print_markdown()
     if "scaling" in chosen:
-        print_markdown(scaling.HEADER, scaling.rows(common, options.repeats))
+        Table(scaling.HEADER, scaling.rows(common, options.repeats)).print_markdown()
     if models := {n: case for n, case in steps.CASES.items() if {n, "steps"} & set(chosen)}:
-        print_markdown(steps.HEADER, steps.rows(models, common, options.repeats))
+        Table(steps.HEADER, steps.rows(models, common, options.repeats)).print_markdown()
 
 
 if __name__ == "__main__":

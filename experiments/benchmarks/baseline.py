@@ -18,7 +18,7 @@ from torchmetrics import Accuracy, MeanMetric
 from torchvision import transforms
 from torchvision.datasets import VisionDataset
 
-from experiments.printing import run_parser, run_program
+from experiments.common import run_parser, run_program
 from models.registry import ARCHITECTURES
 from runners.resolve.jobs import resolve_job
 from runners.resolve.lengths import total_epochs
@@ -65,7 +65,7 @@ class PlainRun:
         self._threshold: Tensor | None = None
 
     def run(self, source: dict[str, Tensor] | None = None) -> float:
-        """Returns the test accuracy. With `source`, this is one phase of IMP under ALLR."""
+        """Return the test accuracy. With `source`, this is one phase of IMP under ALLR."""
         settings, data = self.settings, self.data
         train = self._loader(data.train, training=True)
         val, test = self._loader(data.val), self._loader(data.test)
@@ -119,7 +119,7 @@ class PlainRun:
         )
 
     def _prune(self, weights: dict[str, Tensor]) -> float:
-        """Returns the relative norm drop."""
+        """Prune by magnitude, and return the relative drop of the norm."""
         self.model.load_state_dict(weights)
         norm = nn.utils.get_total_norm(list(self.model.parameters()))
         targets = [(layer, "weight") for layer in self.layers]
@@ -190,7 +190,7 @@ class PlainRun:
 
 
 def main(arguments: Sequence[str]) -> None:
-    """A training from scratch as a program of its own, for timing a whole command."""
+    """Train from scratch, as a program of its own, so that a whole command can be timed."""
     _, flags = run_parser("baseline", __doc__).read(arguments)
     settings = resolve_job(flags).settings
     device = select_device(settings.machine.device)

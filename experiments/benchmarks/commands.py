@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from experiments.common import ratio_cells
 from utilities.own_modules import ROOT
 
 HEADER = ("Command", "Compared with", "Command (s)", "Other (s)", "Ratio", "Range")
@@ -32,12 +33,12 @@ def rows(common: Mapping[str, Any], n_repeats: int) -> Iterator[list[str]]:
         ]
 
     for name, arguments in (("--help", ["--help"]), ("runs", ["runs"])):
-        yield [f"`{name}`", "`import torch`", *_compare(MAIN + arguments, IMPORT_TORCH, n_repeats)]
+        yield [name, "import torch", *_compare(MAIN + arguments, IMPORT_TORCH, n_repeats)]
     misspelt = _compare([*MAIN, "--goal_sparsty=0.9"], IMPORT_TORCH, n_repeats, REFUSED)
-    yield ["A misspelt flag", "`import torch`", *misspelt]
+    yield ["A misspelt flag", "import torch", *misspelt]
     digits = [*MAIN, *flags, "--dataset=digits", "--n_epochs=1"]
     yield [
-        "One epoch on `digits`",
+        "One epoch on digits",
         "Importing torch and building an optimizer",
         *_compare(digits, BUILD_OPTIMIZER, n_repeats),
     ]
@@ -56,7 +57,7 @@ def resnet56_rows(common: Mapping[str, Any], n_repeats: int) -> Iterator[list[st
     for threads in (1, 2):
         work = [*flags, "--dataset=cifar10", "--n_epochs=2", f"--threads={threads}"]
         cells = _compare(BASELINE + work, MAIN + work, n_repeats)
-        yield [f"The baseline's ResNet-56, two epochs, `--threads {threads}`", "prunelab's", *cells]
+        yield [f"The baseline's ResNet-56, two epochs, --threads {threads}", "prunelab's", *cells]
 
 
 def _compare(
@@ -64,12 +65,8 @@ def _compare(
 ) -> list[str]:
     """The two take turns, so that a change in the machine's speed meets both."""
     pairs = [(_seconds(first, code), _seconds(second)) for _ in range(n_repeats)]
-    ratios = [one / other for one, other in pairs]
-    return [
-        *(f"{median(side):.2f}" for side in zip(*pairs, strict=True)),
-        f"{median(ratios):.2f}",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
-    ]
+    sides = list(zip(*pairs, strict=True))
+    return [*(f"{median(side):.2f}" for side in sides), *ratio_cells(*sides)]
 
 
 def _seconds(arguments: Sequence[str], code: int = 0) -> float:

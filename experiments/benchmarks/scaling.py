@@ -20,6 +20,7 @@ from PIL import Image
 from torch import nn
 
 from experiments.benchmarks.speed import timed
+from experiments.common import ratio_cells
 from runners.api.dispatch import run_job
 from runners.commands.runs import describe
 from runners.report.replicates import read_groups
@@ -53,9 +54,7 @@ def rows(common: dict[str, Any], n_repeats: int) -> Iterator[list[str]]:
         small, large = zip(
             *([measure(size) for size in sizes] for _ in range(n_repeats)), strict=True
         )
-        ratios = [big / little for little, big in zip(small, large, strict=True)]
-        medians = (f"{median(values):.2f}" for values in (small, large, ratios))
-        yield [name, *medians, f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        yield [name, f"{median(small):.2f}", f"{median(large):.2f}", *ratio_cells(large, small)]
 
 
 def _pruning_seconds(n_layers: int) -> float:
@@ -111,18 +110,11 @@ def _stream(n_images: int) -> float:
 
 
 def _sweep_seconds(n_runs: int) -> float:
-    """A whole command, start-up included."""
+    """Time the whole command, with its start-up."""
     with tempfile.TemporaryDirectory() as directory:
         grid = Path(directory, "grid.yaml")
         grid.write_text(
             f"settings: {{dataset: digits, preset: quick}}\nseeds: {list(range(n_runs))}"
         )
-        command = [
-            sys.executable,
-            str(ROOT / "main.py"),
-            "sweep",
-            str(grid),
-            "--out_dir",
-            directory,
-        ]
+        command = [sys.executable, f"{ROOT}/main.py", "sweep", str(grid), "--out_dir", directory]
         return timed(partial(subprocess.run, command, check=True, capture_output=True))[0]

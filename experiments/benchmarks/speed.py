@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from experiments.benchmarks.baseline import PlainRun
+from experiments.common import ratio_cells
 from runners import pretrained, scratch
 from runners.api.dispatch import run_job
 from runners.resolve.jobs import Job, resolve_job
@@ -88,11 +89,10 @@ def rows(
 
 def _cells(trials: list[tuple[Trial, Trial]]) -> list[str]:
     sides = list(zip(*trials, strict=True))
-    ratios = [theirs.seconds / ours.seconds for theirs, ours in trials]
+    seconds = [[trial.seconds for trial in side] for side in sides]
     return [
-        *(f"{median(trial.seconds for trial in side):.2f}" for side in sides),
-        f"{median(ratios):.2f}",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        *(f"{median(side):.2f}" for side in seconds),
+        *ratio_cells(*seconds),
         *(f"{fmean(trial.accuracy for trial in side):.1%}" for side in sides),
     ]
 

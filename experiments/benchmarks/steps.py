@@ -20,6 +20,7 @@ import torch
 
 import main as command_line
 import prunelab
+from experiments.common import ratio_cells
 from runners.loop.update import Updater
 
 HEADER = (
@@ -34,7 +35,7 @@ HEADER = (
 )
 RIVALS: dict[str, dict[str, Any]] = {
     "PyTorch": {"kernels": "pytorch"},
-    "`torch.compile`": {"compile": True},
+    "torch.compile": {"compile": True},
     "bfloat16": {"precision": "bfloat16"},
 }
 N_WARM_UP_STEPS = 2  # which take their memory from the system, and may compile
@@ -99,12 +100,12 @@ def rows(cases: Mapping[str, Case], common: dict[str, Any], n_repeats: int) -> I
                 own, *rivals = zip(*turns, strict=True)
                 for rival, theirs in zip(case.rivals, rivals, strict=True):
                     pairs = list(zip(theirs, own, strict=True))
-                    ratios = [other.seconds / ours.seconds for other, ours in pairs]
+                    seconds = [[turn.seconds for turn in side] for side in (theirs, own)]
                     memory = median(ours.peak_memory / other.peak_memory for other, ours in pairs)
                     yield [
                         *(name, str(threads), rival),
-                        *(f"{1000 * median(t.seconds for t in s):,.0f}" for s in (theirs, own)),
-                        *(f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"),
+                        *(f"{1000 * median(side):,.0f}" for side in seconds),
+                        *ratio_cells(*seconds),
                         f"{memory:.0%}",
                     ]
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import prunelab
-from experiments.printing import print_markdown, run_program
+from experiments.common import run_program
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 MAIN = str(Path(__file__).parents[2] / "main.py")
 HEADER = ("Seed", "Goal", "Winner", "Candidates", "Gain", "Test drop", "Seconds")
@@ -59,7 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--data_dir", default="data")
     parser.add_argument("--out_dir", default="runs/compress_bound", help="Use a new one to time.")
-    print_markdown(HEADER, rows(parser.parse_args(arguments)))
+    Table(HEADER, rows(parser.parse_args(arguments))).print_markdown()
 
 
 if __name__ == "__main__":

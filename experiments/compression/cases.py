@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 
 import prunelab
-from experiments.printing import folder_of
+from experiments.common import data_folder
 from runners.api.evaluation import named_or_hub, task_for
 from runners.compress.unseen import deciding_and_final
 from runners.resolve.precedence import resolve_settings
@@ -85,7 +85,7 @@ def resnet18(data_dir: Path) -> Case:
     """The even classes' images are for the search, a fifth to fit on and the rest to choose on."""
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     preprocessing = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    images = ImageFolder(folder_of(data_dir, "imagenet-sample"), preprocessing)
+    images = ImageFolder(data_folder(data_dir, "imagenet-sample"), preprocessing)
     even, odd = (range(first, len(images), 2) for first in (0, 1))
     parts = even[::5], [number for number in even if number not in even[::5]], odd
     train, validation, test = (list(DataLoader(Subset(images, part), 20)) for part in parts)

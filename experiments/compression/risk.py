@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from experiments.printing import print_markdown, run_program
+from experiments.common import run_program
 from runners.compress.aims import PLANNED_RISK, Aim
 from runners.compress.candidates import POINTS, Candidate, Comparison, Measured
 from runners.compress.search import Search
 from runners.compress.settings import CompressSettings
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 BOUND, TRUE_DROP = 1.0, 1.001
 SOURCE_BYTES = 10**6
@@ -125,7 +126,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--n_candidates", type=int, nargs="+", default=[1, 3, 10, 30])
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     options = parser.parse_args(arguments)
-    print_markdown(("Samples", "Candidates", *options.columns), rows(options))
+    Table(("Samples", "Candidates", *options.columns), rows(options)).print_markdown()
 
 
 if __name__ == "__main__":

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 import prunelab
+from experiments.common import run_program
 from experiments.compression import cases, other_tools
 from experiments.compression.other_tools import accuracy
-from experiments.printing import print_markdown, run_program
 from models.export.onnx_file import OnnxModel
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
 from utilities.metrics.latency import take_turns
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 CASES = {"resnet56": cases.resnet56, "resnet18": cases.resnet18}
 # Each call of compress: its goal, and its output's ending, which chooses the runtime.
@@ -80,7 +81,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--data_dir", type=Path, default=Path("data"))
     parser.add_argument("--out_dir", default="runs/compress_rivals", help="Use a new one to time.")
-    print_markdown(HEADER, rows(parser.parse_args(arguments)))
+    Table(HEADER, rows(parser.parse_args(arguments))).print_markdown()
 
 
 if __name__ == "__main__":

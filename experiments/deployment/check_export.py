@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.printing import run_program
+from experiments.common import run_program
 from models.export.metadata import read_metadata
 from models.loading.weights import load_model
 from runners.api.evaluation import evaluate

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 import prunelab
-from experiments.printing import print_markdown, run_program
+from experiments.common import run_program
 from models.export.runtime_names import ONNXRUNTIME, ONNXRUNTIME_INT8, OPENVINO, PYTORCH
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
 from utilities.metrics.latency import take_turns
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 MODELS = ("resnet18", "resnet50", "vit_small_patch16_224")
 FLOAT_RUNTIMES = (PYTORCH, ONNXRUNTIME, OPENVINO)
@@ -84,7 +85,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 16])
     parser.add_switch("int8", f"Add {IN_INTEGERS}, against ONNX Runtime's dense int8.")
-    print_markdown(HEADER, rows(parser.parse_args(arguments)))
+    Table(HEADER, rows(parser.parse_args(arguments))).print_markdown()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class CommittedRun(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Of the means over the seeds that both sides have."""
+    """The means are over the seeds that both sides have."""
 
     new: float
     committed: float
@@ -58,8 +58,8 @@ def committed_runs(grid_name: str) -> dict[Key, CommittedRun]:
 
 
 def tolerance(runs: Sequence[CommittedRun]) -> float:
-    """In points. Another processor's rounding can send a training as far off as another seed does.
-    The spread of the new runs does not count, or a broken run would widen its own tolerance.
+    """Return the tolerance in points. Another processor's rounding can send a training as far off
+    as another seed does. The new runs' spread does not count, or a broken run would widen it.
     """
     if (std := runs[0].std) is None:
         return MOST_TOLERANCE

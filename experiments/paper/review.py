@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import main as command_line
+from experiments.common import run_program
 from experiments.paper.committed import CommittedRun, Key, committed_runs, compare, key_of
 from experiments.paper.verdicts import ACCURACY, conclusion, differences
-from experiments.printing import print_markdown, run_program, table_lines
 from runners.commands.report import report_directory
 from runners.report.document import with_sources
 from runners.report.replicates import Replicates, gathered, make_sections, read_groups
@@ -26,6 +26,7 @@ from utilities.files import write_text
 from utilities.names import counted, listing
 from utilities.settings.flags import Parser
 from utilities.store.run import Run
+from utilities.terminal.tables import Table
 
 HERE = Path(__file__).parent
 SIZES = (
@@ -62,7 +63,7 @@ CLAIMS = {
 
 
 def print_comparisons(groups: Sequence[Replicates], known: Mapping[Key, CommittedRun]) -> list[str]:
-    """Returns what keeps the check from passing."""
+    """Return what keeps the check from passing."""
     comparisons = [compare(group, known) for group in groups]
     rows = []
     for group, found in zip(groups, comparisons, strict=True):
@@ -73,9 +74,9 @@ def print_comparisons(groups: Sequence[Replicates], known: Mapping[Key, Committe
             figures = (f"{figure:.2f}" for figure in found)
             rows.append([*row, *figures, "agrees" if found.agrees else "DIFFERS"])
     print("\nTest accuracy in percent, as the mean over the seeds:")
-    print_markdown(
+    Table(
         ("Method", "Sparsity", "Epochs", "Now", "Committed", "Tolerance", "Verdict"), rows
-    )
+    ).print_markdown()
     if not (compared := [found for found in comparisons if found]):
         return ["No figure is committed for these settings and data, so none was checked."]
     counts = {
@@ -90,7 +91,8 @@ def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
     for method in methods:
         if not (found := list(differences(groups, method))):
             continue
-        yield from table_lines(
+        yield ""
+        yield Table(
             ("Rival", "Sparsity", "Epochs", "Seeds", f"Lead of {method}", "95% interval", "It is"),
             (
                 [
@@ -101,7 +103,7 @@ def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
                 ]
                 for d in found
             ),
-        )
+        ).markdown()
         yield ""
         # The paper's two restarts are shown side by side, but the claim is about the others.
         against = gathered((d for d in found if d.rival not in methods), lambda d: d.rival)
@@ -114,7 +116,7 @@ def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
 
 
 def swept(grid: Path, report: Path, flags: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """The grid's runs with their sources, and the labels of those that failed."""
+    """Sweep the grid. Return its runs with their sources, and the labels of those that failed."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         code = command_line.main(["sweep", str(grid), "--report", str(report), "--json", *flags])
     if not output.getvalue():

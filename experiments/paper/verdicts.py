@@ -26,7 +26,7 @@ class Difference(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """95%. One seed gives none."""
+        """This is the 95% interval, which one seed cannot give."""
         if len(self.points) < 2:
             return None
         mean, margin = statistics.fmean(self.points), margin_of_mean(self.points)
@@ -41,8 +41,8 @@ class Difference(NamedTuple):
             return LEVEL
         return AHEAD if low > 0 else BEHIND if high < 0 else UNDECIDED
 
-    def bearing(self, must_lead: bool) -> str:
-        """On a claim to be ahead, or else on one to be at most `LEVEL_WITHIN` behind."""
+    def outcome(self, must_lead: bool) -> str:
+        """Judge a claim to be ahead, or else one to be at most `LEVEL_WITHIN` behind."""
         if self.interval is None:
             return OPEN
         if must_lead:
@@ -58,7 +58,7 @@ def contestant(group: Replicates) -> str:
 
 
 def differences(groups: Sequence[Replicates], method: str) -> Iterator[Difference]:
-    """Between `method` and each other one of the same goal, epochs, phases and kind of source.
+    """Compare `method` with each other one of the same goal, epochs, phases and kind of source.
     A group that missed its sparsity is left out, since less sparsity is nearly always better.
     """
     sparse = (group for group in groups if group.is_sparsified and not group.misses_goal)
@@ -81,10 +81,10 @@ def differences(groups: Sequence[Replicates], method: str) -> Iterator[Differenc
 
 
 def conclusion(found: Sequence[Difference], must_lead: bool) -> str:
-    """Against one rival. One refuting comparison outweighs the others, and a claim holds only if
-    all are met, so that one lucky interval among many cannot carry it.
+    """Sum up the comparisons with one rival. One that refutes the claim outweighs the others, and
+    the claim holds only if all are met, so that one lucky interval among many cannot carry it.
     """
-    counts = Counter(difference.bearing(must_lead) for difference in found)
+    counts = Counter(difference.outcome(must_lead) for difference in found)
     if counts[REFUTED]:
         outcome = "fails in part" if counts[MET] else "fails"
     elif counts[MET]:

@@ -15,7 +15,7 @@ from onnxruntime import quantization
 from scipy import stats
 from torch import Tensor, nn
 
-from experiments.printing import print_markdown, run_parser, run_program
+from experiments.common import hardware, run_parser, run_program
 from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
 from runners.api.dispatch import prepare_job, run_job
@@ -26,12 +26,12 @@ from strategies.quantization.ptq import calibration_split
 from strategies.quantization.settings import PTQSettings
 from utilities.calls import Arguments
 from utilities.data.splits import Split
-from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.metrics.latency import compare_latency
 from utilities.seeding import CPU
 from utilities.store.run import Run
 from utilities.terminal.output import show_notices
+from utilities.terminal.tables import Table
 
 BATCH_SIZE = 20
 TIMED_BATCH_SIZES = (1, 16)
@@ -48,7 +48,7 @@ class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def quantized_by_runtime(float_file: Path, calibration: Split, weight_type: str) -> OnnxModel:
-    """As its manual recommends: pre-processed, QDQ, per channel, with uint8 activations."""
+    """Quantize as its manual recommends: pre-processed, QDQ, per channel, uint8 activations."""
     prepared, output = float_file.with_stem("prepared"), float_file.with_stem(weight_type)
     quantization.quant_pre_process(float_file, prepared, skip_symbolic_shape=True)
     quantization.quantize_static(
@@ -84,7 +84,7 @@ def all_models(job: Job, run: Run, calibration: Split, directory: Path) -> dict[
 
 @torch.no_grad()
 def predictions(models: dict[str, nn.Module], splits: Sequence[Split]) -> dict[str, Tensor]:
-    """With the labels, under `label`."""
+    """Return each model's classes, and the true ones under `label`."""
     found: dict[str, list[Tensor]] = {name: [] for name in ("label", *models)}
     for batch in (b for split in splits for b in split.evaluation_batches(BATCH_SIZE)):
         found["label"].append(batch.targets)
@@ -125,8 +125,8 @@ def main(arguments: Sequence[str]) -> None:
     found = predictions(models, [unseen, data.val, data.test])
     right = {name: found[name] == found["label"] for name in models}
 
-    print(f"{len(found['label']):,} images; {device_name(CPU)}, {torch.get_num_threads()} threads.")
-    print_markdown(
+    print(f"{len(found['label']):,} images; {hardware(CPU)}.")
+    Table(
         ("Model", "Right", "Agrees with the simulation (%)", "With float (%)"),
         (
             [
@@ -138,14 +138,14 @@ def main(arguments: Sequence[str]) -> None:
             ]
             for name in models
         ),
-    )
+    ).print_markdown()
     speeds = [
         f"Speed-up over {o}, batch {n}"
         for o in ("quantize_static", "float")
         for n in TIMED_BATCH_SIZES
     ]
     header = ("Weights", "Only prunelab right : only quantize_static", "McNemar's p", *speeds)
-    print_markdown(header, comparisons(models, right, data.info.input_shape))
+    Table(header, comparisons(models, right, data.info.input_shape)).print_markdown()
 
 
 if __name__ == "__main__":

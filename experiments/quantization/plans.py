@@ -6,19 +6,20 @@ It prepares the candidates and sensitivities as PTQ does, and takes the flags of
 import functools
 import random
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from experiments.printing import print_markdown, run_parser, run_program
+from experiments.common import run_parser, run_program
 from runners import pretrained
 from runners.api.dispatch import prepare_job
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config
 from strategies.base import Procedure
-from strategies.quantization.allocation import Choice, Table, total
+from strategies.quantization.allocation import Choice, total
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.ptq import PTQ
 from utilities.errors import InputError
+from utilities.terminal.tables import Table
 
 HEADER = (
     *("Budget", "Images", "Program", "Program, best of its tries", "Largest first"),
@@ -26,7 +27,9 @@ HEADER = (
 )
 
 
-def narrowed_in_order(costs: Table, order: Iterable[str], limit: float) -> Choice:
+def narrowed_in_order(
+    costs: Mapping[str, Mapping[int, float]], order: Iterable[str], limit: float
+) -> Choice:
     """Narrow layers until the plan fits. Then widen again whichever of them still fit, so that a
     rival wastes no more of the budget than it must.
     """
@@ -91,15 +94,14 @@ def rows(strategy: PTQ, shares: Sequence[float], n_tries: int) -> Iterator[list[
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = run_parser("experiments/quantization/quantization_plans.sh", __doc__)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    parser = run_parser("experiments/quantization/quantization_plans.sh", __doc__, with_config=True)
     parser.add_argument("--budgets", type=float, nargs="+", default=[0.14, 0.16, 0.19, 0.22])
     parser.add_argument("--n_tries", type=int, default=10, help="Perturbed plans, and random ones.")
     options, flags = parser.read(arguments)
     fixed = {"strategy": "PTQ", "pipeline": "calibrate", "size_budget": min(options.budgets)}
     strategy = measured_candidates(resolve_job(read_config(options.config) | flags | fixed))
     print(f"Each plan's loss ({strategy.settings.grids.calibration_loss}):")
-    print_markdown(HEADER, rows(strategy, options.budgets, max(1, options.n_tries)))
+    Table(HEADER, rows(strategy, options.budgets, max(1, options.n_tries))).print_markdown()
 
 
 if __name__ == "__main__":

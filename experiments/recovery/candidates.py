@@ -6,12 +6,12 @@ Settings = dict[str, Any]
 
 
 def restart(batch_size: int, rate: float) -> Settings:
-    """Magnitude pruning, then SGD under the schedule of ALLR and LLR from a chosen peak."""
+    """Prune by magnitude, then use SGD under the schedule of ALLR and LLR from a chosen peak."""
     return {"batch_size": batch_size, "retrain_schedule": "linear", "retrain_schedule_init": rate}
 
 
 def distilled(batch_size: int, rate: float, block_weight: float) -> Settings:
-    """Spelled out, so that the search does not depend on its own winner."""
+    """Spell out every setting, so that the search does not depend on its own winner."""
     return restart(batch_size, rate) | {
         "method": "alps",
         "allocation": "error",

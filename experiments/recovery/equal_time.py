@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import prunelab
-from experiments.printing import run_parser, run_program
+from experiments.common import run_parser, run_program
 from experiments.recovery.candidates import GROUPS, Settings
 from experiments.recovery.equal_time_report import Row, read_rows, write_report
 from runners.api.dispatch import prepare_job, run_job
@@ -41,7 +41,7 @@ Result = dict[str, Any]
 
 
 class Cost(NamedTuple):
-    """In units of the time that ALLR takes to train on one sample."""
+    """The unit is the time that ALLR takes to train on one sample."""
 
     pruning: float
     sample: float
@@ -52,14 +52,14 @@ def result_of(settings: Settings) -> Result:
 
 
 def seconds_per_sample(result: Result) -> float:
-    """In the last epoch, which no longer pays for warming up."""
+    """Take the time of the last epoch, which no longer pays for warming up."""
     meters, costs = result["phases"][0]["finetune"]["train"], result["training"]
     n_steps = costs["n_steps"] / costs["n_epochs"]
     return float((meters["step_time"] + meters["data_time"]) * n_steps / meters["n_samples"])
 
 
 def pilots(source: Settings, candidate: Settings) -> tuple[Settings, Settings]:
-    """The short runs that time the candidate's pruning step, and its training steps."""
+    """Describe the short runs that time the candidate's pruning step and its training steps."""
     config = resolve_job(source | candidate).config()
     pruning, step = ({key: config[key] for key in keys} for keys in (OF_PRUNING, OF_A_STEP))
     step |= {"distill_blocks": 1} if config["distill_blocks"] else {}
@@ -82,7 +82,7 @@ def pilot_costs(source: Settings, candidates: dict[str, Settings]) -> dict[str, 
 
 
 def search_cost(cost: Cost, n_steps: int, batch_size: int) -> float:
-    """Of a search for the rate of so many steps. Scoring a sample is a third of training on it."""
+    """Estimate the search for a rate. Scoring a sample costs a third of training on it."""
     trained = steps_per_trial(n_steps) * batch_size
     return USUAL_TRIALS * (trained * cost.sample + N_SCORED_IMAGES / 3)
 
@@ -90,7 +90,7 @@ def search_cost(cost: Cost, n_steps: int, batch_size: int) -> float:
 def length(
     allr_epochs: float, cost: Cost, n_samples: int, search_batch: int | None = None
 ) -> Settings:
-    """The retraining that fills the budget. `search_batch` is the batch size of a rate search."""
+    """Choose the retraining that fills the budget. `search_batch` is a rate search's batch size."""
     left = allr_epochs * n_samples - cost.pruning
     if search_batch:
         fitting = (
@@ -108,7 +108,7 @@ def length(
 
 
 def spent(result: Result) -> tuple[float, float]:
-    """The seconds, and the multiply-adds of all passes. The solves are in the seconds alone."""
+    """Return the seconds, and the multiply-adds of all passes, which leave out the solves."""
     config, costs, (phase,) = result["config"], result["training"], result["phases"]
     seconds, n_passes = phase["pruning_time"], 0
     if costs["n_steps"]:
@@ -127,8 +127,7 @@ def spent(result: Result) -> tuple[float, float]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = run_parser("experiments/recovery/equal_time.sh", __doc__)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of the source's settings.")
+    parser = run_parser("experiments/recovery/equal_time.sh", __doc__, with_config=True)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=["comparison", "ablation"])
     parser.add_argument("--only", nargs="+", metavar="NAME", help="These of their candidates.")
     parser.add_argument("--budgets", type=float, nargs="+", default=[1, 3], help="In ALLR epochs.")

@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 
 from experiments.recovery.candidates import ABLATION, COMPARISON
 from runners.report.drawing import COLOURS, MARKERS, RC
+from utilities.files import write_text
+from utilities.terminal.tables import Table
 
 MOST_COLUMNS = 3
 HEADER = (
@@ -41,7 +43,7 @@ class Row(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """Over the seeds of a case, with the accuracy in percent."""
+    """The means are over the seeds of a case, and the accuracy is in percent."""
 
     first: Row
     n_seeds: int
@@ -61,12 +63,10 @@ def read_rows(directory: Path) -> list[Row]:
 
 def write_report(directory: Path, rows: Sequence[Row]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
-    with (directory / "results.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([Row._fields, *sorted(rows)])
     means = _means(rows)
-    lines = [HEADER, ["---"] * len(HEADER), *map(_cells, means)]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    (directory / "results.md").write_text(table, encoding="utf-8")
+    write_text(directory / "results.csv", Table(Row._fields, sorted(rows)).csv())
+    table = Table(HEADER, map(_cells, means), n_text_columns=len(HEADER))
+    write_text(directory / "results.md", table.markdown() + "\n")
     if shown := [mean for mean in means if mean.first.candidate in COMPARISON | ABLATION]:
         with matplotlib.rc_context(RC):
             _figure(shown).savefig(directory / "accuracy_by_seconds.png")
@@ -93,7 +93,7 @@ def _cells(mean: Mean) -> list[str]:
 
 
 def _figure(means: Sequence[Mean]) -> Figure:
-    """A panel for each model and sparsity, and one beside it if its ablation has run."""
+    """Draw a panel for each model and sparsity, and one beside it if its ablation has run."""
     cases = defaultdict(list)
     for mean in means:
         cases[mean.first.arch, mean.first.split, mean.first.sparsity].append(mean)

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prunelab
-from experiments.printing import print_markdown, run_program
+from experiments.common import run_program
 from strategies.pruning.pattern_settings import METHODS
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 MODEL, TOKENS_PER_SEQUENCE = "distilbert/distilgpt2", 256
 GOALS: dict[str, dict[str, Any]] = {
@@ -28,7 +29,7 @@ GOALS: dict[str, dict[str, Any]] = {
 
 
 def halves() -> Sequence[Tensor]:
-    """As rows of tokens. Topics repeat each other's paragraphs, so each is taken once."""
+    """Return the text's halves as rows of tokens. A paragraph that recurs is taken once."""
     paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
     text = "\n\n".join(dict.fromkeys(" ".join(part.split()) for part in paragraphs))
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids)
@@ -36,7 +37,7 @@ def halves() -> Sequence[Tensor]:
 
 
 def spread(sequences: Tensor, count: int) -> list[Tensor]:
-    """Batches of one sequence each, from all over the text."""
+    """Take batches of one sequence each, from all over the text."""
     return list(sequences[:: max(1, len(sequences) // count)][:count].split(1))
 
 
@@ -70,7 +71,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
-    print_markdown(("Sparsity", "Method", "Perplexity", "Seconds of the call"), rows(options))
+    Table(
+        ("Sparsity", "Method", "Perplexity", "Seconds of the call"), rows(options)
+    ).print_markdown()
 
 
 if __name__ == "__main__":

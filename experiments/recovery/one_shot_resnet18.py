@@ -16,8 +16,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import prunelab
-from experiments.printing import folder_of, print_markdown, run_program
+from experiments.common import data_folder, run_program
 from utilities.settings.flags import Parser
+from utilities.terminal.tables import Table
 
 BATCH_SIZE = 20
 GOALS: dict[str, dict[str, Any]] = {"2:4": {"pattern": "2:4"}, "70%": {"goal_sparsity": 0.7}}
@@ -70,9 +71,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--views", type=int, default=1, help="Of each calibration image.")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args(arguments)
-    folder = folder_of(options.data_dir, "imagenet-sample")
+    folder = data_folder(options.data_dir, "imagenet-sample")
     torch.set_num_threads(options.threads)
-    print_markdown(HEADER, rows(folder, options.goals, options.allocation, options.views))
+    Table(HEADER, rows(folder, options.goals, options.allocation, options.views)).print_markdown()
 
 
 if __name__ == "__main__":

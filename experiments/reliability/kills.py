@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import main as command_line
-from experiments.printing import print_markdown, run_program
+from experiments.common import run_program
 from strategies.registry import STRATEGIES
 from utilities.errors import RunError
 from utilities.metrics.snapshots import is_timing
 from utilities.settings.flags import Parser
 from utilities.store.store import Store
+from utilities.terminal.tables import Table
 
 COMMON = "--dataset digits --limit_train 256 --limit_test 100 --n_epochs 4 --threads 1"
 # They make a strategy short, and give it more state to lose. ResNet20 has BatchNorm.
@@ -75,7 +76,7 @@ def trials(cases: Sequence[str], n_kills: int, seed: int, directory: Path) -> It
 
 
 def _start(command: str, store: Path) -> BaseProcess:
-    """Returns when a run has begun, so that no kill is spent on Python's start-up."""
+    """Return only when a run has begun, so that no kill is spent on Python's start-up."""
     context = multiprocessing.get_context("forkserver")
     preloaded = ["main", "runners.commands.sweep", "runners.api.dispatch", "torch._dynamo"]
     context.set_forkserver_preload(preloaded)
@@ -96,7 +97,7 @@ def _work(command: str, store: Path) -> None:
 
 
 def _finish(command: str, store: Path) -> float:
-    """Returns the seconds that it took."""
+    """Run the command to its end, and return the seconds that it took."""
     process, began = _start(command, store), time.monotonic()
     process.join()
     if process.exitcode:
@@ -120,7 +121,7 @@ def _log(store: Path) -> Path:
 
 
 def _content(store: Path) -> dict[str, Any]:
-    """Each run's tensor files, and its measurements."""
+    """Read each run's tensor files and its measurements."""
     return {
         run.name: (
             {path.name: path.read_bytes() for path in run.path.glob("*.safetensors")},
@@ -144,7 +145,7 @@ def main(arguments: Sequence[str]) -> None:
 
     with tempfile.TemporaryDirectory() as directory:
         found = trials(list(CASES), options.kills, options.seed, Path(directory))
-        print_markdown(("Case", "Killed at", "Went on from", "Result"), map(row, found))
+        Table(("Case", "Killed at", "Went on from", "Result"), map(row, found)).print_markdown()
     print(f"\n{sum(verdicts)} of {len(verdicts)} are identical to the unbroken ones.")
     sys.exit(not all(verdicts))
 

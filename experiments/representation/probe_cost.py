@@ -14,21 +14,20 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from experiments.printing import print_markdown, run_parser, run_program
+from experiments.common import hardware, run_parser, run_program
 from runners import pretrained
 from runners.api.dispatch import prepare_job
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config
 from strategies.representation.probe import LinearProbe
 from utilities.data.splits import ResidentSplit
-from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.terminal.progress import Progress
+from utilities.terminal.tables import Table
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = run_parser("experiments/representation/probe_cost.sh", __doc__)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    parser = run_parser("experiments/representation/probe_cost.sh", __doc__, with_config=True)
     options, flags = parser.read(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         fixed = {"strategy": "LinearProbe", "out_dir": scratch, "device": "cpu"}
@@ -62,8 +61,8 @@ def main(arguments: Sequence[str]) -> None:
         "Probe (%)": f"{100 * result['final']['test']['accuracy']:.2f}",
         "scikit-learn (%)": f"{100 * reference:.2f}",
     }
-    print(f"{device_name(task.device)}, {torch.get_num_threads()} threads.")
-    print_markdown(list(row), [list(row.values())])
+    print(f"{hardware(task.device)}.")
+    Table(list(row), [list(row.values())]).print_markdown()
 
 
 if __name__ == "__main__":

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import torch
 
-from experiments.printing import print_markdown, run_program
+from experiments.common import hardware, run_program
 from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
 from runners.report.replicates import Replicates, Spread, read_groups
 from runners.resolve.stored_sources import RunSource
 from strategies.vit_search.settings import FAMILIES
 from utilities.calls import Arguments
-from utilities.devices import device_name
 from utilities.metrics.latency import compare_latency
 from utilities.seeding import CPU
 from utilities.store.run import Run
+from utilities.terminal.tables import Table
 
 BATCH_SIZES = (1, 64)
 HEADER = ("Method", "Test (%)", "Multiply-adds (%)", "Parameters")
@@ -65,9 +65,9 @@ def main(_arguments: Sequence[str]) -> None:
     sources = {source.path: source for run in runs if (source := run.source_run())}
     dense = next(iter(sources.values()))  # all sources have one shape
     timings = [f"{what}, batch {size}" for size in BATCH_SIZES for what in ("ms", "Speed-up")]
-    print(f"{device_name(CPU)}, {torch.get_num_threads()} threads.")
+    print(f"{hardware(CPU)}.")
     groups = read_groups([*sources.values(), *runs])
-    print_markdown([*HEADER, *timings], (row(group, dense) for group in groups))
+    Table([*HEADER, *timings], (row(group, dense) for group in groups)).print_markdown()
 
 
 if __name__ == "__main__":

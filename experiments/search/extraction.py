@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from experiments.printing import print_markdown, run_parser, run_program
+from experiments.common import run_parser, run_program
 from experiments.search import google_vit
 from experiments.search.masked import masked_model
 from models.description import ModelDescription
@@ -22,6 +22,7 @@ from strategies.vit_search.ofb import OFB
 from utilities.errors import InputError
 from utilities.terminal.output import show_notices
 from utilities.terminal.progress import Progress
+from utilities.terminal.tables import Table
 
 N_IMAGES = 16
 TOLERANCE = 1e-4  # as a share of the largest logit
@@ -57,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         "Largest logit": f"{largest:.2f}",
         "Largest difference from the masked supernet": f"{difference:.1e}",
     }
-    print_markdown(list(row), [list(row.values())])
+    Table(list(row), [list(row.values())]).print_markdown()
     sys.exit(not difference <= TOLERANCE * largest)
 
 

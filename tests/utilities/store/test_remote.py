@@ -79,7 +79,7 @@ def test_under_an_agent_each_trial_is_one_run_and_its_source_is_uploaded(cli, se
 
 
 def test_the_example_sweeps_trials_are_valid_as_an_agent_writes_them(cli):
-    runs = cli.json(f"sweep {ROOT}/experiments/wandb_sweep.yaml --dry_run")["runs"]
+    runs = cli.json(f"sweep {ROOT}/examples/wandb_sweep.yaml --dry_run")["runs"]
     assert len(runs) == 3 + 18
     flags = "--dataset=digits --strategy=IMP --goal_sparsity=0.98 --retrain_schedule=FT --run_id=1"
     assert cli.json(f"{flags} --n_epochs=1")["config"]["seed"] == 1

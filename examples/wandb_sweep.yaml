@@ -1,7 +1,7 @@
 # A Weights & Biases sweep that drives main.py. From the repository's root:
-#   wandb sweep experiments/wandb_sweep.yaml
+#   wandb sweep examples/wandb_sweep.yaml
 #   wandb agent --forward-signals ENTITY/PROJECT/SWEEP_ID
-# `python main.py sweep experiments/wandb_sweep.yaml --wandb_mode disabled` runs it without W&B.
+# `python main.py sweep examples/wandb_sweep.yaml --wandb_mode disabled` runs it without W&B.
 program: main.py
 project: prunelab
 method: grid
