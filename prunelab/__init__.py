@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from runners.api.loading import load
     from runners.api.result import Result
     from runners.resolve.plugins import register_criterion, register_dataset, register_strategy
-    from strategies.pruning.pruner import Pruner
+    from strategies.pruning.own_loop.pruner import Pruner
     from utilities.errors import Diverged, InputError, RunError
     from utilities.settings.fields import setting
 
@@ -51,7 +51,7 @@ __all__ = [
 _PLACES = {
     "Diverged": "utilities.errors:Diverged",
     "InputError": "utilities.errors:InputError",
-    "Pruner": "strategies.pruning.pruner:Pruner",
+    "Pruner": "strategies.pruning.own_loop.pruner:Pruner",
     "Result": "runners.api.result:Result",
     "RunError": "utilities.errors:RunError",
     "accelerate": "runners.api.acceleration:accelerate",

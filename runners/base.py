@@ -32,7 +32,7 @@ from runners.resolve.lengths import total_steps
 from runners.resolve.named_teacher import load_teacher
 from runners.resolve.sources import Source
 from strategies.base import Context, SourceFacts
-from strategies.pruning.coverage import left_alone, lost_class_warning, rescaling_notices
+from strategies.pruning.masks import left_alone, lost_class_warning, rescaling_notices
 from strategies.pruning.options import AllocationSettings, layers_of
 from strategies.settings import RunSettings
 from strategies.spellings import SPELLINGS

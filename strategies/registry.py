@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 _TABLE = (
     "strategies.dense:Dense",
     "strategies.pruning.imp:IMP",
-    "strategies.pruning.bimp:BIMP",
-    "strategies.pruning.gmp:GMP",
-    "strategies.pruning.dpf:DPF",
-    "strategies.pruning.dnw:DNW",
-    "strategies.pruning.gsm:GSM",
-    "strategies.pruning.lc:LC",
-    "strategies.pruning.str:STR",
-    "strategies.pruning.cs:CS",
-    "strategies.pruning.dst:DST",
-    "strategies.pruning.one_shot:OneShot",
+    "strategies.pruning.imp:BIMP",
+    "strategies.pruning.rivals.masked:GMP",
+    "strategies.pruning.rivals.masked:DPF",
+    "strategies.pruning.rivals.masked:DNW",
+    "strategies.pruning.rivals.decayed:GSM",
+    "strategies.pruning.rivals.decayed:LC",
+    "strategies.pruning.rivals.learned:STR",
+    "strategies.pruning.rivals.learned:CS",
+    "strategies.pruning.rivals.learned:DST",
+    "strategies.pruning.one_shot.strategy:OneShot",
     "strategies.quantization.ptq:PTQ",
     "strategies.vit_search.ofb:OFB",
     "strategies.representation.pretraining:SimSiam",
@@ -35,32 +35,32 @@ _TABLE = (
 STRATEGIES: DeferredTable[type[Strategy[Any]]] = DeferredTable(
     {place.partition(":")[2]: place for place in _TABLE}
 )
-# The criteria that are functions, as `strategies/pruning/scoring.py` describes them.
+# The criteria that are functions, as `strategies/pruning/criteria.py` describes them.
 SCORERS: DeferredTable[Callable[..., Any]] = DeferredTable(
     {
         "taylor": "strategies.pruning.criteria:taylor",
         "fisher": "strategies.pruning.criteria:fisher",
-        "synflow": "strategies.pruning.synflow:synflow",
+        "synflow": "strategies.pruning.criteria:synflow",
     }
 )
-# For what plugins have added, by setting and name: a hash of its code.
+# The hash of the code of each thing that a plugin has added, by setting and name.
 PLUGIN_CODE: dict[tuple[str, str], str] = {}
 
 # Settings in modules that need no torch, so that the flags can be read at once. Any other
 # strategy is imported for its settings.
 _LIGHT_SETTINGS = {
     "Dense": "strategies.settings:ScratchSettings",
-    "IMP": "strategies.pruning.imp_settings:IMPSettings",
-    "BIMP": "strategies.pruning.imp_settings:BIMPSettings",
-    "GMP": "strategies.pruning.rival_settings:GMPSettings",
-    "DPF": "strategies.pruning.gradual:GradualSettings",
+    "IMP": "strategies.pruning.options:IMPSettings",
+    "BIMP": "strategies.pruning.options:BIMPSettings",
+    "GMP": "strategies.pruning.rivals.settings:GMPSettings",
+    "DPF": "strategies.pruning.rivals.settings:GradualSettings",
     "DNW": "strategies.pruning.options:AimedSettings",
-    "GSM": "strategies.pruning.rival_settings:GSMSettings",
-    "LC": "strategies.pruning.rival_settings:LCSettings",
-    "STR": "strategies.pruning.rival_settings:STRSettings",
-    "CS": "strategies.pruning.rival_settings:CSSettings",
-    "DST": "strategies.pruning.rival_settings:DSTSettings",
-    "OneShot": "strategies.pruning.one_shot_settings:OneShotSettings",
+    "GSM": "strategies.pruning.rivals.settings:DecayingSettings",
+    "LC": "strategies.pruning.rivals.settings:LCSettings",
+    "STR": "strategies.pruning.rivals.settings:STRSettings",
+    "CS": "strategies.pruning.rivals.settings:CSSettings",
+    "DST": "strategies.pruning.rivals.settings:PenaltySettings",
+    "OneShot": "strategies.pruning.options:OneShotSettings",
     "PTQ": "strategies.quantization.settings:PTQSettings",
     "OFB": "strategies.vit_search.settings:OFBSettings",
     "SimSiam": "strategies.representation.settings:SimSiamSettings",
@@ -70,7 +70,7 @@ _LIGHT_SETTINGS = {
 
 
 def settings_class(name: str) -> type[RunSettings]:
-    """`STRATEGIES[name].settings_class`, without importing a built-in strategy."""
+    """Return `STRATEGIES[name].settings_class`, without importing a built-in strategy."""
     if name in _LIGHT_SETTINGS and STRATEGIES.entries[name] in _TABLE:
         return _imported(_LIGHT_SETTINGS[name])
     return STRATEGIES[name].settings_class

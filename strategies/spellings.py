@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from strategies.pruning.phase_settings import usual_rounds
+from strategies.pruning.options import usual_rounds
 from strategies.pruning.retraining import TUNED_SCHEDULES
 from utilities.data.catalog import FOLDER, info_of
 from utilities.training.schedules import Policy, parse_policy

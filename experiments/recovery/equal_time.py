@@ -21,8 +21,8 @@ from experiments.recovery.equal_time_report import Row, read_rows, write_report
 from runners.api.dispatch import prepare_job, run_job
 from runners.resolve.jobs import resolve_job
 from runners.resolve.known_settings import read_config
-from strategies.pruning.fitted_step import N_SMALL_BATCHES, SMALL_BATCH_SIZE
-from strategies.pruning.rate_search import MOST_SCORED_IMAGES, steps_per_trial
+from strategies.pruning.one_shot.strategy import N_SMALL_BATCHES, SMALL_BATCH_SIZE
+from strategies.pruning.rate_search import MOST_SCORED_SAMPLES, steps_per_trial
 from utilities.errors import InputError
 from utilities.names import canonical
 from utilities.seeding import derive_seed
@@ -30,7 +30,7 @@ from utilities.terminal.output import show_notices
 
 # A run measures its model three times, so it gets few images, and only its result gets them all.
 FEW_IMAGES, ALL_IMAGES = {"limit_test": 100}, {"limit_test": 10**9}
-N_SCORED_IMAGES = min(MOST_SCORED_IMAGES, FEW_IMAGES["limit_test"])  # after a trial of a rate
+N_SCORED_IMAGES = min(MOST_SCORED_SAMPLES, FEW_IMAGES["limit_test"])  # after a trial of a rate
 PILOT, N_PILOT_ROUNDS = {"limit_train": 1024, "goal_sparsity": 0.9}, 5
 # The settings on which the cost of the pruning depends, and that of a step.
 OF_PRUNING = ("method", "allocation", "calibration_size")

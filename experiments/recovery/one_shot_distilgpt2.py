@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prunelab
 from experiments.common import run_program
-from strategies.pruning.pattern_settings import METHODS
+from strategies.pruning.options import METHODS
 from utilities.settings.flags import Parser
 from utilities.terminal.tables import Table
 

@@ -16,7 +16,7 @@ from runners.api.process import borrowed_process
 from runners.resolve.locating import locate
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
-from strategies.pruning.held_zeros import unwrapped
+from strategies.pruning.own_loop.zeros import unwrapped
 from utilities.errors import InputError
 from utilities.names import counted
 from utilities.seeding import generator_for

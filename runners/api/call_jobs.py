@@ -18,9 +18,9 @@ from runners.resolve.own_data import OwnData
 from runners.resolve.plugin_requests import for_call
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
-from strategies.pruning.held_zeros import unwrapped
 from strategies.pruning.masks import included_weights
 from strategies.pruning.options import layers_of
+from strategies.pruning.own_loop.zeros import unwrapped
 from strategies.pruning.recipes import recipe_for_call
 from utilities.data.catalog import OWN
 from utilities.eager import eagerly

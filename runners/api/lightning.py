@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from strategies.pruning.held_zeros import unwrapped
 from strategies.pruning.masks import unmasked_norm
-from strategies.pruning.pruner import Pruner
-from strategies.pruning.pruner_settings import PrunerSettings
+from strategies.pruning.own_loop.pruner import Pruner
+from strategies.pruning.own_loop.settings import PrunerSettings
+from strategies.pruning.own_loop.zeros import unwrapped
 from utilities.errors import InputError, RunError
 from utilities.keywords import naming_keywords
 from utilities.names import suggestion
@@ -158,7 +158,7 @@ class PruningCallback(Callback):
 
 
 def _callbacks(trainer: Any) -> list[Any]:
-    """Only attributes tell them apart, since each of the two packages has its own classes."""
+    """List the callbacks. Each package has its own classes, so tell them apart by attributes."""
     return list(trainer.callbacks)
 
 
@@ -167,15 +167,15 @@ def _worst_score(callback: Any) -> Tensor:
 
 
 def _forget_best_checkpoints(callback: Any) -> None:
-    """A denser model scores better, and would else be kept for the best."""
+    """A denser model scores better, and would otherwise be kept as the best."""
     if callback.best_k_models:
         callback.kth_value = callback.best_model_score = worst = _worst_score(callback)
         callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
 
 
 def _n_steps_taken(trainer: "Trainer") -> int:
-    """In the unit of the trainer's estimate. Under manual optimisation a batch may take any number
-    of optimizer steps, so unless `max_steps` limits those, the batches are counted.
+    """Count the steps as the trainer's estimate does. Under manual optimisation a batch may take
+    any number of optimizer steps, so unless `max_steps` limits those, the batches are counted.
     """
     if trainer.lightning_module.automatic_optimization or trainer.max_steps != -1:
         return trainer.global_step

@@ -22,7 +22,7 @@ from runners.resolve.locating import locate
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from runners.resolve.trust import refuse_unnamed_file
-from strategies.pruning.held_zeros import unwrapped
+from strategies.pruning.own_loop.zeros import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
 from utilities.store import compact

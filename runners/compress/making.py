@@ -24,7 +24,7 @@ from runners.resolve.jobs import Job
 from runners.resolve.locating import named_source
 from runners.resolve.own_data import OwnData
 from strategies.pruning.imp import IMP
-from strategies.pruning.pattern_settings import BLOCK4
+from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
 from utilities.metrics.layers import prunable_weights

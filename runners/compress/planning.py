@@ -17,7 +17,7 @@ from runners.compress import curves
 from runners.compress.aims import PLANNED_RISK, Aim
 from runners.compress.candidates import Candidate, Finding, Measured, Pace, Route
 from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY
-from strategies.pruning.pattern_settings import BLOCK4
+from strategies.pruning.options import BLOCK4
 from strategies.pruning.rate_search import steps_per_trial
 
 CHANNEL, UNSTRUCTURED = "channel", "unstructured"

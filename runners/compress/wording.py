@@ -10,7 +10,7 @@ from runners.compress.candidates import Candidate, Comparison, Finding
 from runners.compress.own_metric import METRIC
 from runners.compress.planning import CHANNEL
 from runners.compress.settings import AGREEMENT, COSINE, LATENCY
-from strategies.pruning.pattern_settings import BLOCK4
+from strategies.pruning.options import BLOCK4
 from utilities.terminal.output import duration, rounded_up
 
 # As shares of a speed-up.

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, overload
 from models.loading.user_code import explaining_errors, imported
 from runners.resolve.plugin_checks import check_addition
 from runners.resolve.plugin_code import hash_of_file, hash_of_object, hash_of_package
-from strategies.pruning.phase_settings import CRITERIA
+from strategies.pruning.options import CRITERIA
 from strategies.registry import PLUGIN_CODE, SCORERS, STRATEGIES
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN
 from utilities.errors import InputError

@@ -1,9 +1,11 @@
-"""Removing whole channels until the model costs a share of its multiply-adds."""
+"""`--pattern channel`: removing whole channels, within a budget of multiply-adds or of seconds."""
 
+import heapq
+import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,10 +24,11 @@ from models.structure.channel_groups import (
 )
 from models.structure.widths import channels_of_weight, layer_widths, makes_channels, resize
 from strategies.base import Context
-from strategies.pruning.channel_widths import Price, WidthChooser
 from strategies.pruning.masks import Masks, included_weights
-from strategies.pruning.patterns import Cut, Pattern, StepSettings
-from strategies.pruning.reconstruction.survey import Survey
+from strategies.pruning.one_shot.sensitivity import Ranking, Sensitivity
+from strategies.pruning.options import StepSettings
+from strategies.pruning.patterns import Pattern, Removed
+from strategies.pruning.selection import lamp
 from utilities import distributed
 from utilities.errors import InputError, RunError
 from utilities.metrics.cost import measure_cost
@@ -35,47 +38,52 @@ from utilities.metrics.weights import parameter_norm
 
 logger = logging.getLogger("prunelab")
 
+
 NOTABLE_SHORTFALL = 0.2  # of the target: a cost that ends further below it is explained
-# Shares of the way from each group's least width to its present one.
+# The layers are timed at these shares of the way from each group's least width to its present one.
 TIMED_SHARES = (1, 0.75, 0.5, 0.25, 0)
+LEAST_SAVING = 1e-12  # of a step, in multiply-adds or seconds
+
+Cost = Callable[[Sequence[int]], float]  # of a model whose groups have these widths
 
 
 class Channels(Pattern):
+    """Each group of coupled channels is narrowed to one of the widths in its `options`."""
+
     replaces_parameters = True
 
     def __init__(self, settings: StepSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.task, self.only_simple_groups = context.task, context.is_of_first_release
-        included = included_weights(self.model, settings.layers.exclude)
+        self.keys = list(included_weights(self.model, settings.layers.exclude))
+        self.measured_keys = self.masks.keys  # an excluded layer still loses channels that it reads
         self.layer_names = {key: layer_name(w.name) for key, w in self.masks.table.items()}
-        self.excluded = {name for key, name in self.layer_names.items() if key not in included}
+        self.excluded = {name for key, name in self.layer_names.items() if key not in self.keys}
         self.has_zeros = self.masks.n_masked > 0
         self.going: dict[str, Tensor] = {}  # by group, the channels that the present step removes
+        self.first_widths: dict[str, int] = {}  # by group, before this run's first phase
         self._trace()
         self.first_widths = {group.name: group.width for group in self.groups}
         narrowable = {member.layer for group in self.groups for member in group.members}
-        untouched = [key for key in included if self.layer_names[key] not in narrowable]
-        self.spared |= dict.fromkeys(untouched, "the input and output channels have to stay whole")
+        for key in self.keys:
+            if self.layer_names[key] not in narrowable:
+                context.spared[key] = "the input and output channels have to stay whole"
         start, target = self.cost.flops, settings.target_flops or 1.0
         self.stock_flops = stock = context.evaluator.stock_flops or start
         self.budgets = [
             start * min(1.0, target * stock / start) ** (number / settings.n_phases)
             for number in range(1, settings.n_phases + 1)
         ]
-        least = self._flops([self._chooser.ladder(group)[-1] for group in self.groups])
+        least = self._flops([widths[-1] for widths in self.options])
         if least > self.budgets[-1]:
             raise InputError(self._out_of_reach(least / stock))
         if self.scorer:
             self.scorer.try_out(self.masks)
 
-    @property
-    def _chooser(self) -> WidthChooser:
-        return WidthChooser(self.settings, self.model, self.groups, self.first_widths)
-
     def _trace(self) -> None:
-        """Positions shift with every removal, so each phase needs its own groups."""
-        self.probe = ChannelTracer(self.model, self.task.example(self.model, N_TRIAL_IMAGES))
-        groups, self.whole = self.probe.groups()
+        """Find the groups. Positions shift with every removal, so each phase needs its own."""
+        self.tracer = ChannelTracer(self.model, self.task.example(self.model, N_TRIAL_IMAGES))
+        groups, _ = self.tracer.groups()
         self.groups = [
             group
             for group in groups
@@ -84,6 +92,20 @@ class Channels(Pattern):
         ]
         self.cost = measure_cost(self.model, self.task.example(self.model))
         self.widths = layer_widths(self.model)
+        self.options = [self._possible_widths(group) for group in self.groups]
+
+    def _possible_widths(self, group: ChannelGroup) -> list[int]:
+        """List the widths that a group may be narrowed to, from its present one down."""
+        step = group.step(self.settings.channel_multiple)
+        first_width = self.first_widths.get(group.name, group.width)
+        floor = (self.settings.layers.layer_floor or 0) * first_width
+        least = max(0 if group.is_padding else step, math.ceil(round(floor, 9)))
+        for member in group.members:
+            layer = self.model.get_submodule(member.layer)
+            # A grouped convolution keeps two channels in each group, or it would turn depthwise.
+            if makes_channels(layer) and (n_groups := getattr(layer, "groups", 1)) > 1:
+                least = max(least, math.ceil(2 * n_groups * group.width / len(member.positions)))
+        return [group.width, *range((group.width - 1) // step * step, least - 1, -step)]
 
     def _out_of_reach(self, least: float) -> str:
         settings = self.settings
@@ -103,83 +125,132 @@ class Channels(Pattern):
             "--layer_floor, or exclude less."
         )
 
-    def cut(self, phase: int) -> Cut:
+    def prune(self, phase: int) -> Removed:
         scores = self._begin(phase)
-        orders = [values.argsort(stable=True) for values in scores]
-        self._choose(
-            phase, orders, self._within_goal(phase, partial(self._chooser.by_scores, scores))
-        )
-        cut = self._remove_from(self.model)
+        widths = self._within_goal(phase, partial(self._widths_by_scores, scores))
+        self._choose(phase, [values.argsort(stable=True) for values in scores], widths)
+        removed = self._remove_from(self.model)
         self._renew_masks()
-        return cut
+        return removed
 
-    def surveyed_keys(self) -> list[str]:
-        """An excluded layer still loses the channels that it reads."""
-        return self.masks.keys
-
-    def aim(self, phase: int, survey: Survey) -> dict[str, int]:
+    def allocate(self, phase: int, sensitivity: Sensitivity) -> dict[str, int]:
         """The channels are masked while the layers are fitted, which equals removing them."""
         scores, by_error = self._begin(phase), self.settings.layers.allocation == "error"
-        rankings = survey.rankings(self.groups, scores, by_error)
+        rankings = sensitivity.rankings(self.groups, scores, by_error)
         if by_error:
-            widths = self._within_goal(phase, partial(self._chooser.by_damage, rankings))
+            widths = self._within_goal(phase, partial(self._widths_by_error, rankings))
         else:
-            widths = self._within_goal(phase, partial(self._chooser.by_scores, scores))
+            widths = self._within_goal(phase, partial(self._widths_by_scores, scores))
         self._choose(phase, [ranking.order for ranking in rankings], widths)
         mask_channels(self.model, self._removal())
         unread = unread_weights(self.model, self._removal())
         for key, mask in zip(self.masks.keys, self.masks.tensors, strict=True):
             if self.layer_names[key] in unread:
                 mask.masked_fill_(unread[self.layer_names[key]], 0)
-        return {key: int(mask.sum()) for key, mask in self.masks.state_dict().items()}
+        return dict(zip(self.masks.keys, self.masks.counts(), strict=True))
 
-    def conclude(self, before: nn.Module) -> Cut:
+    def finish(self, before: nn.Module) -> Removed:
         self._remove_from(self.model)
-        cut = self._remove_from(before)
         self._renew_masks()
-        return cut
+        return self._remove_from(before)
 
     def _begin(self, phase: int) -> list[Tensor]:
+        """Prepare a phase's step, and score the channels of each group."""
         if phase:
             self._trace()
         else:
             for sentence in self._whole_notices():
                 logger.info("%s", sentence)
-        return self._scores(phase)
+        if not (scorer := self.scorer):
+            return self.scores_from([channel_scores(self.model, g) for g in self.groups], phase)
+
+        def scored() -> list[Tensor]:
+            scores = dict(zip(self.masks.weights, scorer.scores(self.masks, phase), strict=True))
+            return [channel_scores(self.model, group, scores) for group in self.groups]
+
+        return distributed.on_main(scored)
 
     def _whole_notices(self) -> list[str]:
         narrowed = {m.layer for group in self.groups for m in group.members if m.side == OUTPUTS}
         by_cause = defaultdict(list)
-        for name, cause in self.probe.causes.items():
+        for name, cause in self.tracer.causes.items():
             by_cause["Some" if name in narrowed else "The", cause].append(name)
         return [
             f"{which} channels of {', '.join(names)} have to stay whole: {cause}."
             for (which, cause), names in by_cause.items()
         ]
 
-    def _within_goal(self, phase: int, choose: Callable[[Price, float], list[int]]) -> list[int]:
-        """`choose` gives the widths whose price, in multiply-adds or seconds, fits a budget."""
+    def _within_goal(self, phase: int, choose: Callable[[Cost, float], list[int]]) -> list[int]:
+        """Have `choose` find widths whose cost, in multiply-adds or seconds, fits the budget."""
         if not self.speed:
             return choose(self._flops, self.budgets[phase])
-        ladders = [self._chooser.ladder(group) for group in self.groups]
 
-        def rung(share: float) -> tuple[nn.Module, dict[str, float]]:
-            widths = [ladder[round((1 - share) * (len(ladder) - 1))] for ladder in ladders]
-            return self._narrowed(widths), {k: a / b for k, (a, b) in self._sizes(widths).items()}
+        def shares(widths: Sequence[int]) -> dict[str, float]:
+            return {key: new / old for key, (new, old) in self._sizes(widths).items()}
 
-        times = self.speed.layer_times(phase, [partial(rung, share) for share in TIMED_SHARES])
+        timed = (
+            [widths[round((1 - share) * (len(widths) - 1))] for widths in self.options]
+            for share in TIMED_SHARES
+        )
+        times = self.speed.layer_times(phase, ((self._narrowed(w), shares(w)) for w in timed))
 
         def seconds(widths: Sequence[int]) -> float:
-            return sum(float(times.of(k, a / b)) for k, (a, b) in self._sizes(widths).items())
+            return sum(float(times[key](share)) for key, share in shares(widths).items())
 
-        least, whole = (seconds([ladder[end] for ladder in ladders]) for end in (-1, 0))
+        least, whole = (seconds([widths[end] for widths in self.options]) for end in (-1, 0))
         budget = self.speed.budget(
             phase, least, whole, lambda b: self._narrowed(choose(seconds, b))
         )
         return choose(seconds, budget)
 
+    def _widths_by_scores(self, scores: Sequence[Tensor], cost: Cost, budget: float) -> list[int]:
+        """Take the step of any group whose channels score lowest, until the budget holds."""
+        widths = [group.width for group in self.groups]
+        for _, number, width in heapq.merge(*(self._steps(n, s) for n, s in enumerate(scores))):
+            if cost(widths) <= budget:
+                break
+            widths[number] = width
+        return widths
+
+    def _steps(self, number: int, scores: Tensor) -> Iterator[tuple[float, int, int]]:
+        """Yield a group's steps: a score that compares across groups, the group, the new width."""
+        group, allocation = self.groups[number], self.settings.layers.allocation
+        ascending = scores.double().sort().values
+        if allocation == "lamp":
+            scaled = lamp(ascending)
+        elif allocation == "uniform":
+            first_width = self.first_widths.get(group.name, group.width)
+            scaled = 1 - torch.arange(group.width, 0, -1) / first_width
+        else:
+            scaled = ascending.square() / ascending.square().mean().clamp(min=1e-30)
+        for wider, width in itertools.pairwise(self.options[number]):
+            yield float(scaled[group.width - wider : group.width - width].mean()), number, width
+
+    def _widths_by_error(self, rankings: Sequence[Ranking], cost: Cost, budget: float) -> list[int]:
+        """Take the step that adds the least error for what it saves, until the budget holds."""
+        widths = [group.width for group in self.groups]
+
+        def next_step(number: int) -> list[tuple[float, int, int]]:
+            whole, errors = self.groups[number].width, rankings[number].errors
+            narrower = [width for width in self.options[number] if width < widths[number]][:1]
+            if not narrower:
+                return []
+            after = [*widths[:number], *narrower, *widths[number + 1 :]]
+            added = errors[whole - narrower[0]] - errors[whole - widths[number]]
+            return [(added / max(LEAST_SAVING, cost(widths) - cost(after)), number, narrower[0])]
+
+        steps = sorted(step for number in range(len(widths)) for step in next_step(number))
+        while steps and cost(widths) > budget:
+            rate, number, width = heapq.heappop(steps)
+            # A step saves less once its neighbours are narrower, so its rate can only have risen.
+            if next_step(number)[0][0] <= rate:
+                widths[number] = width
+            for step in next_step(number):
+                heapq.heappush(steps, step)
+        return widths
+
     def _narrowed(self, widths: Sequence[int]) -> nn.Module:
-        """A copy to time, for which it does not matter which channels go."""
+        """Make a copy to time, for which it does not matter which channels go."""
         model, pairs = copy_of(self.model), zip(self.groups, widths, strict=True)
         remove_channels(model, [(g, g.balanced(torch.arange(g.width))[w:]) for g, w in pairs])
         return model
@@ -190,7 +261,7 @@ class Channels(Pattern):
             for group, order, width in zip(self.groups, orders, widths, strict=True)
             if width < group.width
         }
-        if not self.probe.agrees(self._removal()):
+        if not self.tracer.agrees(self._removal()):
             raise RunError(
                 f"{self.settings.arch} computes something else once these channels are gone. "
                 "Use --exclude on the layers whose outputs it splits or reshapes."
@@ -199,15 +270,13 @@ class Channels(Pattern):
             self._explain_shortfall(self._flops(widths))
 
     def _removal(self) -> Removal:
-        return [
-            (group, self.going[group.name]) for group in self.groups if group.name in self.going
-        ]
+        return [(g, self.going[g.name]) for g in self.groups if g.name in self.going]
 
-    def _remove_from(self, model: nn.Module) -> Cut:
+    def _remove_from(self, model: nn.Module) -> Removed:
         norm, count = parameter_norm(model), _n_parameters(model)
         remove_channels(model, self._removal())
         drop = math.sqrt(max(0.0, norm**2 - parameter_norm(model) ** 2))
-        return Cut(drop, 1 - _n_parameters(model) / count)
+        return Removed(drop, 1 - _n_parameters(model) / count)
 
     def _explain_shortfall(self, flops: float) -> None:
         if flops < (1 - NOTABLE_SHORTFALL) * self.budgets[-1]:
@@ -218,17 +287,6 @@ class Channels(Pattern):
                 *(100 * flops / self.stock_flops, self.settings.target_flops, multiple),
                 " A lower one can come closer." if multiple > 1 else "",
             )
-
-    def _scores(self, phase: int) -> list[Tensor]:
-        """Of each group's channels."""
-        if not (scorer := self.scorer):
-            return self.under_criterion([channel_scores(self.model, g) for g in self.groups], phase)
-
-        def scored() -> list[Tensor]:
-            scores = dict(zip(self.masks.weights, scorer.scores(self.masks, phase), strict=True))
-            return [channel_scores(self.model, group, scores) for group in self.groups]
-
-        return distributed.on_main(scored)
 
     def _renew_masks(self) -> None:
         self.masks = Masks(self.model)
@@ -241,7 +299,7 @@ class Channels(Pattern):
         return self.cost.unprunable + sum(by_weight[key] * new // old for key, (new, old) in sizes)
 
     def _sizes(self, widths: Sequence[int]) -> dict[str, tuple[int, int]]:
-        """By weight, its inputs times its outputs: at these widths of the groups, and now."""
+        """Return each weight's inputs times outputs, at these widths of the groups and now."""
         left = {name: list(sides) for name, sides in self.widths.items()}
         for group, width in zip(self.groups, widths, strict=True):
             for member in group.members:  # a channelwise layer has only its outputs counted down
@@ -266,14 +324,13 @@ class Channels(Pattern):
 def channel_scores(
     model: nn.Module, group: ChannelGroup, scores: Mapping[nn.Parameter, Tensor] | None = None
 ) -> Tensor:
-    """For each channel, the norm of all the weights that go with it, or of their `scores`."""
+    """Score each channel by the norm of all the weights that go with it, or of their `scores`."""
     squares = torch.zeros(group.width, dtype=torch.float64)
     for member in group.members:
         layer = model.get_submodule(member.layer)
         form = form_of(layer)
-        if isinstance(
-            weight := form.value() if scores is None else scores.get(form.stored), Tensor
-        ):
+        weight = form.value() if scores is None else scores.get(form.stored)
+        if isinstance(weight, Tensor):
             weight = weight.detach().double().cpu()
             if makes_channels(layer):
                 places = channels_of_weight(layer)[member.side].flatten()

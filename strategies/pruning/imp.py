@@ -1,39 +1,35 @@
-"""Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015)."""
+"""IMP prunes and retrains a trained model, and BIMP trains the model first. See `phases.py`."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from strategies.base import Context, Stage, Strategy
+from strategies.base import Stage
+from strategies.dense import Dense
 from strategies.planning import PlannedStage, Planning, Values
-from strategies.pruning.imp_settings import IMPSettings
-from strategies.pruning.phases import InPhases, Phases
+from strategies.pruning.options import BIMPSettings, IMPSettings
+from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
-from strategies.settings import SOURCE_OPTIMIZER
+from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, SOURCE_OPTIMIZER
 from utilities.errors import InputError
-from utilities.metrics.snapshots import Snapshot, flattened, nested
+from utilities.metrics.snapshots import Snapshot, nested
 from utilities.settings.presets import Preset
 from utilities.training.history import RateHistory
 
 
-class IMP(InPhases[IMPSettings], Strategy[IMPSettings]):
+class IMP(InPhases[IMPSettings]):
+    """Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015)."""
+
     settings_class = IMPSettings
     inherited = (*Planning.inherited, *SOURCE_OPTIMIZER)
     inherited_if_none = ("momentum", "n_epochs_warmup")
-    saved = ("phases",)
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
-        defaults = cls.pattern_defaults(values)
+        defaults = super().defaults(preset, n_epochs, values)
         # For a file without --n_epochs, the default has to wait for the history beside it.
         if "n_epochs_per_phase" in values or "n_epochs" not in values:
             return defaults
         return defaults | {"n_epochs_to_split": max(values.get("n_phases", 1), n_epochs // 10)}
-
-    @classmethod
-    def plan(cls, settings: IMPSettings) -> list[PlannedStage]:
-        return cls.phase_plan(settings)
 
     @classmethod
     def source_needs(cls, values: Values) -> dict[str, Any]:
@@ -75,10 +71,6 @@ class IMP(InPhases[IMPSettings], Strategy[IMPSettings]):
             "rate a short search finds."
         )
 
-    def __init__(self, settings: IMPSettings, context: Context) -> None:
-        super().__init__(settings, context)
-        self.phases = Phases(settings, context, self.history)
-
     def notices(self) -> list[str]:
         if self.history or self.settings.training.n_epochs is None:
             return []
@@ -92,19 +84,51 @@ class IMP(InPhases[IMPSettings], Strategy[IMPSettings]):
             known, evaluator = self.context.source.summary, self.context.evaluator
             trained = known or evaluator.snapshot(self.model, "train", "val", "test")
             self.summary["trained"] = nested(trained)
-        return self.phases.begin(index, flattened(self.summary["trained"]))
+        return super().begin_stage(index)
+
+
+class BIMP(InPhases[BIMPSettings], Dense[BIMPSettings]):
+    """Budgeted IMP (Zimmer, Spiegel and Pokutta, ICLR 2023) trains, prunes and retrains within one
+    budget. Stage 0 is Dense's, and the phases follow.
+    """
+
+    settings_class = BIMPSettings
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
+        n_dense, soup = max(1, 2 * n_epochs // 5), values.get("soup", 1)
+        n_dense = values.get("n_epochs_dense", n_dense + (n_epochs - n_dense) % soup)
+        n_phases = min(3, max(1, (n_epochs - n_dense) // soup))
+        return super().defaults(preset, n_epochs, {"n_phases": n_phases, **values}) | {
+            "n_epochs_dense": n_dense,
+            "n_phases": n_phases,
+            "learning_rate": f"(Linear, {preset.rate})",
+            "n_epochs_warmup": preset.schedule(n_dense)["n_epochs_warmup"],
+        }
+
+    @classmethod
+    def first_stage(cls, settings: BIMPSettings) -> BIMPSettings:
+        return settings.without(RETRAINING_ONLY)
+
+    @classmethod
+    def plan(cls, settings: BIMPSettings) -> list[PlannedStage]:
+        dense = Dense.plan(settings)[0]._replace(n_epochs=settings.n_epochs_dense or 0)
+        return [dense, *super().plan(settings)]
+
+    def begin_stage(self, index: int) -> Snapshot:
+        return super().begin_stage(index - 1) if index else Dense.begin_stage(self, index)
 
     def trials(self, index: int) -> Iterator[Stage]:
-        return self.phases.trials(index)
+        return super().trials(index - 1) if index else iter(())
 
     def stage(self, index: int) -> Stage:
-        return self.phases.stage(index)
-
-    def after_backward(self, step: int) -> None:
-        self.phases.masks.zero_gradients()
+        return super().stage(index - 1) if index else Dense.stage(self, index)
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
-        self.summary |= self.phases.end(index, snapshot)
-
-    def final_masks(self) -> dict[str, Tensor]:
-        return self.phases.masks.state_dict()
+        if index:
+            super().end_stage(index - 1, snapshot)
+            return
+        if self.context.teacher or any(map(self.first_stage(self.settings).is_set, LOSS_CHANGING)):
+            # The loss after pruning is the plain one, so it needs a plain one to compare with.
+            snapshot = snapshot | self.context.evaluator.scores(self.model, "train")
+        Dense.end_stage(self, index, snapshot)

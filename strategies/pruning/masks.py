@@ -1,4 +1,4 @@
-"""Masks over the prunable weights."""
+"""Masks over the prunable weights, and what a user should hear about the weights they miss."""
 
 import copy
 import math
@@ -9,20 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from strategies.pruning.options import AimedSettings, AllocationSettings
-from strategies.pruning.selection import block_norms, choose
+from strategies.pruning.options import AimedSettings, AllocationSettings, structure_of
+from strategies.pruning.selection import block_norms, choose, largest_of_runs
 from utilities.errors import InputError
-from utilities.metrics.layers import effective_weights, prunable, prunable_weights
-from utilities.metrics.reparametrizations import WeightNormed
+from utilities.metrics.layers import (
+    LayerWeight,
+    LeftAlone,
+    effective_weights,
+    is_large,
+    layer_name,
+    prunable,
+    prunable_weights,
+    unprunable_tensors,
+)
+from utilities.metrics.reparametrizations import SpectralNormed, WeightNormed
 from utilities.metrics.weights import l2_norm, n_to_prune
-from utilities.training.optimizers import gradient, mask_state
-from utilities.training.parameters import select_parameters
+from utilities.names import listing
+from utilities.training.optimizers import mask_state
+from utilities.training.parameters import last_layer_name, select_parameters
 
 STILL_TO_LEARN = "all zeros, so it has yet to learn"
 
 
 def included_weights(model: nn.Module, exclude: Iterable[str] | None) -> dict[str, nn.Parameter]:
-    """The prunable weights that `--exclude` leaves."""
+    """Return the prunable weights that `--exclude` leaves."""
     weights = prunable_weights(model)
     excluded: set[nn.Parameter] = set()
     for selector in exclude or ():
@@ -38,8 +48,15 @@ def included_weights(model: nn.Module, exclude: Iterable[str] | None) -> dict[st
     return {key: weight for key, weight in weights.items() if weight not in excluded}
 
 
+def unfit_weights(weights: Mapping[str, LayerWeight], pattern: str) -> dict[str, str]:
+    """Find the weights that have to stay dense under a pattern, each with the reason."""
+    span = structure_of(pattern).span
+    reason = f"the inputs are no multiple of {span}"
+    return {key: reason for key, weight in weights.items() if weight.n_inputs % span}
+
+
 class Masks:
-    """One 0/1 tensor per included weight, with that weight's type and memory layout.
+    """Each included weight has one 0/1 tensor, with that weight's type and memory layout.
 
     `weights` are the parameters that hold the zeros. What is ranked is the effective weights.
     """
@@ -47,32 +64,27 @@ class Masks:
     def __init__(self, model: nn.Module, settings: AllocationSettings | None = None) -> None:
         settings = settings or AllocationSettings()
         self.table, weights = prunable(model), included_weights(model, settings.exclude)
-        self._hold(weights, [torch.ones_like(weight) for weight in weights.values()], settings)
+        self.structure = structure_of("unstructured")
+        self._cover({key: torch.ones_like(weight) for key, weight in weights.items()}, settings)
 
-    def part(self, weights: Mapping[str, nn.Parameter], settings: AllocationSettings) -> Self:
-        """A view of the masks of some weights, which selects under these settings."""
+    def part(self, keys: Iterable[str], settings: AllocationSettings, pattern: str) -> Self:
+        """Return a view of some of the masks, which grows under these settings and this pattern."""
         view, tensors = copy.copy(self), dict(zip(self.keys, self.tensors, strict=True))
-        view._hold(weights, [tensors[key] for key in weights], settings)
+        view.structure = structure_of(pattern)
+        view._cover({key: tensors[key] for key in keys}, settings)
         return view
 
-    def _hold(
-        self,
-        weights: Mapping[str, nn.Parameter],
-        tensors: list[Tensor],
-        settings: AllocationSettings,
-    ) -> None:
-        self.keys, self.weights, self.tensors = list(weights), list(weights.values()), tensors
+    def _cover(self, masks: Mapping[str, Tensor], settings: AllocationSettings) -> None:
+        self.keys, self.tensors = list(masks), list(masks.values())
+        self.forms = [self.table[key].form for key in masks]
+        self.weights = [form.stored for form in self.forms]
         self.sizes = [weight.numel() for weight in self.weights]
         self.n_weights = sum(self.sizes)
         self.allocation, self.floor = settings.allocation, settings.layer_floor or 0.0
-        self.forms = [self.table[key].form for key in self.keys]
-        self._computed = [n for n, key in enumerate(self.keys) if not self.table[key].is_plain]
-        self._weight_normed = [
-            (form, mask)
-            for form, mask in zip(self.forms, tensors, strict=True)
-            if isinstance(form, WeightNormed)
-        ]
-        # Rounded first, since 0.07 * 100 is just over 7.
+        self._computed = [n for n, key in enumerate(masks) if not self.table[key].is_plain]
+        pairs = zip(self.forms, self.tensors, strict=True)
+        self._weight_normed = [(f, mask) for f, mask in pairs if isinstance(f, WeightNormed)]
+        # Each layer keeps this many. The product is rounded first, as 0.07 * 100 is just over 7.
         self.least = [
             max(form.least_nonzero, math.ceil(round(self.floor * size, 9)))
             for form, size in zip(self.forms, self.sizes, strict=True)
@@ -86,12 +98,20 @@ class Masks:
                 f"{sparsity}. Lower one of them."
             )
 
+    def counts(self) -> list[int]:
+        """Count the weights that each mask keeps."""
+        return [int(mask.count_nonzero()) for mask in self.tensors]
+
     @property
     def n_masked(self) -> int:
-        return self.n_weights - sum(int(mask.count_nonzero()) for mask in self.tensors)
+        return self.n_weights - sum(self.counts())
+
+    def masked_norm(self) -> float:
+        """Return the norm of what `zero_weights` would remove."""
+        return l2_norm(w * (1 - mask) for w, mask in zip(self.values(), self.tensors, strict=True))
 
     def values(self) -> list[Tensor]:
-        """The effective weights, outside the graph."""
+        """Return the effective weights, outside the graph."""
         values = [weight.detach() for weight in self.weights]
         for number in self._computed:
             values[number] = self.forms[number].value().detach()
@@ -100,23 +120,34 @@ class Masks:
     def magnitudes(self) -> list[Tensor]:
         return list(torch._foreach_abs(self.values()))
 
-    def gradients(self) -> list[Tensor]:
-        return [gradient(weight) for weight in self.weights]
-
     def select(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
         """Mask the weights of lowest score (default: magnitude), whatever was masked before."""
         self._select(sparsity, scores or self.magnitudes(), self.sizes)
 
-    def grow(self, sparsity: float, scores: Sequence[Tensor] | None = None) -> None:
-        """Like `select`, but what is masked stays masked."""
-        remaining = [int(mask.count_nonzero()) for mask in self.tensors]
-        if n_to_prune(sparsity, self.n_weights) > self.n_weights - sum(remaining):
-            self._select(sparsity, self.without_masked(scores or self.magnitudes()), remaining)
+    def grow(
+        self, sparsity: float, scores: Sequence[Tensor] | None = None, is_last: bool = False
+    ) -> None:
+        """Mask more weights of low score, in the masks' pattern. What is masked stays masked.
 
-    def grow_in_blocks(self, sparsity: float, scores: Sequence[Tensor], size: int) -> None:
-        """Like `grow`, for blocks of consecutive inputs, which are ranked by their scores' norm."""
+        Under N:M, a step spares the N best of each run, and the one that `is_last` keeps no others.
+        """
+        scores = self.without_masked(scores or self.magnitudes())
         axes = [self.table[key].input_axis for key in self.keys]
-        layers = zip(self.without_masked(scores), axes, strict=True)
+        if self.structure.block > 1:
+            self._grow_in_blocks(sparsity, scores, axes)
+            return
+        if ratio := self.structure.ratio:
+            for layer, axis, mask in zip(scores, axes, self.tensors, strict=True):
+                best = largest_of_runs(layer, *ratio, axis)
+                layer.masked_fill_(best & (mask != 0), math.inf)
+                if is_last:
+                    mask.mul_(best)
+        if not (ratio and is_last) and n_to_prune(sparsity, self.n_weights) > self.n_masked:
+            self._select(sparsity, scores, self.counts())
+
+    def _grow_in_blocks(self, sparsity: float, scores: Sequence[Tensor], axes: list[int]) -> None:
+        """Rank blocks of consecutive inputs by the norm of their scores."""
+        size, layers = self.structure.block, zip(scores, axes, strict=True)
         norms = [block_norms(layer.movedim(axis, -1), size) for layer, axis in layers]
         most, n_blocks = [int((layer >= 0).sum()) for layer in norms], self.n_weights // size
         least = [min(-(-count // size), left) for count, left in zip(self.least, most, strict=True)]
@@ -127,7 +158,7 @@ class Masks:
             mask.mul_(kept.view(layer.shape).repeat_interleave(size, -1).movedim(-1, axis))
 
     def without_masked(self, scores: Sequence[Tensor]) -> list[Tensor]:
-        """The scores with -1, which is below any magnitude, at the masked weights."""
+        """Copy the scores with -1, which is below any magnitude, at the masked weights."""
         return [s.masked_fill(mask == 0, -1) for s, mask in zip(scores, self.tensors, strict=True)]
 
     def _select(self, sparsity: float, scores: Sequence[Tensor], most: list[int]) -> None:
@@ -144,9 +175,7 @@ class Masks:
 
     def zero_gradients(self) -> None:
         # A frozen weight has no gradient.
-        if pairs := [
-            (weight.grad, mask) for weight, mask in self.pairs() if weight.grad is not None
-        ]:
+        if pairs := [(w.grad, mask) for w, mask in self.pairs() if w.grad is not None]:
             torch._foreach_mul_([grad for grad, _ in pairs], [mask for _, mask in pairs])
         for form, mask in self._weight_normed:
             form.hold_empty_rows(mask)
@@ -167,6 +196,13 @@ class Masks:
                 mask.copy_(state[key])
 
 
+def aimed_masks(model: nn.Module, settings: AimedSettings) -> Masks:
+    """Make masks of ones, and check that the layers' floor allows the goal."""
+    masks = Masks(model, settings.layers)
+    masks.check_floor(settings.goal_sparsity)
+    return masks
+
+
 def blank_weights(model: nn.Module) -> list[str]:
     """List the trainable weights that are all zeros. That is an initial value, as in a new LoRA
     adapter or a residual branch, and no mask.
@@ -182,7 +218,48 @@ def unmasked_norm(model: nn.Module, masks: Mapping[str, Tensor]) -> float:
     return l2_norm(weight[mask.to(weight.device) == 0] for weight, mask in pairs)
 
 
-def aimed_masks(model: nn.Module, settings: AimedSettings) -> Masks:
-    masks = Masks(model, settings.layers)
-    masks.check_floor(settings.goal_sparsity)
-    return masks
+def left_alone(
+    model: nn.Module, exclude: Iterable[str] | None, spared: Mapping[str, str]
+) -> list[LeftAlone]:
+    """List the large tensors that were not pruned, largest first. `spared` is as in `Context`."""
+    included, found = included_weights(model, exclude), unprunable_tensors(model)
+    for key, weight in prunable(model).items():
+        reason = spared.get(key, None if key in included else "named by --exclude")
+        if reason and is_large(n_values := weight.form.stored.numel(), model):
+            found.append(LeftAlone(weight.name, n_values, reason))
+    return sorted(found, key=lambda tensor: -tensor.n_values)
+
+
+def rescaling_notices(model: nn.Module, exclude: Iterable[str] | None) -> list[str]:
+    table = prunable(model)
+    weights = (table[key] for key in included_weights(model, exclude))
+    if names := [layer_name(w.name) for w in weights if isinstance(w.form, SpectralNormed)]:
+        return [
+            f"Spectral normalisation acts on {listing(names)}. Pruning leaves the remaining "
+            "weights there as they are, but any later training rescales them to a norm of 1."
+        ]
+    return []
+
+
+def lost_class_warning(model: nn.Module, class_names: Sequence[str] = ()) -> str | None:
+    """Word a warning if the last layer has lost all the weights of several classes.
+
+    One such class is harmless, since softmax scores the others against it. A last layer without
+    any weight gets the warning of an emptied layer instead. Unnamed classes are numbered.
+    """
+    last_layer = model.get_submodule(last_layer_name(model))
+    head = next((w for w in prunable(model).values() if w.layer is last_layer), None)
+    if head is None:
+        return None
+    n_outputs = head.form.stored.shape[head.output_axis]
+    if len(class_names := class_names or [str(n) for n in range(n_outputs)]) != n_outputs:
+        return None
+    has_weights = head.form.value().movedim(head.output_axis, 0).flatten(1).any(1).tolist()
+    lost = [label for label, is_kept in zip(class_names, has_weights, strict=True) if not is_kept]
+    if not 1 < len(lost) < len(class_names):
+        return None
+    name = layer_name(head.name)
+    return (
+        f"Pruning has left {name} no weight for the classes {listing(lost)}, so that layer cannot "
+        f"tell them apart. --exclude {name} keeps it whole."
+    )

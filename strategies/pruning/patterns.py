@@ -1,28 +1,24 @@
-"""What a pruning step removes: weights, alone, in blocks or in N:M runs. See also `channels.py`."""
+"""A pruning step under each `--pattern`. Weights are pruned here, and channels in `channels.py`."""
+
+from __future__ import annotations
 
 import logging
-import math
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from strategies.base import Context
-from strategies.pruning.imp_settings import IMPSettings
-from strategies.pruning.masks import STILL_TO_LEARN, Masks, blank_weights, included_weights
-from strategies.pruning.one_shot_settings import OneShotSettings
-from strategies.pruning.pattern_settings import BLOCK_SIZE
-from strategies.pruning.phase_settings import (
-    PhaseSettings,
-    phase_sparsities,
-    pruned_fraction,
-    usual_rounds,
+from strategies.pruning.masks import (
+    STILL_TO_LEARN,
+    Masks,
+    blank_weights,
+    included_weights,
+    unfit_weights,
 )
-from strategies.pruning.reconstruction.ladders import least_damaging
-from strategies.pruning.reconstruction.survey import Survey
-from strategies.pruning.scoring import Scorer
-from strategies.pruning.selection import largest_of_runs
+from strategies.pruning.options import IMPSettings, PhaseSettings, StepSettings, structure_of
+from strategies.pruning.selection import phase_sparsities, pruned_fraction
 from strategies.registry import SCORERS
 from utilities import distributed
 from utilities.errors import InputError
@@ -31,60 +27,68 @@ from utilities.metrics.weights import l2_norm, n_to_prune
 from utilities.names import listing
 from utilities.seeding import generator_for
 
+if TYPE_CHECKING:
+    from strategies.pruning.one_shot.sensitivity import Sensitivity
+
 logger = logging.getLogger("prunelab")
 
-StepSettings = PhaseSettings | OneShotSettings
+
+def make_pattern(settings: StepSettings, context: Context) -> Pattern:
+    if settings.pattern != "channel":
+        return MaskedWeights(settings, context)
+    from strategies.pruning.channels import Channels
+
+    return Channels(settings, context)
 
 
-class Cut(NamedTuple):
-    norm_drop: float  # the norm of what was removed
+class Removed(NamedTuple):
+    """ALLR needs to know this about what a pruning step has removed."""
+
+    norm: float
     fraction: float  # of what remained before
 
 
 class Pattern(ABC):
+    """A step by scores is one call of `prune`. A step that is fitted layer by layer calls
+    `allocate`, fits the layers, and then calls `finish`.
+    """
+
     replaces_parameters: ClassVar[bool] = False  # then an optimizer must be built anew
-    ratio: tuple[int, int] | None = None  # N and M
-    block = 1  # the consecutive inputs that stay or go together
+    keys: list[str]  # the weights that a step prunes
+    measured_keys: list[str]  # the weights whose inputs `allocate` has to know
 
     def __init__(self, settings: StepSettings, context: Context) -> None:
-        self.settings, self.model, self.spared = settings, context.model, context.spared
-        # Over excluded layers too, since they keep the zeros that the source gave them.
+        self.settings, self.model, self.timings = settings, context.model, context.timings
+        # The masks cover excluded layers too, since they keep the zeros that the source gave them.
         self.masks = Masks(self.model)
         self.masks.load_state_dict(context.source.masks)
         self.scorer = None
         if isinstance(settings, PhaseSettings) and settings.criterion in SCORERS:
+            from strategies.pruning.criteria import Scorer
+
             self.scorer = Scorer(settings, context)
-        self.timings, self.speed = context.timings, None
+        self.speed = None
         if settings.target_speedup:  # only then, since the runtimes are slow to import
             from strategies.pruning.speed import SpeedTarget
 
-            self.speed = SpeedTarget(settings, context, settings.n_phases)
+            self.speed = SpeedTarget(settings, context)
 
     @abstractmethod
-    def cut(self, phase: int) -> Cut:
-        """Take a phase's pruning step."""
+    def prune(self, phase: int) -> Removed:
+        """Remove what has the lowest scores, up to the phase's goal."""
 
-    def included_keys(self) -> list[str]:
-        return list(included_weights(self.model, self.settings.layers.exclude))
+    @abstractmethod
+    def allocate(self, phase: int, sensitivity: Sensitivity) -> dict[str, int]:
+        """Decide for each weight how many of the entries that its mask allows are to stay."""
 
-    def surveyed_keys(self) -> list[str]:
-        """The weights whose inputs `aim` has to know."""
-        return self.included_keys()
+    @abstractmethod
+    def finish(self, before: nn.Module) -> Removed:
+        """End a fitted step. `before` is a copy of the model as it was, and may be changed."""
 
-    def aim(self, phase: int, survey: Survey) -> dict[str, int]:
-        """For a step that is fitted layer by layer: how many of the entries that its mask allows
-        each of `included_keys` is to keep. A subclass that only has `cut` takes no `--method`.
+    def scores_from(self, magnitudes: list[Tensor], phase: int) -> list[Tensor]:
+        """Return the magnitudes, or what a control criterion puts in their place. A negative
+        magnitude marks what is gone, and is not shuffled.
         """
-        raise InputError(f"{type(self).__name__} takes --method magnitude only.")
-
-    def conclude(self, before: nn.Module) -> Cut:
-        """End a step that `aim` began. `before` is a copy of the model as it was, and may be
-        changed.
-        """
-        raise NotImplementedError
-
-    def under_criterion(self, magnitudes: list[Tensor], phase: int) -> list[Tensor]:
-        """The scores that decide. What has a negative magnitude is gone, and is not shuffled."""
         generator = generator_for(self.settings.seed, "mask", phase)
         if self.settings.criterion == "random":
             return [torch.rand(m.shape, generator=generator).to(m.device) for m in magnitudes]
@@ -102,10 +106,25 @@ class Pattern(ABC):
         self.timings.update(state.get("timings", {}))
 
 
-class Unstructured(Pattern):
+class MaskedWeights(Pattern):
+    """Weights become zeros: singly, in blocks or in N:M runs, as `Masks.grow` chooses them."""
+
     def __init__(self, settings: StepSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.included = self.masks.part(self.choose_weights(), settings.layers)
+        keys = list(included_weights(self.model, settings.layers.exclude))
+        blank = dict.fromkeys(self._new_adapters(keys), STILL_TO_LEARN)
+        weights = {key: self.masks.table[key] for key in keys if key not in blank}
+        self.unfit = unfit_weights(weights, settings.pattern)
+        context.spared.update(blank | self.unfit)
+        self.keys = self.measured_keys = [key for key in weights if key not in self.unfit]
+        if not self.keys:
+            structure = structure_of(settings.pattern)
+            raise InputError(
+                f"--pattern {settings.pattern} needs a layer whose inputs are a multiple of "
+                f"{structure.span}, and {settings.arch} has none to prune. Choose another "
+                f"{'M' if structure.ratio else 'pattern'}."
+            )
+        self.included = self.masks.part(self.keys, settings.layers, settings.pattern)
         self.included.check_floor(settings.goal_sparsity)
         start = self.included.n_masked / self.included.n_weights
         self.fraction = pruned_fraction(settings.goal_sparsity, settings.n_phases, start)
@@ -113,157 +132,59 @@ class Unstructured(Pattern):
         if self.scorer:
             self.scorer.try_out(self.included)
 
-    def choose_weights(self) -> dict[str, Any]:
-        """Any ranking would remove a new adapter whole, before the retraining could use it."""
-        included = included_weights(self.model, self.settings.layers.exclude)
+    def _new_adapters(self, keys: list[str]) -> list[str]:
+        """List the all-zero weights that any ranking would remove before IMP could train them."""
         if not (isinstance(self.settings, IMPSettings) and any(self.settings.phase_epochs())):
-            return included
+            return []
         masks = self.masks.state_dict()
-        blank = [key for key in blank_weights(self.model) if key in included and masks[key].all()]
-        if len(blank) == len(included):
-            return included
-        self.spared |= dict.fromkeys(blank, STILL_TO_LEARN)
-        return {key: weight for key, weight in included.items() if key not in blank}
+        blank = [key for key in blank_weights(self.model) if key in keys and masks[key].all()]
+        return blank if len(blank) < len(keys) else []
 
-    def cut(self, phase: int) -> Cut:
-        masks = self.included
-        self._warn_if_past_goal(phase)
+    def prune(self, phase: int) -> Removed:
+        masks, (sparsity, is_last) = self.included, self._begin(phase)
         if scorer := self.scorer:
             # One process decides, since the user's criterion need not repeat bit for bit.
-            masks.load_state_dict(distributed.on_main(lambda: self._in_rounds(scorer, phase)))
+            chosen = distributed.on_main(lambda: scorer.grow(masks, sparsity, phase, is_last))
+            masks.load_state_dict(chosen)
         else:
-            self.grow(phase, self.under_criterion(masks.without_masked(masks.magnitudes()), phase))
-        pairs = zip(masks.values(), masks.tensors, strict=True)
-        norm_drop = l2_norm(weight * (1 - mask) for weight, mask in pairs)
+            scores = self.scores_from(masks.without_masked(masks.magnitudes()), phase)
+            masks.grow(sparsity, scores, is_last)
+        norm = masks.masked_norm()
         masks.zero_weights()
-        return Cut(norm_drop, self.fraction)
+        return Removed(norm, self.fraction)
 
-    def included_keys(self) -> list[str]:
-        return self.included.keys
-
-    def aim(self, phase: int, survey: Survey) -> dict[str, int]:
-        """What magnitude pruning would leave each layer, unless the allocation goes by error."""
-        masks, before = self.included, self.included.state_dict()
-        self._warn_if_past_goal(phase)
-        self.grow(phase, masks.without_masked(masks.magnitudes()))
-        counts = tuple(int(mask.count_nonzero()) for mask in masks.tensors)
+    def allocate(self, phase: int, sensitivity: Sensitivity) -> dict[str, int]:
+        """Each layer keeps what magnitude pruning would leave it, unless errors or times decide."""
+        masks, (sparsity, is_last) = self.included, self._begin(phase)
+        if masks.structure.ratio and is_last:  # nothing stays beyond the N best of each run
+            return dict.fromkeys(masks.keys, 0)
+        before, n_before = masks.state_dict(), sum(masks.counts())
+        masks.grow(sparsity)
+        counts = masks.counts()
         masks.load_state_dict(before)
-        most = [int(mask.sum()) for mask in before.values()]
         if self.speed:
-            from strategies.pruning.timed_counts import counts_for_speed
-
-            ladders = survey.ladders(before, self.block)
-            counts = counts_for_speed(self.speed, phase, self.model, masks, ladders, self.block)
-            self.fraction = 1 - sum(counts) / max(1, sum(most))
-        elif masks.allocation == "error" and sum(counts) < sum(most):
-            ladders, least = survey.ladders(before, self.block), list(map(min, masks.least, most))
-            ordered = [ladders[key] for key in masks.keys]
-            for number, key in enumerate(masks.keys):
-                if not survey.damage.reaches(key):  # its share is then that of magnitude pruning
-                    least[number] = most[number] = counts[number]
-            counts = least_damaging(ordered, sum(counts), least, most, self.block)
+            counts = self.speed.counts(phase, self.model, masks, sensitivity.error_curves(masks))
+            self.fraction = 1 - sum(counts) / max(1, n_before)
+        elif masks.allocation == "error" and sum(counts) < n_before:
+            counts = sensitivity.least_error_counts(masks, counts)
         return dict(zip(masks.keys, counts, strict=True))
 
-    def conclude(self, before: nn.Module) -> Cut:
+    def finish(self, before: nn.Module) -> Removed:
         """ALLR is to see the norm of what was removed, and not how far the fit moved the rest."""
         weights, masks = effective_weights(before), self.included.state_dict()
-        return Cut(l2_norm(weights[key] * ~mask for key, mask in masks.items()), self.fraction)
+        return Removed(l2_norm(weights[key] * ~mask for key, mask in masks.items()), self.fraction)
 
-    def _warn_if_past_goal(self, phase: int) -> None:
+    def _begin(self, phase: int) -> tuple[float, bool]:
+        """Log the first step's notices. Return the phase's sparsity, and whether it is the last."""
         masks = self.included
-        is_past = masks.n_masked > n_to_prune(self.sparsities[-1], masks.n_weights)
-        if phase == 0 and is_past and not self.speed:
+        is_past_goal = masks.n_masked > n_to_prune(self.sparsities[-1], masks.n_weights)
+        if phase == 0 and is_past_goal and not self.speed:
             logger.warning(
                 "The source is %.2f%% sparse, which is past --goal_sparsity. It keeps its masks.",
                 100 * masks.n_masked / masks.n_weights,
             )
-
-    def _in_rounds(self, scorer: Scorer, phase: int) -> dict[str, Tensor]:
-        """Grow the masks by an equal share of what remains in each round, and return them."""
-        masks, settings = self.included, scorer.settings
-        n_rounds = settings.criterion_rounds or usual_rounds(settings.criterion)
-        start = masks.n_masked / masks.n_weights
-        for sparsity in phase_sparsities(self.sparsities[phase], n_rounds, start)[:-1]:
-            self.grow_to(sparsity, scorer.scores(masks, phase))
-        self.grow(phase, scorer.scores(masks, phase))
-        return {key: mask.cpu() for key, mask in masks.state_dict().items()}
-
-    def grow(self, phase: int, scores: list[Tensor]) -> None:
-        self.grow_to(self.sparsities[phase], scores)
-
-    def grow_to(self, sparsity: float, scores: list[Tensor]) -> None:
-        self.included.grow(sparsity, scores)
-
-
-class InRuns(Unstructured):
-    """A pattern over runs of consecutive inputs. A layer whose inputs do not divide stays dense."""
-
-    span: int
-
-    def choose_weights(self) -> dict[str, Any]:
-        included, table = super().choose_weights(), self.masks.table
-        self.dense = [key for key in included if table[key].n_inputs % self.span]
-        self.spared |= dict.fromkeys(self.dense, f"the inputs are no multiple of {self.span}")
-        if len(self.dense) == len(included):
-            raise InputError(
-                f"--pattern {self.settings.pattern} needs a layer whose inputs are a multiple of "
-                f"{self.span}, and {self.settings.arch} has none to prune. Choose another "
-                f"{'M' if self.ratio else 'pattern'}."
-            )
-        return {key: weight for key, weight in included.items() if key not in self.dense}
-
-    def grow(self, phase: int, scores: list[Tensor]) -> None:
-        if phase == 0 and self.dense:
-            names = listing([layer_name(self.masks.table[key].name) for key in self.dense])
-            logger.info(
-                "These stay dense, as their inputs are no multiple of %d: %s.", self.span, names
-            )
-        self.grow_runs(phase, scores)
-
-    def grow_runs(self, phase: int, scores: list[Tensor]) -> None:
-        self.grow_to(self.sparsities[phase], scores)
-
-
-class Blocks(InRuns):
-    """Four consecutive inputs stay or go together, as the 8-bit sparse kernel reads them."""
-
-    block = span = BLOCK_SIZE
-
-    def grow_to(self, sparsity: float, scores: list[Tensor]) -> None:
-        self.included.grow_in_blocks(sparsity, scores, self.block)
-
-
-class NOfM(InRuns):
-    """At most N weights stay of every M consecutive inputs (Mishra et al., 2021).
-
-    An earlier phase prunes like the unstructured pattern, but spares the N largest of each run.
-    """
-
-    def __init__(self, settings: StepSettings, context: Context) -> None:
-        self.n, self.m = map(int, settings.pattern.split(":"))
-        self.ratio, self.span = (self.n, self.m), self.m
-        super().__init__(settings, context)
-
-    def aim(self, phase: int, survey: Survey) -> dict[str, int]:
-        """In the last phase, nothing stays beyond the N best of each run."""
-        counts = super().aim(phase, survey)
-        return counts if phase < len(self.sparsities) - 1 else dict.fromkeys(counts, 0)
-
-    def grow_runs(self, phase: int, scores: list[Tensor]) -> None:
-        if phase < len(self.sparsities) - 1:
-            super().grow_runs(phase, scores)
-        else:
-            for mask, keep in zip(self.included.tensors, self._largest(scores), strict=True):
-                mask.mul_(keep)
-
-    def grow_to(self, sparsity: float, scores: list[Tensor]) -> None:
-        pairs = zip(scores, self._largest(scores), strict=True)
-        super().grow_to(sparsity, [layer.masked_fill(keep, math.inf) for layer, keep in pairs])
-
-    def _largest(self, scores: list[Tensor]) -> list[Tensor]:
-        """True at the N best of each run."""
-        axes = [self.masks.table[key].input_axis for key in self.included.keys]
-        return [
-            largest_of_runs(layer.movedim(axis, 1), self.n, self.m).movedim(1, axis)
-            for layer, axis in zip(self.included.without_masked(scores), axes, strict=True)
-        ]
+        if phase == 0 and self.unfit:
+            names = listing([layer_name(masks.table[key].name) for key in self.unfit])
+            message = "These stay dense, as their inputs are no multiple of %d: %s."
+            logger.info(message, masks.structure.span, names)
+        return self.sparsities[phase], phase == len(self.sparsities) - 1

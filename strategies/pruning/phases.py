@@ -5,41 +5,46 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from torch import Tensor, nn
+
 from strategies import supervised
-from strategies.base import Context, Stage
-from strategies.planning import PlannedStage, Planning, Values
-from strategies.pruning.fitted_step import FittedStep
-from strategies.pruning.masks import Masks
-from strategies.pruning.pattern_choice import make_pattern
-from strategies.pruning.pattern_settings import goal_defaults
-from strategies.pruning.patterns import Cut
-from strategies.pruning.phase_settings import PhaseSettings, phase_sparsities
+from strategies.base import Context, Stage, Strategy
+from strategies.planning import PlannedStage, Values
+from strategies.pruning.options import PhaseSettings, goal_defaults
+from strategies.pruning.patterns import Removed, make_pattern
 from strategies.pruning.rate_search import search_peak
 from strategies.pruning.recipes import recipe_defaults
 from strategies.pruning.retraining import Retraining
-from strategies.pruning.soup import Soup
+from strategies.pruning.selection import phase_sparsities
 from utilities.data.training_batches import Batches, ShortEpochs
-from utilities.metrics.reparametrizations import copy_of
-from utilities.metrics.snapshots import Snapshot, nested, prefixed
+from utilities.metrics.reparametrizations import copy_of, estimate_spectral_norms
+from utilities.metrics.snapshots import Snapshot, flattened, nested, prefixed
 from utilities.metrics.weights import parameter_norm
+from utilities.settings.presets import Preset
 from utilities.tensors import Weights
 from utilities.training.block_distillation import with_blocks
-from utilities.training.history import RateHistory
 from utilities.training.optimizers import build_optimizer
 from utilities.training.schedules import Schedule
 from utilities.training.teachers import Teacher, make_teacher
 
 S = TypeVar("S", bound=PhaseSettings)
 
-# Unless --recalibrate_batches says otherwise. A smaller training set is passed over once.
+# BatchNorm is recalibrated on at most this many after averaging, unless --recalibrate_batches says
+# otherwise. A smaller training set is passed over once.
 MOST_SOUP_BATCHES = 100
 
 
-class InPhases(Planning[S]):
-    """What the planning of IMP and BIMP shares."""
+class InPhases(Strategy[S]):
+    """Each stage retrains after a pruning step, or with a soup it retrains one copy. Phases count
+    from 0 here, and from 1 in what people read. `summary["trained"]` must describe the dense model
+    before the first phase begins.
+
+    A pruned weight is set to 0 along with its momentum, and its gradient is masked from then on.
+    No update can move it, so the model stays a plain module that needs no mask to run.
+    """
 
     @classmethod
-    def pattern_defaults(cls, values: Values) -> dict[str, Any]:
+    def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
         optimizer = values.get("retrain_optimizer", values.get("optimizer", "sgd"))
         is_another = optimizer != values.get("optimizer", "sgd")
         schedule = {"retrain_schedule": "linear"} if is_another else {}
@@ -50,7 +55,7 @@ class InPhases(Planning[S]):
         return settings.retrain_epoch_share if stage.name.startswith("phase") else 1.0
 
     @classmethod
-    def phase_plan(cls, settings: S) -> list[PlannedStage]:
+    def plan(cls, settings: S) -> list[PlannedStage]:
         if speedup := settings.target_speedup:
             shares = [(phase + 1) / settings.n_phases for phase in range(settings.n_phases)]
             goals = [f"{speedup**share:.3g} times the speed" for share in shares]
@@ -63,66 +68,49 @@ class InPhases(Planning[S]):
         how = " and ".join(filter(None, (settings.retrain_schedule, settings.retrain_optimizer)))
         after = f", after {settings.method}" if settings.is_set("method") else ""
         return [
-            PlannedStage(settings.stage_name(phase, copy), n, f"with {how} at {goal}{after}")
+            PlannedStage(_stage_name(settings, phase, copy), n, f"with {how} at {goal}{after}")
             for phase, (n, goal) in enumerate(zip(settings.phase_epochs(), goals, strict=True))
             for copy in range(settings.soup)
         ]
 
-
-class Phases:
-    """The state of the cycles. Phases count from 0 here, and from 1 in what people read.
-
-    A pruned weight is set to 0 along with its momentum, and its gradient is masked from then on.
-    No update can move it, so the model stays a plain module that needs no mask to run.
-    """
-
-    def __init__(
-        self, settings: PhaseSettings, context: Context, history: RateHistory | None
-    ) -> None:
-        self.settings, self.context, self.model = settings, context, context.model
-        self.history = history
+    def __init__(self, settings: S, context: Context) -> None:
+        super().__init__(settings, context)
         self.epochs = settings.phase_epochs()
         self.pattern = make_pattern(settings, context)
         self.soup = Soup(self.model)
         # One optimizer for all phases where that is possible: momentum carries over.
         self._forget_momentum()
         self.records: list[dict[str, Any]] = []  # for the result
-        # Of the last pruning step: ALLR's inputs, and the peak rate if a search chose one.
+        # The last pruning step gave ALLR these inputs, and a search may have chosen its peak rate.
         self.relative_norm_drop = self.pruned_fraction = 0.0
         self.searched_peak: float | None = None
         self.teacher: Teacher | None = context.teacher
         self._own_teacher: Weights | None = None
 
-    @property
-    def masks(self) -> Masks:
-        return self.pattern.masks
-
-    def begin(self, index: int, trained: Snapshot) -> Snapshot:
-        """Prepare a stage: a phase, or with a soup one copy in a phase."""
+    def begin_stage(self, index: int) -> Snapshot:
         phase, number = divmod(index, self.settings.soup)
-        snapshot = {} if number else self._prune(phase, trained)
+        snapshot = {} if number else self._prune_and_measure(phase)
         if self.settings.soup > 1:
             (self.soup.restart if number else self.soup.begin)()
             self._forget_momentum()
         return snapshot
 
-    def _prune(self, phase: int, trained: Snapshot) -> Snapshot:
-        """Take a phase's pruning step, and measure it against the `trained` model."""
+    def _prune_and_measure(self, phase: int) -> Snapshot:
         if self.settings.loss.distill and self.teacher is None:
             self._learn_from(copy.deepcopy(self.model.state_dict()))
         norm = parameter_norm(self.model)
         started = time.perf_counter()
-        norm_drop, self.pruned_fraction = self._cut(phase)
+        norm_drop, self.pruned_fraction = self._prune(phase)
         seconds = time.perf_counter() - started
         self.relative_norm_drop, self.searched_peak = norm_drop / norm if norm else 0.0, None
         if self.pattern.replaces_parameters:
             self._forget_momentum()
-        self.masks.zero_momentum(self.optimizer)
+        self.pattern.masks.zero_momentum(self.retraining_optimizer)
         supervised.recalibrate_if_asked(self.settings, self.context)
 
         snapshot = self.context.evaluator.snapshot(self.model, "train", "val", "test")
         snapshot |= {"norm_drop": norm_drop, "relative_norm_drop": self.relative_norm_drop}
-        snapshot |= _stability(trained, snapshot)
+        snapshot |= _stability(flattened(self.summary["trained"]), snapshot)
         self.records.append(
             {
                 "phase": phase + 1,
@@ -134,17 +122,22 @@ class Phases:
         )
         if self.epochs[phase] and not self.settings.searches_peak:
             self.records[phase]["peak_learning_rate"] = self._retraining(phase).peak
-        if early_weights := self.context.source.early_weights:
-            self._rewind(early_weights)
+        if early_weights := self.context.source.early_weights:  # --rewind_epoch
+            self.model.load_state_dict(early_weights)
+            self.pattern.masks.zero_weights()
+            supervised.recalibrate_if_asked(self.settings, self.context)
+            self._forget_momentum()
         return prefixed("pruned", snapshot)
 
-    def _cut(self, phase: int) -> Cut:
+    def _prune(self, phase: int) -> Removed:
         if not self.settings.reads_calibration:
-            return self.pattern.cut(phase)
-        return FittedStep(self.pattern, self.context).take(phase)
+            return self.pattern.prune(phase)
+        from strategies.pruning.one_shot.strategy import FittedStep
+
+        return FittedStep(self.pattern, self.context).run(phase)
 
     def trials(self, index: int) -> Iterator[Stage]:
-        """The short trainings that choose a phase's peak rate, if the settings leave it open."""
+        """Search for a phase's peak rate, if the settings leave it open."""
         phase, number = divmod(index, self.settings.soup)
         if self.settings.searches_peak and self.epochs[phase] and not number:
             retraining = self._retraining(phase)
@@ -153,15 +146,10 @@ class Phases:
             self.searched_peak = found["peak_learning_rate"]
             self.records[phase] |= found
 
-    def _rewind(self, weights: Weights) -> None:
-        """Set everything that is not pruned back to `weights`."""
-        self.model.load_state_dict(weights)
-        self.masks.zero_weights()
-        supervised.recalibrate_if_asked(self.settings, self.context)
-        self._forget_momentum()
-
     def _forget_momentum(self) -> None:
-        self.optimizer = build_optimizer(self.model, self.settings.retraining_optimization)
+        self.retraining_optimizer = build_optimizer(
+            self.model, self.settings.retraining_optimization
+        )
 
     def stage(self, index: int) -> Stage:
         return self._stage(index, self._retraining(index // self.settings.soup).schedule())
@@ -171,10 +159,10 @@ class Phases:
         task, weight = self.context.task, self.settings.loss.distill_blocks
         objective = task.objective(self.model, self.settings, self.teacher)
         return Stage(
-            self.settings.stage_name(phase, number),
+            _stage_name(self.settings, phase, number),
             self.model,
             self._batches(phase, number),
-            self.optimizer,
+            self.retraining_optimizer,
             schedule,
             self.epochs[phase],
             with_blocks(objective, self.model, self.teacher, weight, task.arguments),
@@ -183,35 +171,46 @@ class Phases:
             freezes_batch_norm=self.settings.freeze_batch_norm,
         )
 
-    def end(self, index: int, snapshot: Snapshot) -> dict[str, Any]:
-        """Record the end of a stage, and return what belongs in the run's summary."""
+    def after_backward(self, step: int) -> None:
+        if self.records:  # BIMP's dense stage has nothing to mask
+            self.pattern.masks.zero_gradients()
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
         phase, number = divmod(index, self.settings.soup)
         record = self.records[phase]
         if self.settings.soup > 1:
             record.setdefault("copies", []).append(nested(snapshot))
             self.soup.add()
-            snapshot = self._serve_soup(phase) if number == self.settings.soup - 1 else {}
+            snapshot = self._average_copies(phase) if number == self.settings.soup - 1 else {}
         if snapshot:
             record["finetune"] = nested(snapshot)
-        return {"pruned": record["pruned"], "phases": self.records}
+        self.summary |= {"pruned": record["pruned"], "phases": self.records}
 
-    def _serve_soup(self, phase: int) -> Snapshot:
-        self.soup.serve(self.settings.soup)
+    def final_masks(self) -> dict[str, Tensor]:
+        return self.pattern.masks.state_dict()
+
+    def _average_copies(self, phase: int) -> Snapshot:
+        self.soup.average(self.settings.soup)
         whole_set = min(MOST_SOUP_BATCHES, self._batches(phase).steps_per_epoch)
         n_batches = self.settings.recalibration.recalibrate_batches or whole_set
-        supervised.recalibrate_trained(self.settings, self.context, self.optimizer, n_batches)
+        supervised.recalibrate_trained(
+            self.settings, self.context, self.retraining_optimizer, n_batches
+        )
         splits = ("val", "test") if phase == len(self.epochs) - 1 else ("val",)
         return self.context.evaluator.snapshot(self.model, *splits)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        phases = {
             "pattern": self.pattern.state_dict(),
             "soup": self.soup.state_dict(),
             "records": self.records,
             "teacher": self._own_teacher,
         }
+        return super().state_dict() | {"phases": phases}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict({name: value for name, value in state.items() if name != "phases"})
+        state = state["phases"]
         if state["teacher"]:  # first, while the model still has the teacher's widths
             self._learn_from(state["teacher"])
         self.pattern.load_state_dict(state["pattern"])
@@ -252,13 +251,54 @@ class Phases:
         )
 
 
+def _stage_name(settings: PhaseSettings, phase: int, copy: int) -> str:
+    return f"phase {phase + 1}" + (f", copy {copy + 1}" if settings.soup > 1 else "")
+
+
 def _stability(before: Snapshot, after: Snapshot) -> Snapshot:
-    """A task may have no loss, or no accuracy, and a run may score nothing."""
-    damage = {}
+    """Measure what pruning has cost in loss and in accuracy, as far as the run scores them."""
+    cost = {}
     if (loss := before.get("train.loss")) is not None and "train.loss" in after:
-        damage["train_loss_increase"] = increase = after["train.loss"] - loss
-        damage |= {"relative_train_loss_increase_factor": increase / loss} if loss else {}
+        cost["train_loss_increase"] = increase = after["train.loss"] - loss
+        cost |= {"relative_train_loss_increase_factor": increase / loss} if loss else {}
     if accuracy := before.get("test.accuracy"):
         instability = (accuracy - after["test.accuracy"]) / accuracy
-        damage |= {"pruning_instability": instability, "pruning_stability": 1 - instability}
-    return damage
+        cost |= {"pruning_instability": instability, "pruning_stability": 1 - instability}
+    return cost
+
+
+class Soup:
+    """Copies of one pruned model are retrained in turn, and then averaged (Zimmer, Spiegel and
+    Pokutta, "Sparse Model Soups", ICLR 2024). They share their masks, so the average is as sparse
+    as each. Memory holds the start and a sum, however many there are.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.start: Weights = {}
+        self.total: Weights = {}
+
+    def begin(self) -> None:
+        self.start = {k: t.to("cpu", copy=True) for k, t in self.model.state_dict().items()}
+        self.total = {}
+
+    def restart(self) -> None:
+        self.model.load_state_dict(self.start)
+
+    def add(self) -> None:
+        # In float64 the mean of equal values is exact, so what is frozen stays as it is.
+        for key, tensor in self.model.state_dict().items():
+            if tensor.is_floating_point():
+                self.total[key] = tensor.cpu().double() + self.total.get(key, 0.0)
+
+    def average(self, n_copies: int) -> None:
+        means = {key: total / n_copies for key, total in self.total.items()}
+        self.model.load_state_dict(means, strict=False)
+        estimate_spectral_norms(self.model)
+        self.start, self.total = {}, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": self.start, "total": self.total}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.start, self.total = state["start"], state["total"]

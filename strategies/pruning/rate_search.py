@@ -1,4 +1,4 @@
-"""Choosing a retraining's peak rate by short trials, scored on validation images."""
+"""Choosing a retraining's peak rate by short trials, scored on validation samples."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from strategies.base import Context, Stage
-from strategies.pruning.phase_settings import PhaseSettings
+from strategies.pruning.options import PhaseSettings
 from strategies.pruning.retraining import Retraining
 from strategies.tasks.own_loss import NoLoss
 from utilities.data.splits import Samples
@@ -22,19 +22,21 @@ from utilities.training.optimizers import build_optimizer
 logger = logging.getLogger("prunelab")
 
 SGD_RATE = 0.1
-RUNGS = range(-7, 3)  # rung 0 is the optimizer's usual rate, and two rungs are a factor of ten
-FIRST_RUNG = -1
+EXPONENTS = range(-7, 3)  # a rate is the optimizer's usual one, times √10 to such a power
+FIRST_EXPONENT = -1
 TRIAL_SHARE = 0.1  # of the phase's steps
 LEAST_STEPS, MOST_STEPS = 20, 200
-MOST_SCORED_IMAGES = 1_000
+MOST_SCORED_SAMPLES = 1_000
 CLIFF = 5  # a loss this many times that of the rate ten times lower means that training broke
 
 
 def search_peak(
     settings: PhaseSettings, context: Context, phase: Stage, retraining: Retraining
 ) -> Generator[Stage, None, dict[str, Any]]:
-    """Climb the ladder of rates while the validation loss falls. Each stage that is yielded must
-    be trained before the next is asked for. The model ends as it began.
+    """Try neighbouring rates while the validation loss falls, and return the phase's record.
+
+    Each stage that is yielded must be trained before the next is asked for. The model ends as it
+    began.
     """
     began = time.perf_counter()
     model, start = context.model, cloned(context.model.state_dict())
@@ -42,29 +44,23 @@ def search_peak(
     data = context.task.data
     # Training data shows less well that a rate is too high, but it is better than no search.
     split, samples = ("validation", data.val) if data.val else ("training", data.train)
-    samples = samples.balanced_subset(MOST_SCORED_IMAGES)
-    usual = OPTIMIZER_DEFAULTS.get(settings.retraining_optimization.optimizer, {}).get(
-        "rate", SGD_RATE
-    )
-    rates = {rung: float(f"{usual * 10 ** (rung / 2):.0e}") for rung in RUNGS}
+    samples = samples.balanced_subset(MOST_SCORED_SAMPLES)
+    optimization = settings.retraining_optimization
+    usual = OPTIMIZER_DEFAULTS.get(optimization.optimizer, {}).get("rate", SGD_RATE)
+    rates = {n: float(f"{usual * 10 ** (n / 2):.0e}") for n in EXPONENTS}
     losses: dict[int, float] = {}
-    best = FIRST_RUNG
-    while untried := [r for r in (best, best - 1, best + 1) if r in rates and r not in losses]:
-        rung = untried[0]
-        schedule = replace(retraining, init=rates[rung]).schedule()
-        yield replace(
-            trial,
-            optimizer=build_optimizer(model, settings.retraining_optimization),
-            schedule=schedule,
-        )
+    best = FIRST_EXPONENT
+    while untried := [n for n in (best, best - 1, best + 1) if n in rates and n not in losses]:
+        schedule = replace(retraining, init=rates[untried[0]]).schedule()
+        yield replace(trial, optimizer=build_optimizer(model, optimization), schedule=schedule)
         loss = _loss_on(samples, context, phase)
-        losses[rung] = loss if math.isfinite(loss) else math.inf
+        losses[untried[0]] = loss if math.isfinite(loss) else math.inf
         model.load_state_dict(start)
         best = min(sorted(losses), key=losses.__getitem__)  # after divergence, the lowest rate
     # A rate just below one that breaks the training may well break it on other batches.
     is_at_cliff = losses.get(best + 1, 0) > CLIFF * losses.get(best - 1, math.inf) > 0
     best -= is_at_cliff
-    tried = [{"rate": rates[rung], "val_loss": losses[rung]} for rung in sorted(losses)]
+    tried = [{"rate": rates[n], "val_loss": losses[n]} for n in sorted(losses)]
     logger.info(
         "%s retrains from a peak rate of %g, %s had the lowest %s loss after %d trial "
         "steps (%s). To set it: --retrain_schedule %s --retrain_schedule_init RATE.",
@@ -76,7 +72,7 @@ def search_peak(
         ", ".join(f"{t['rate']:g}: {t['val_loss']:.3g}" for t in tried),
         retraining.name,
     )
-    if best in (RUNGS[0], RUNGS[-1]):
+    if best in (EXPONENTS[0], EXPONENTS[-1]):
         logger.warning("That rate is at an end of the search's range, so a better may lie beyond.")
     seconds = time.perf_counter() - began
     search = {"steps_per_trial": trial.n_steps, "trials": tried, "search_time": seconds}
@@ -84,7 +80,7 @@ def search_peak(
 
 
 def steps_per_trial(n_steps: int) -> int:
-    """For a phase of that many steps."""
+    """Return the length of a trial for a phase of that many steps."""
     return min(MOST_STEPS, max(LEAST_STEPS, round(TRIAL_SHARE * n_steps)), n_steps)
 
 
@@ -99,7 +95,7 @@ def _loss_on(samples: Samples, context: Context, phase: Stage) -> float:
 
 
 def _shortened(phase: Stage, retraining: Retraining) -> tuple[Stage, Retraining]:
-    """The phase in miniature: the same schedule over a few batches."""
+    """Shrink the phase to the same schedule over a few batches."""
     assert isinstance(phase.batches, TrainingBatches | OwnBatches | ShortEpochs)
     wanted = steps_per_trial(phase.n_steps)
     batches = phase.batches.shortened(wanted, "rate search")

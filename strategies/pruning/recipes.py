@@ -7,34 +7,30 @@ from collections.abc import Mapping
 from typing import Any
 
 from strategies.pruning.retraining import DERIVED_SCHEDULES
-from utilities.names import canonical
 
 RECIPES = ("paper", "fast")
 # Among the values that `recipe_defaults` gets: whether the user has given a loss function.
 HAS_OWN_LOSS = "has_own_loss"
 
-FROM_THE_DENSE_MODEL = {"distill": True, "distill_weight": 0.9, "distill_temperature": 4.0}
+DISTILLATION_DEFAULTS = {"distill": True, "distill_weight": 0.9, "distill_temperature": 4.0}
 PEAK_RATE, WARMUP = 0.02, 0.05
 # The rate was tuned for one step to 90% of a ResNet-20's single weights, with all of it retrained.
 # For other models and for milder steps, which need a lower rate, a short search finds it.
 TUNED_FAMILY, TUNED_FROM_SPARSITY = ("ResNet20", "ResNet56"), 0.85
 
 # From Python the recipe is fast, unless one of these shows that the call means the paper's.
-OF_THE_PAPER = ("learning_rate", "optimizer", "criterion", "rewind_epoch")
+PAPER_SETTINGS = ("learning_rate", "optimizer", "criterion", "rewind_epoch")
 
 
 def recipe_for_call(given: Mapping[str, Any]) -> str:
-    is_paper = any(given.get(key) is not None for key in OF_THE_PAPER)
+    """Choose the recipe for the keywords of a call from Python."""
+    is_paper = any(given.get(key) is not None for key in PAPER_SETTINGS)
     is_paper |= str(given.get("retrain_schedule")).upper() in DERIVED_SCHEDULES
     return str(given.get("recipe") or ("paper" if is_paper else "fast"))
 
 
-def as_recipe(value: object) -> str:
-    return canonical(value, RECIPES, "recipe")
-
-
 def recipe_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe's settings, without those that would clash with what the user has given."""
+    """Return the recipe's settings, without those that would clash with the given values."""
     if values.get("recipe") != "fast":
         return {}
     return _pruning(values) | _rates(values) | _distillation(values)
@@ -43,9 +39,9 @@ def recipe_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 def _pruning(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("criterion", "magnitude") != "magnitude" or "rewind_epoch" in values:
         return {}
-    return {"method": "alps"} | (
-        {} if ":" in values.get("pattern", "") else {"allocation": "error"}
-    )
+    if ":" in values.get("pattern", ""):  # N:M fixes each layer's share
+        return {"method": "alps"}
+    return {"method": "alps", "allocation": "error"}
 
 
 def _rates(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +71,7 @@ def _distillation(values: Mapping[str, Any]) -> dict[str, Any]:
     """Only the user knows what the outputs mean under a loss of their own."""
     if not values.get("distill", not values.get(HAS_OWN_LOSS)):
         return {}
-    defaults = dict(FROM_THE_DENSE_MODEL)
+    defaults = dict(DISTILLATION_DEFAULTS)
     if values.get("distill_mode") == "hard":
         del defaults["distill_temperature"]
     return defaults

@@ -26,7 +26,7 @@ def allr(
     n_retraining_epochs: float,
     n_training_epochs: int,
 ) -> float:
-    """The rate at a step of adaptive linear learning rate restarting.
+    """Return the rate at a step of adaptive linear learning rate restarting.
 
     It rises over a tenth of the steps to d times the training's highest rate, and then falls
     linearly to 0. The factor is d = max(d₁, d₂), and at most 1:
@@ -61,14 +61,14 @@ def allr(
 
 @dataclass(frozen=True)
 class Retraining:
-    """One phase of retraining."""
+    """The rates of one phase follow from the schedule's name and these facts."""
 
     name: str
     n_epochs: int
     steps_per_epoch: int
     history: RateHistory | None = None
-    init: float | None = None
-    warmup: float | None = None
+    init: float | None = None  # the peak rate of a lower-case schedule
+    warmup: float | None = None  # as a share of the steps
     relative_norm_drop: float = 0.0
     pruned_fraction: float = 0.0  # of the weights that remained before this phase
     epoch_share: float = 1.0  # of a whole epoch, that each of its epochs takes
@@ -155,7 +155,7 @@ class Retraining:
         return rate
 
     def _rewound(self, step: int) -> float:
-        """The rates of the last `n_epochs` of training, also if an epoch had more steps then."""
+        """Replay the last `n_epochs` of the training, even if an epoch had more steps then."""
         history = self._known_history
         n_steps_then = round(history.n_epochs * self.steps_per_epoch / self.epoch_share)
         index = (n_steps_then - self.n_steps + step) * len(history.rates) // n_steps_then

@@ -3,27 +3,25 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from strategies.dense import Dense
-from strategies.planning import Values
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import SparsifyingSettings
 from utilities.calls import Inputs, Relay
 from utilities.metrics.layers import effective_weights, prunable
 from utilities.metrics.reparametrizations import Computed, copy_of, estimate_spectral_norms
 from utilities.metrics.snapshots import Snapshot, prefixed
-from utilities.settings.presets import Preset
 
 S = TypeVar("S", bound=SparsifyingSettings)
 
 
 class Reweighted(Relay):
-    """Runs a model with other prunable weights, and leaves the model itself as it is."""
+    """This module runs a model with other prunable weights, and leaves the model as it is."""
 
     def __init__(self, model: nn.Module, keys: Iterable[str]) -> None:
         super().__init__(model)
@@ -35,7 +33,7 @@ class Reweighted(Relay):
 
     @property
     def weights(self) -> list[Tensor]:
-        """What the model's layers would multiply with, were they left to themselves."""
+        """List what the model's layers would multiply with on their own."""
         return [entry.form.value() for entry in self.entries] if self._computed else self._stored
 
     @abstractmethod
@@ -78,7 +76,7 @@ class Masked(Reweighted):
 
 
 class ReweightedTraining(Dense[S]):
-    """Dense training of a `Reweighted` module, whose effective weights are the result."""
+    """This strategy trains a `Reweighted` module, whose effective weights are the result."""
 
     module: Reweighted
     n_dense_passes = 0
@@ -109,18 +107,3 @@ class ReweightedTraining(Dense[S]):
             # Adding turns -0.0 into 0.0, so that equal models have equal hashes.
             table[key].form.assign(value + 0.0)
         return model
-
-
-class GradualTraining(ReweightedTraining[S]):
-    @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
-        return {"pruning_interval": max(1, n_epochs // 20)}
-
-
-class PenalisedTraining(ReweightedTraining[S]):
-    knob = "penalty"
-    default_strength: ClassVar[float]
-
-    @classmethod
-    def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
-        return {"penalty": cls.scaled_to_training(cls.default_strength, values)}

@@ -1,7 +1,8 @@
-"""Which weights to keep: exact counts, spread over the layers by one of four rules.
+"""How sparse each pruning step leaves a model, and which weights it keeps by their scores.
 
-ERK is from Evci et al. ("Rigging the lottery", ICML 2020), and LAMP from Lee et al.
-("Layer-adaptive sparsity for the magnitude-based pruning", ICLR 2021).
+The counts are exact, and spread over the layers by one of four rules. ERK is from Evci et al.
+("Rigging the lottery", ICML 2020), and LAMP from Lee et al. ("Layer-adaptive sparsity for the
+magnitude-based pruning", ICLR 2021).
 """
 
 import functools
@@ -20,15 +21,32 @@ SAMPLE_STRIDE = 97
 LEAST_SAMPLE = 500  # with fewer, ranking everything is as quick
 
 
+def pruned_fraction(goal: float, n_phases: int, start: float = 0.0) -> float:
+    """Return the share of the remaining weights that each phase prunes."""
+    return float(1 - min(1.0, (1 - goal) / (1 - start)) ** (1 / n_phases)) if start < 1 else 0.0
+
+
+def phase_sparsities(goal: float, n_phases: int, start: float = 0.0) -> list[float]:
+    """List the sparsity after each phase, for a model that comes with `start`."""
+    kept = 1 - pruned_fraction(goal, n_phases, start)
+    # The last is the goal itself, so that rounding cannot cost a weight.
+    return [1 - (1 - start) * kept**number for number in range(1, n_phases)] + [goal]
+
+
+def cubic_sparsity(goal: float, progress: float) -> float:
+    """Return the sparsity of Zhu and Gupta's schedule (2017), as `progress` goes from 0 to 1."""
+    return goal * (1 - (1 - progress) ** 3)
+
+
 def all_but_smallest(scores: Tensor, count: int) -> Tensor:
-    """False at exactly `count` smallest entries of a vector. Among ties, the earliest go first."""
+    """Mask exactly the `count` smallest entries of a vector. Among ties, the earliest go first."""
     if count == 0:
         return torch.ones_like(scores, dtype=torch.bool)
     return (by_partition if scores.device.type == "cpu" else by_sorting)(scores, count)
 
 
 def by_partition(scores: Tensor, count: int) -> Tensor:
-    """For a CPU, where NumPy's vectorised partition is several times faster than kthvalue."""
+    """On a CPU, NumPy's vectorised partition is several times faster than kthvalue."""
     values = as_array(scores)
     threshold = np.partition(values, count - 1)[count - 1]
     keep = values > threshold
@@ -38,9 +56,10 @@ def by_partition(scores: Tensor, count: int) -> Tensor:
 
 
 def by_sampling(layers: Sequence[Tensor], count: int) -> list[Tensor] | None:
-    """`all_but_smallest` over several vectors on a CPU, with the same result in less
-    time: a sample brackets the threshold, and only the scores in the bracket are ranked. None if
-    the bracket misses.
+    """Do what `all_but_smallest` does, over several vectors on a CPU and in less time.
+
+    A sample brackets the threshold, and only the scores in the bracket are ranked. The result is
+    None if the bracket misses.
     """
     vectors = [as_array(layer) for layer in layers]
     sample = np.sort(np.concatenate([values[::SAMPLE_STRIDE] for values in vectors]))
@@ -51,19 +70,19 @@ def by_sampling(layers: Sequence[Tensor], count: int) -> list[Tensor] | None:
     low, high = sample.take(ranks, mode="clip")
     keeps = [values > high for values in vectors]
     unsure = [np.flatnonzero((v >= low) ^ keep) for v, keep in zip(vectors, keeps, strict=True)]
-    rivals = np.concatenate([v[places] for v, places in zip(vectors, unsure, strict=True)])
-    n_below = n_scores - len(rivals) - sum(map(np.count_nonzero, keeps))
-    if not 0 <= count - n_below <= len(rivals):
+    bracketed = np.concatenate([v[places] for v, places in zip(vectors, unsure, strict=True)])
+    n_below = n_scores - len(bracketed) - sum(map(np.count_nonzero, keeps))
+    if not 0 <= count - n_below <= len(bracketed):
         return None
-    verdicts = all_but_smallest(torch.from_numpy(rivals), count - n_below).numpy()
+    kept = all_but_smallest(torch.from_numpy(bracketed), count - n_below).numpy()
     ends = np.cumsum([len(places) for places in unsure])
-    for keep, places, verdict in zip(keeps, unsure, np.split(verdicts, ends[:-1]), strict=True):
-        keep[places] = verdict
+    for keep, places, part in zip(keeps, unsure, np.split(kept, ends[:-1]), strict=True):
+        keep[places] = part
     return list(map(torch.from_numpy, keeps))
 
 
 def by_sorting(scores: Tensor, count: int) -> Tensor:
-    """For a GPU: nothing is read back, and no index of a tied value is relied on."""
+    """On a GPU, this reads nothing back, and relies on no index of a tied value."""
     threshold = scores.sort().values[count - 1]
     tied = scores == threshold
     n_tied_to_drop = count - (scores < threshold).sum()
@@ -77,7 +96,7 @@ def choose(
     least: Sequence[int],
     most: Sequence[int],
 ) -> list[Tensor]:
-    """A flat mask for each layer, which keeps between `least` and `most` of its weights.
+    """Return a flat mask for each layer, which keeps between `least` and `most` of its weights.
 
     A weight that is gone for good has a negative score, and `most` does not count it.
     """
@@ -103,7 +122,7 @@ def _largest(scores: Tensor, count: int) -> Tensor:
 
 
 def lamp(scores: Tensor) -> Tensor:
-    """Each square as a share of itself and all larger ones. Scores below 0 stay as they are."""
+    """Divide each square by the sum of itself and all larger ones. Scores below 0 stay."""
     ascending, order = scores.double().sort(stable=True)
     squares = ascending.square()
     shares = torch.where(ascending > 0, squares / squares.flip(0).cumsum(0).flip(0), ascending)
@@ -114,7 +133,7 @@ def lamp(scores: Tensor) -> Tensor:
 def apportion(
     total: int, claims: tuple[int, ...], least: tuple[int, ...], most: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """Whole numbers that add up to `total`, in proportion to the claims as far as bounds allow."""
+    """Split `total` into whole numbers, in proportion to the claims as far as the bounds allow."""
     weights = np.array(claims, dtype=np.float64)
     low, high = 0.0, float((most / weights).max())
     for _ in range(100):
@@ -128,16 +147,16 @@ def apportion(
     return tuple(counts.tolist())
 
 
-def largest_of_runs(scores: Tensor, n: int, m: int) -> Tensor:
-    """True at the `n` largest of every `m` consecutive input channels or features."""
-    inputs_last = scores.movedim(1, -1)
+def largest_of_runs(scores: Tensor, n: int, m: int, axis: int = -1) -> Tensor:
+    """Mark the `n` largest of every `m` consecutive entries along an axis."""
+    inputs_last = scores.movedim(axis, -1)
     runs = inputs_last.reshape(-1, m)
     ranks = _ranks_by_pairs(runs) if m <= 8 else runs.argsort(dim=1, stable=True).argsort(dim=1)
-    return (ranks >= m - n).view(inputs_last.shape).movedim(-1, 1)
+    return (ranks >= m - n).view(inputs_last.shape).movedim(-1, axis)
 
 
 def _ranks_by_pairs(runs: Tensor) -> Tensor:
-    """Those of a stable sort. For short runs, comparing each pair is several times faster."""
+    """Rank as a stable sort does. For short runs, comparing each pair is several times faster."""
     columns = runs.T.contiguous()
     ranks = torch.zeros_like(columns, dtype=torch.uint8)
     for first, second in itertools.combinations(range(len(columns)), 2):
@@ -148,7 +167,7 @@ def _ranks_by_pairs(runs: Tensor) -> Tensor:
 
 
 def block_norms(scores: Tensor, size: int) -> Tensor:
-    """Of each `size` consecutive entries of the last axis; -1 where all are negative, or gone."""
+    """Return the norm of each block along the last axis, or -1 where all its weights are gone."""
     blocks = scores.unflatten(-1, (-1, size))
     norms = torch.linalg.vector_norm(blocks.clamp(min=0), dim=-1)
     return norms.masked_fill_((blocks < 0).all(-1), -1)

@@ -1,33 +1,40 @@
 """`--target_speedup`: a budget of time for the layers, found by timing candidates on this machine.
 
-Each layer's time at a ladder of sizes decides how the layers share the budget, as in SPDY (Frantar
-and Alistarh, arXiv 2201.13096) and HALP (Shen et al., arXiv 2210.06659). The sum of those times is
-not the model's, so the budget itself comes from timing whole models.
+Each layer's time at several sizes decides how the layers share the budget, as in SPDY (Frantar and
+Alistarh, arXiv 2201.13096) and HALP (Shen et al., arXiv 2210.06659). The sum of those times is not
+the model's, so the budget itself comes from timing whole models.
 """
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import nn
 
 from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment, layer_seconds
 from models.runtime.native import kernels
 from strategies.base import Context
-from strategies.pruning.pattern_settings import PatternSettings
+from strategies.pruning.masks import Masks
+from strategies.pruning.one_shot.matrices import as_matrices, from_matrices
+from strategies.pruning.one_shot.sensitivity import SHARES, least_price
+from strategies.pruning.one_shot.solvers import Budget
+from strategies.pruning.options import StepSettings
 from utilities.calls import Arguments
 from utilities.errors import InputError
 from utilities.metrics.latency import compare_latency
-from utilities.metrics.reparametrizations import plain_copy
+from utilities.metrics.layers import prunable
+from utilities.metrics.reparametrizations import copy_of, plain_copy
 
 logger = logging.getLogger("prunelab")
 
 T = TypeVar("T")
 
+TIMED_SHARES = (1, 0.5, 0.25, 0.12, 0.06, 0.025)  # of the weights that a layer still has
 MOST_CANDIDATES = 5  # besides the smallest and the whole model
 CLOSE_ENOUGH, NOTABLE_MISS = 0.03, 0.1  # as shares of the goal
 
@@ -41,7 +48,9 @@ class OutOfReach(InputError):
 
 
 def for_any_target(timings: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a run with one phase: those of the layers, of the smallest model and of the whole one."""
+    """Pick the timings of a one-phase run that hold for any target: those of the layers, of the
+    smallest model and of the whole one.
+    """
     names = _layers_name(0), _candidate_name(0, 1), _candidate_name(0, 2)
     return {name: timings[name] for name in names if name in timings}
 
@@ -54,56 +63,78 @@ def _candidate_name(phase: int, number: int) -> str:
     return f"phase {phase + 1}, speed-up of candidate {number}"
 
 
-class LayerTimes:
-    """Each layer's seconds, at any share of its weights or multiply-adds."""
-
-    def __init__(self, rungs: Sequence[Mapping[str, Sequence[float]]]) -> None:
-        """Each rung has, by key, the layer's share and its seconds."""
-        self._curves = {}
-        for key in rungs[0]:
-            shares, seconds = zip(*sorted(tuple(rung[key]) for rung in rungs), strict=True)
-            # Noise may make a smaller layer look slower, which no search should build on.
-            self._curves[key] = shares, np.minimum.accumulate(seconds[::-1])[::-1]
-
-    def of(self, key: str, share: Any) -> Any:
-        return np.interp(share, *self._curves[key])
-
-
 class SpeedTarget:
     """Every measurement goes into the context's `timings`, and one that is there is not taken
     again. So `verify` arrives at the same model on any machine.
     """
 
-    def __init__(self, settings: PatternSettings, context: Context, n_phases: int) -> None:
+    def __init__(self, settings: StepSettings, context: Context) -> None:
         self.settings, self.task, self.timings = settings, context.task, context.timings
-        self.n_phases, self.source = n_phases, plain_copy(context.model).cpu()
+        self.source = plain_copy(context.model).cpu()
         self.is_sparse = settings.pattern != "channel"
         if self.is_sparse:
             kernels()  # so that a missing compiler shows before anything trains
 
+    def counts(self, phase: int, model: nn.Module, masks: Masks, errors: np.ndarray) -> list[int]:
+        """Decide how many weights each layer keeps, given its errors at each of `SHARES`. The sum
+        of the errors is least when one more second is worth the same in every layer.
+        """
+        most, block = np.array(masks.counts()), masks.structure.block
+
+        def counts_at(shares: float | np.ndarray) -> list[int]:
+            counts = np.ceil(np.maximum(most * shares, masks.least) / block) * block
+            return np.minimum(counts, most).astype(int).tolist()
+
+        thinned = partial(_thinned, model, masks)
+        timed = ((thinned(counts_at(s)), dict.fromkeys(masks.keys, s)) for s in TIMED_SHARES)
+        times, choices = self.layer_times(phase, timed), np.append(SHARES, 1)
+        seconds = np.stack([times[key](choices) for key in masks.keys])
+        errors = np.pad(errors, ((0, 0), (0, 1)))  # a layer that keeps all its weights has none
+
+        def chosen(price: float) -> np.ndarray:
+            """Search from the dense end, so that a layer which would gain no time loses nothing."""
+            return len(choices) - 1 - (errors + price * seconds)[:, ::-1].argmin(1)
+
+        def counts_within(budget: float) -> list[int]:
+            price = least_price(lambda p: seconds[range(len(most)), chosen(p)].sum() > budget)
+            # At a price that drowns the errors, the densest of the fastest choices is taken.
+            return counts_at(choices[chosen(price)])
+
+        least, whole = float(seconds[:, 0].sum()), float(seconds[:, -1].sum())
+        return counts_within(self.budget(phase, least, whole, lambda b: thinned(counts_within(b))))
+
     def layer_times(
-        self, phase: int, rungs: Sequence[Callable[[], tuple[nn.Module, dict[str, float]]]]
-    ) -> LayerTimes:
-        """Each rung makes a model, and says what share each of its weights has kept."""
+        self, phase: int, models: Iterable[tuple[nn.Module, dict[str, float]]]
+    ) -> dict[str, Callable[[Any], Any]]:
+        """Return for each weight the function from its share to its layer's seconds.
+
+        Each of the models comes with the share that it has kept of each weight, or of its
+        multiply-adds. They are not made if the timings are recorded.
+        """
 
         def measure() -> list[dict[str, list[float]]]:
-            logger.info("Timing each layer at %d sizes.", len(rungs))
-            measured = []
-            for model, shares in (rung() for rung in rungs):
-                times = layer_seconds(
-                    model, self._arguments, PRUNELAB if self.is_sparse else PYTORCH
-                )
+            logger.info("Timing each layer at several sizes.")
+            runtime, measured = PRUNELAB if self.is_sparse else PYTORCH, []
+            for model, shares in models:
+                times = layer_seconds(model, self._arguments, runtime)
                 measured.append({key: [share, times[key]] for key, share in shares.items()})
             return measured
 
-        return LayerTimes(self._recorded(_layers_name(phase), measure))
+        measured = self._recorded(_layers_name(phase), measure)
+        curves: dict[str, Callable[[Any], Any]] = {}
+        for key in measured[0]:
+            shares, seconds = zip(*sorted(tuple(times[key]) for times in measured), strict=True)
+            # Noise may make a smaller layer look slower, which no search should build on.
+            rising = np.minimum.accumulate(seconds[::-1])[::-1]
+            curves[key] = partial(np.interp, xp=shares, fp=rising)
+        return curves
 
     def budget(
         self, phase: int, least: float, whole: float, candidate: Callable[[float], nn.Module]
     ) -> float:
-        """The layers' seconds, within those limits, at which `candidate` meets the goal."""
+        """Find the layers' seconds, within those limits, at which `candidate` meets the goal."""
         assert self.settings.target_speedup
-        goal = self.settings.target_speedup ** ((phase + 1) / self.n_phases)
+        goal = self.settings.target_speedup ** ((phase + 1) / self.settings.n_phases)
         tried: dict[float, float] = {}  # the speed-up at each budget
 
         def meets_goal(budget: float) -> bool:
@@ -148,11 +179,11 @@ class SpeedTarget:
         return self.timings[name]
 
     def _speedup(self, model: nn.Module) -> float:
-        """Over the source in its fastest runtime. A narrowed model runs in the same ones."""
+        """Time a model against the source in its fastest runtime."""
         deployment = Deployment(model, self._source.inputs)
-        runtimes = [PRUNELAB] if self.is_sparse else list(self._rivals)
+        runtimes = [PRUNELAB] if self.is_sparse else list(self._running_source)
         own = dict(deployment.running_in_each(runtimes, self.settings.speed_batch_size))
-        return compare_latency(self._rivals.values(), own.values(), self._arguments).speedup
+        return compare_latency(self._running_source.values(), own.values(), self._arguments).speedup
 
     @cached_property
     def _source(self) -> Deployment:
@@ -165,7 +196,19 @@ class SpeedTarget:
         return self._source.inputs.batch(self.settings.speed_batch_size).arguments
 
     @cached_property
-    def _rivals(self) -> dict[str, nn.Module]:
-        return dict(
-            self._source.running_in_each([PYTORCH, ONNXRUNTIME], self.settings.speed_batch_size)
-        )
+    def _running_source(self) -> dict[str, nn.Module]:
+        size = self.settings.speed_batch_size
+        return dict(self._source.running_in_each([PYTORCH, ONNXRUNTIME], size))
+
+
+@torch.no_grad()
+def _thinned(model: nn.Module, masks: Masks, counts: Sequence[int]) -> nn.Module:
+    """Prune a copy by magnitude, which runs as fast as any other choice of as many weights."""
+    thinned = copy_of(model)
+    weights = prunable(thinned)
+    for key, mask, count in zip(masks.keys, masks.tensors, counts, strict=True):
+        weight = weights[key]
+        budget = Budget(as_matrices(weight, mask.bool()), count, block=masks.structure.block)
+        kept = budget.best(as_matrices(weight, weight.form.value()).abs())
+        weight.form.zero(~from_matrices(weight, kept))
+    return thinned

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from strategies.pruning.dst import Thresholded
+from strategies.pruning.rivals.learned import Thresholded
 from strategies.representation.probe import Head
 from tests.support.weight_layers import NORMS, Conv1D
 

@@ -10,9 +10,9 @@ from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.preparation import prepare
 from strategies.base import Context
 from strategies.planning import PlannedStage
-from strategies.pruning.dpf import DPF
-from strategies.pruning.gradual import GradualSettings
 from strategies.pruning.reweighted import ReweightedTraining
+from strategies.pruning.rivals.masked import DPF
+from strategies.pruning.rivals.settings import GradualSettings
 from strategies.registry import STRATEGIES
 from utilities.settings.fields import setting
 from utilities.store.run import Run

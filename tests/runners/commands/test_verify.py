@@ -34,7 +34,7 @@ def test_the_first_difference_and_the_environment_are_named(cli, monkeypatch):
     run.write_provenance(provenance)
 
     def drift(self, step):
-        if len(self.phases.records) == 2:
+        if len(self.records) == 2:
             self.model.fc2.bias.data[0] += 1e-3
 
     monkeypatch.setattr(IMP, "after_step", drift)

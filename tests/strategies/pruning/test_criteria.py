@@ -8,8 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
-from strategies.pruning.criteria import fisher, taylor
-from strategies.pruning.synflow import synflow
+from strategies.pruning.criteria import fisher, synflow, taylor
 from tests.support.own_models import samples
 from tests.support.weight_layers import Reader
 from utilities.calls import Arguments

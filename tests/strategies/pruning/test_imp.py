@@ -56,7 +56,7 @@ def test_pruned_weights_are_zero_after_every_step(cli, monkeypatch, arch):
     counts = []
 
     def count(self, step):
-        pairs = list(self.phases.masks.pairs())
+        pairs = list(self.pattern.masks.pairs())
         assert not any(weight[mask == 0].any() for weight, mask in pairs)
         counts.append(sum(int((weight == 0).sum()) for weight, _ in pairs))
 

@@ -14,9 +14,9 @@ from torch import nn
 from runners.earlier_runs import LAYER_TABLE, RELEASED_LAYERS
 from strategies.base import Context
 from strategies.pruning.masks import Masks
-from strategies.pruning.patterns import NOfM
+from strategies.pruning.patterns import make_pattern
+from strategies.pruning.phases import Soup
 from strategies.pruning.reweighted import Masked
-from strategies.pruning.soup import Soup
 from tests.support import weight_layers
 from tests.support.cli import interrupted
 from tests.support.steps import settings_of
@@ -147,7 +147,7 @@ def test_averages_of_spectrally_normalised_layers_have_a_norm_of_one(norm):
     with average.swapped_in():
         assert spectral_norm() == pytest.approx(1, abs=1e-3)
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
-    soup.serve(2)
+    soup.average(2)
     assert spectral_norm() == pytest.approx(1, abs=1e-3)
 
 
@@ -163,7 +163,7 @@ def test_runs_of_n_to_m_follow_each_layers_inputs():
         }
     )
     context = Context(model, SimpleNamespace(), SimpleNamespace())
-    NOfM(settings_of(strategy="IMP", pattern="2:4"), context).cut(0)
+    make_pattern(settings_of(strategy="IMP", pattern="2:4"), context).prune(0)
     inputs_last = (
         model.up.weight.permute(1, 2, 3, 0),
         model.conv1d.weight.T,

@@ -43,7 +43,7 @@ def test_an_own_checkpoint_retrains_at_the_best_rate_that_was_tried(cli):
 @pytest.mark.usefixtures("_own_weights")
 def test_rates_that_diverge_are_passed_over(cli, monkeypatch):
     monkeypatch.setattr(rate_search, "SGD_RATE", 1e3)
-    monkeypatch.setattr(rate_search, "RUNGS", range(-9, 2))
+    monkeypatch.setattr(rate_search, "EXPONENTS", range(-9, 2))
     result = cli.json(OWN)
     assert result["phases"][0]["peak_learning_rate"] < 2
     assert result["final"]["test"]["accuracy"] > 0.85

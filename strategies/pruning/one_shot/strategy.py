@@ -1,0 +1,210 @@
+"""OneShot, and the pruning step by a `--method` that it shares with IMP and BIMP."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from strategies import supervised
+from strategies.base import Context, Procedure, Strategy
+from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.pruning.one_shot.layerwise import Layerwise
+from strategies.pruning.one_shot.sensitivity import Sensitivity
+from strategies.pruning.one_shot.solvers import SOLVERS
+from strategies.pruning.options import (
+    REFITTING_METHODS,
+    OneShotSettings,
+    goal_defaults,
+    structure_of,
+)
+from strategies.pruning.patterns import Pattern, Removed, make_pattern
+from utilities import distributed
+from utilities.calls import Inputs, copied, feed
+from utilities.data.batch_roles import positions_of
+from utilities.data.containers import mapped
+from utilities.metrics.layers import evaluating, layer_name
+from utilities.metrics.snapshots import Snapshot, nested
+from utilities.names import counted, listing
+from utilities.settings.presets import Preset
+
+logger = logging.getLogger("prunelab")
+
+BATCH_SIZE = 32  # at most. Larger batches would only raise the peak memory.
+# Backward passes over these measure how each weight moves the outputs.
+N_SMALL_BATCHES, SMALL_BATCH_SIZE = 8, 16
+SECONDS_BETWEEN_NOTICES = 10
+FEW_SAMPLES = 32  # below which a refit can do worse than magnitude pruning
+N_COMPARED_SAMPLES = 64
+
+
+class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
+    """OneShot makes a model sparse from calibration inputs, with no labels and no training."""
+
+    settings_class = OneShotSettings
+    saved = ("step",)
+
+    @classmethod
+    def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
+        return goal_defaults(values)
+
+    @classmethod
+    def plan(cls, settings: OneShotSettings) -> list[PlannedStage]:
+        flops, size = settings.target_flops, settings.calibration_size
+        goal = f"{flops:.2%} of the FLOPs" if flops else f"{settings.goal_sparsity:.2%} sparsity"
+        if speedup := settings.target_speedup:
+            goal = f"{speedup:.3g} times the speed"
+        note = f"{settings.method} at {goal}, on up to {size:,} samples"
+        return [PlannedStage("pruning", 0, note, 0)]
+
+    def __init__(self, settings: OneShotSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.step = FittedStep(make_pattern(settings, context), context)
+
+    def begin_stage(self, index: int) -> Snapshot:
+        trained = self.context.source.summary or self.evaluator.snapshot(self.model, "val", "test")
+        self.summary = {"trained": nested(trained), "one_shot": {"pruning_time": 0.0}}
+        self._timed(partial(self.step.begin, 0))
+        return {}
+
+    def stage(self, index: int) -> Procedure:
+        parts = [partial(self._timed, partial(self.step.fit, key)) for key in self.step.keys]
+        return Procedure("pruning", self.model, parts)
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        if self.evaluator.is_scoring:
+            self.summary["one_shot"] |= self._output_error()
+        self.step.end()
+        self.summary["one_shot"]["layer_error"] = self.step.errors
+
+    def _output_error(self) -> dict[str, Any]:
+        """Measure how far the outputs have moved, which takes no labels to tell."""
+        task, dense = self.context.task, self.step.layerwise.dense
+        split = "val" if task.data.val else "train"
+        samples = getattr(task.data, split).balanced_subset(N_COMPARED_SAMPLES)
+        change = total = squares = 0.0
+        n_values = 0
+        with evaluating(self.model), evaluating(dense):
+            for batch in samples.evaluation_batches(SMALL_BATCH_SIZE):
+                inputs = task.arguments(self.model, batch)
+                counted = positions_of(inputs).in_outputs
+                outputs = (counted(feed(m, copied(inputs))) for m in (self.model, dense))
+                for own, wanted in zip(*outputs, strict=False):
+                    if own.shape == wanted.shape:
+                        change += float((own.float() - wanted.float()).square().sum())
+                        values = wanted.cpu().double()  # so that a large offset cancels
+                        total += float(values.sum())
+                        squares += float(values.square().sum())
+                        n_values += values.numel()
+                        break  # a model's later outputs are seldom its answer
+        if (spread := squares - total**2 / max(1, n_values)) <= 0:
+            return {}
+        return {"output_error": change / spread, "output_error_split": split}
+
+    def finish(self) -> None:
+        supervised.recalibrate_if_asked(self.settings, self.context)
+
+    def final_masks(self) -> dict[str, Tensor]:
+        return self.step.pattern.masks.state_dict()
+
+    def _timed(self, work: Callable[[], Any]) -> Any:
+        started = time.perf_counter()
+        result = work()
+        self.summary["one_shot"]["pruning_time"] += time.perf_counter() - started
+        return result
+
+
+class FittedStep:
+    """Call `begin`, then `fit` for each of `keys`, then `end`. The model as it is when this object
+    is made is the one that the layers are fitted to.
+    """
+
+    def __init__(self, pattern: Pattern, context: Context) -> None:
+        self.pattern, self.context, self.settings = pattern, context, pattern.settings
+        self.layerwise = self._layerwise(pattern.keys)
+        self.keys = self.layerwise.keys
+        self.counts: dict[str, int] = {}  # of the weights that each layer is to keep
+        self.errors: dict[str, float | None] = {}  # by layer
+
+    def run(self, phase: int) -> Removed:
+        """Take the whole step. Of several processes one computes it, so that all agree."""
+
+        def result() -> tuple[Removed, Any]:
+            last_notice = time.monotonic()
+            self.begin(phase)
+            for number, key in enumerate(self.keys, 1):
+                if time.monotonic() - last_notice > SECONDS_BETWEEN_NOTICES:
+                    logger.info("Fitting layer %d of %d.", number, len(self.keys))
+                    last_notice = time.monotonic()
+                self.fit(key)
+            removed = self.end()
+            if distributed.size() == 1:
+                return removed, None
+            state = self.pattern.state_dict(), dict(self.context.model.state_dict())
+            return removed, mapped(lambda tensor: tensor.cpu(), state)
+
+        removed, state = distributed.on_main(result)
+        if not distributed.is_main():
+            self.pattern.load_state_dict(state[0])
+            self.context.model.load_state_dict(state[1])
+        return removed
+
+    def begin(self, phase: int) -> None:
+        if phase == 0 and self.settings.method in REFITTING_METHODS:
+            self._warn_of_few_samples()
+        n_samples = min(self.settings.calibration_size, N_SMALL_BATCHES * SMALL_BATCH_SIZE)
+        small_batches = partial(self._inputs, n_samples, SMALL_BATCH_SIZE)
+        keys = self.pattern.measured_keys
+        measured = self.layerwise if set(keys) == set(self.keys) else self._layerwise(keys)
+        sensitivity = Sensitivity(measured, self.settings.method, self.keys, small_batches)
+        self.counts = self.pattern.allocate(phase, sensitivity)
+
+    def _warn_of_few_samples(self) -> None:
+        n_samples = min(self.settings.calibration_size, len(self.context.task.data.train))
+        if n_samples < FEW_SAMPLES:
+            logger.warning(
+                "Calibrating on only %s. Unless each has many tokens, the fit learns them by heart "
+                "and can do worse than --method magnitude. A few hundred are usual.",
+                counted(n_samples, "sample"),
+            )
+
+    def fit(self, key: str) -> Snapshot:
+        masks, solver = self.pattern.masks, SOLVERS[self.settings.method]
+        allowed = masks.tensors[masks.keys.index(key)]
+        count, structure = self.counts[key], structure_of(self.settings.pattern)
+        mask, error = self.layerwise.prune(key, solver, allowed.bool(), count, *structure)
+        allowed.copy_(mask)
+        name = layer_name(masks.table[key].name)
+        self.errors[name] = error
+        return {"layer": name, "sparsity": 1 - int(mask.sum()) / mask.numel(), "error": error}
+
+    def end(self) -> Removed:
+        if unseen := [name for name, error in self.errors.items() if error is None]:
+            logger.info(
+                "Pruned by magnitude, as no calibration input reached them: %s.", listing(unseen)
+            )
+        return self.pattern.finish(self.layerwise.dense)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pattern": self.pattern.state_dict(), "counts": self.counts, "errors": self.errors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.pattern.load_state_dict(state["pattern"])
+        self.counts, self.errors = state["counts"], state["errors"]
+
+    def _layerwise(self, keys: Sequence[str]) -> Layerwise:
+        batches = partial(self._inputs, self.settings.calibration_size, BATCH_SIZE)
+        layerwise = Layerwise(self.context.model, keys, self._inputs(4, 2)[:2], batches)
+        if not layerwise.can_pause:
+            logger.info(
+                "The model keeps state during a pass, or is random, so each layer costs a pass."
+            )
+        return layerwise
+
+    def _inputs(self, n_samples: int, batch_size: int) -> Sequence[Inputs]:
+        task, model = self.context.task, self.context.model
+        samples = task.data.train.balanced_subset(n_samples, self.settings.seed)
+        batches = samples.evaluation_batches(min(batch_size, self.settings.data.forward_size))
+        return [task.arguments(model, batch) for batch in batches]

@@ -1,0 +1,1 @@
+"""`Pruner`, which prunes inside a training loop of the user's own."""

@@ -1,1 +1,0 @@
-"""Pruning in one shot: each layer is refitted to what it computed in the dense model."""
