@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from experiments.paper.verdicts import ACCURACY
+from runners.report.document import RUNS_FILE
 from runners.report.replicates import FinishedRun, Replicates, gathered
-from runners.report.tables import RUNS_FILE
 
 RESULTS = Path(__file__).parents[1] / "results"
 # In points. Three seeds can understate the noise, and a noisy figure must still be able to fail.

@@ -48,9 +48,8 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError(
             f"There are no runs in {store.path}. Name the store, as in `report STORE`."
         )
-    # Only now, since these import matplotlib and torch.
-    from runners.report.document import write_report
-    from runners.report.tables import Choices
+    # Only now, since this imports matplotlib and torch.
+    from runners.report.document import Choices, write_report
 
     choices = Choices(rows, columns, options.caption, options.label)
     write_report(runs, directory, bool(options.select), choices)

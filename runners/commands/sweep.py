@@ -134,8 +134,7 @@ def _conclude(
             counted(n_stale, "run"),
         )
     if report and runs:
-        from runners.report.document import write_report
-        from runners.report.tables import Choices
+        from runners.report.document import Choices, write_report
 
         write_report(stored, report, select, Choices(), stderr=as_json)
     if failed:

@@ -1,24 +1,44 @@
-"""Writing a report: its tables, its figures, and the page that gathers them."""
+"""Writing a report: each section's table of results, the CSV files, the table that a paper would
+print (methods by sparsity), and the page that gathers them with the figures.
+"""
 
 import contextlib
 import logging
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from runners.report.drawing import one_notice_of_missing_glyphs
 from runners.report.figures import figure_names, render_figures
-from runners.report.replicates import MIXED_NOTE, Replicates, Section, make_sections, read_groups
-from runners.report.summary import deciding
-from runners.report.tables import Choices, csv_tables, paper_tables, result_tables
+from runners.report.replicates import (
+    MIXED_MARK,
+    MIXED_NOTE,
+    Cost,
+    Replicates,
+    Section,
+    Spread,
+    best_by_validation,
+    gathered,
+    longest_dense,
+    make_sections,
+    method_order,
+    read_groups,
+    spread_of,
+)
+from runners.report.summary import TEST_ACCURACY, Score, deciding, is_diluted
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import write_bytes, write_text
-from utilities.names import counted
+from utilities.metrics.snapshots import flattened
+from utilities.names import canonical, counted, listing
 from utilities.store.code import SHOWN_LENGTH
 from utilities.store.run import Run
 from utilities.terminal.tables import (
     LATEX_PREAMBLE,
+    Bold,
     Table,
     html_figure,
     html_page,
@@ -32,6 +52,71 @@ LEGEND = (
     "Mean ± standard deviation over n seeds. Epochs and training FLOPs (multiply-adds, skipping "
     "zeros) are those of the run itself, without its source. The speed-up is theoretical."
 )
+RUNS_FILE = "runs.csv"
+ROW_LABELS = ("section", "method", "settings", "goal_sparsity", "epochs")
+LAYER_KEYS = ("weight_bits", "activation_bits", "n_weights", "n_masked", "n_zero", "error", "snr")
+
+
+class Measure(NamedTuple):
+    title: str
+    column: str  # in the CSV files, which have unscaled values
+    key: str
+    scale: float = 100.0
+    digits: int | None = 2  # after the point; None: `significant` ones
+    significant: int = 3
+
+    @classmethod
+    def of(cls, score: Score, prefix: str = "final.") -> "Measure":
+        column, key = score.key.replace(".", "_"), prefix + score.key
+        if score.is_share:
+            return cls(score.heading.replace("accuracy", "(%)"), column, key)
+        return cls(score.heading, column, key, 1.0, digits=None, significant=4)
+
+    def cell(self, group: Replicates) -> str:
+        return self.text(group.spread(self.key))
+
+    def text(self, spread: Spread | None) -> str:
+        if spread is None:
+            return ""
+        value, digits = self.scale * spread.mean, self.digits
+        if digits is None:
+            exponent = math.floor(math.log10(abs(value))) if value else self.significant
+            digits = max(0, self.significant - 1 - exponent)
+        # An accuracy always shows its spread; an exact count that has none does not.
+        if spread.std is None or (spread.std == 0 and "accuracy" not in self.key):
+            return f"{value:.{digits}f}"
+        return f"{value:.{digits}f} ± {self.scale * spread.std:.{digits}f}"
+
+
+MEASURES = (
+    Measure("Sparsity (%)", "sparsity", "final.modular_sparsity"),
+    Measure("Val. (%)", "val_accuracy", "final.val.accuracy"),
+    Measure("Test (%)", "test_accuracy", "final.test.accuracy"),
+    Measure("Worst class (%)", "worst_class_accuracy", "final.test.worst_class_accuracy", digits=1),
+    Measure("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
+    Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
+)
+OF_ALL_PARAMETERS = Measure("Of all parameters (%)", "global_sparsity", "final.global_sparsity")
+STORED_BYTES = Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
+CALIBRATION_LOSS = Measure("Calibration loss", "", "calibration_loss", 1.0, digits=None)
+PROBE_MEASURES = (
+    Measure("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
+    Measure("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
+)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user chose for the paper's table. Without rows or columns, all are shown."""
+
+    rows: dict[str, str] = field(default_factory=dict)  # each method, with the name to print
+    columns: tuple[float, ...] = ()  # sparsities
+    caption: str | None = None
+    label: str | None = None
+
+    def includes(self, group: Replicates) -> bool:
+        is_row = not self.rows or group.method in self.rows
+        return is_row and (not self.columns or group.goal_or_sparsity in self.columns)
 
 
 def write_report(
@@ -45,7 +130,7 @@ def write_report(
     note = (_selection_note(sections) if select else "") + _made_with(groups)
     _write_files(sections, note, directory, choices)
     for section in sections:
-        for title, table in result_tables(section):
+        for title, table in _result_tables(section):
             logger.info("%s", title)
             table.print(stderr)
     if n_mixed := sum(group.is_mixed for section in sections for group in section.groups):
@@ -68,7 +153,7 @@ def with_sources(runs: Sequence[Run]) -> list[Run]:
 
 
 def _write_files(sections: Sequence[Section], note: str, directory: Path, choices: Choices) -> None:
-    for_paper = list(paper_tables(sections, choices))
+    for_paper = list(_paper_tables(sections, choices))
     directory.mkdir(parents=True, exist_ok=True)
     texts = _text_files(sections, for_paper, note)
     for name in filter(texts.get, texts):
@@ -81,7 +166,7 @@ def _write_files(sections: Sequence[Section], note: str, directory: Path, choice
         body.append(f'<figure><div class="scroll">{table.html()}</div>')
         body.append(f"<figcaption>{html_text(caption)}</figcaption></figure>")
     for number, section in enumerate(sections, 1):
-        for title, table in result_tables(section):
+        for title, table in _result_tables(section):
             body += [f"<h2>{html_text(title)}</h2>", f'<div class="scroll">{table.html()}</div>']
         slug = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
         prefix = f"{number}-{slug}-" if len(sections) > 1 else ""
@@ -106,7 +191,7 @@ def _text_files(
     """Return each file's text by its name. It is empty if the runs give no such table."""
     markdown, latex = [], []
     for section in sections:
-        for title, table in result_tables(section):
+        for title, table in _result_tables(section):
             markdown.append(f"## {markdown_text(title)}\n\n{table.markdown()}\n")
             latex.append(table.latex(f"{title}. {_legend([section])}"))
     paper_latex = [table.latex(caption, label) for table, caption, label in for_paper]
@@ -117,7 +202,9 @@ def _text_files(
         "by_sparsity.tex": "\n".join([LATEX_PREAMBLE, *paper_latex, ""]) if for_paper else "",
         "results.md": "\n".join([*markdown, _legend(sections), markdown_text(note), ""]),
         "results.tex": "\n".join([LATEX_PREAMBLE, *latex, ""]),
-        **{name: table.csv() if table.rows else "" for name, table in csv_tables(sections).items()},
+        **{
+            name: table.csv() if table.rows else "" for name, table in _csv_tables(sections).items()
+        },
     }
 
 
@@ -151,3 +238,192 @@ def _made_with(groups: Sequence[Replicates]) -> str:
     return " ".join(
         f"{name}: {', '.join(map(str, sorted(values)))}." for name, values in facts.items()
     )
+
+
+def _result_tables(section: Section) -> Iterator[tuple[str, Table]]:
+    """Yield the section's tables, each with its title."""
+    texts = ["Method", "Settings"] if any(g.differences for g in section.groups) else ["Method"]
+    measures = _measures(section)
+    rows = [
+        [
+            *[group.marked_method, group.differences][: len(texts)],
+            "" if group.is_quantized else str(group.n_epochs),
+            str(len(group.records)),
+            *(measure.cell(group) for measure in measures),
+        ]
+        for group in section.groups
+    ]
+    header = [*texts, "Epochs", "n", *(measure.title for measure in measures)]
+    yield section.title, Table(header, rows, len(texts))
+    if any(group.is_quantized for group in section.groups):
+        yield f"{section.title}: the stages of quantization", _stage_table(section)
+
+
+def _measures(section: Section) -> list[Measure]:
+    sparsity, _, _, worst_class, *costs = MEASURES
+    groups = section.groups
+    has_gap = any(is_diluted(group.sparsity, group.mean(OF_ALL_PARAMETERS.key)) for group in groups)
+    return [
+        sparsity,
+        *([OF_ALL_PARAMETERS] if has_gap else []),
+        *map(Measure.of, section.scores),
+        *([worst_class] if TEST_ACCURACY in section.scores else []),
+        *costs,
+        *([STORED_BYTES] if any(group.is_quantized for group in groups) else []),
+        *(PROBE_MEASURES if any(group.is_probe for group in groups) else []),
+    ]
+
+
+def _stage_table(section: Section) -> Table:
+    """A stage that was undone shows what it would have given."""
+    measures = [*(Measure.of(score, prefix="") for score in section.scores), CALIBRATION_LOSS]
+    rows = []
+    for group in section.groups:
+        label = ", ".join(filter(None, (group.marked_method, group.differences)))
+        for seeds in zip(*(r.result.get("stages", ()) for r in group.records), strict=True):
+            values = list(map(flattened, seeds))
+            cells = (measure.text(spread_of(values, measure.key)) for measure in measures)
+            n_undone = sum(stage["undone"] for stage in seeds)
+            undone = f"{n_undone} of {len(seeds)}" if n_undone else ""
+            rows.append([label, seeds[0]["name"], *cells, undone])
+            label = ""
+    return Table(["Method", "Stage", *(m.title for m in measures), "Undone"], rows, 2)
+
+
+def _csv_tables(sections: Sequence[Section]) -> dict[str, Table]:
+    """Return three tables by file name, with a row for each group, for each run (from which a
+    reader can take paired differences), and for each layer of a quantized run.
+    """
+    # A script finds the columns of image runs in their places, whatever the store holds.
+    used = [measure for section in sections for measure in _measures(section)]
+    optional = [measure for measure in (STORED_BYTES, *PROBE_MEASURES) if measure in used]
+    measures = list(dict.fromkeys([*MEASURES, *optional, *used]))
+    means, runs, layers = [], [], []
+    for title, group in ((s.title, group) for s in sections for group in s.groups):
+        labels = [title, group.method, group.differences, group.goal, group.n_epochs]
+        spreads = [n for measure in measures for n in group.spread(measure.key) or (None, None)]
+        names = [record.run.name for record in group.records]
+        versions = group.code.union(*(record.input_code for record in group.records))
+        # Without the hash's name in front, a spreadsheet would read 12e45678 as a number.
+        code = " ".join(f"sha256:{version[:SHOWN_LENGTH]}" for version in sorted(versions))
+        means.append([*labels, len(names), *spreads, " ".join(names), group.is_mixed, code])
+        for name, record in zip(names, group.records, strict=True):
+            values = (record.values.get(measure.key) for measure in measures)
+            runs.append([*labels, record.seed, *values, name, f"sha256:{record.identity_hash}"])
+            for key, layer in record.result.get("quantization", {}).get("layers", {}).items():
+                figures = map(layer.get, LAYER_KEYS)
+                layers.append([group.method, name, key, *figures, group.is_mixed])
+    columns = [measure.column for measure in measures]
+    of_spreads = [f"{column}_{part}" for column in columns for part in Spread._fields]
+    return {
+        "results.csv": Table([*ROW_LABELS, "n", *of_spreads, "runs", "mixed_code", "code"], means),
+        RUNS_FILE: Table([*ROW_LABELS, "seed", *columns, "run", "recipe"], runs),
+        "quantized_layers.csv": Table(
+            ["method", "run", "layer", *LAYER_KEYS, "mixed_code"], layers
+        ),
+    }
+
+
+def _paper_tables(
+    sections: Sequence[Section], choices: Choices
+) -> Iterator[tuple[Table, str, str]]:
+    """Yield a table, its caption and its LaTeX label for each section that has sparse runs."""
+    by_section = [_paper_groups(section) for section in sections]
+    choices = _checked(choices, [group for groups in by_section for group in groups])
+    found = []
+    for section, groups in zip(sections, by_section, strict=True):
+        if (chosen := list(filter(choices.includes, groups))) and section.scores:
+            found.append((section, chosen))
+    for number, (section, groups) in enumerate(found, 1):
+        caption = choices.caption or _caption(section, groups)
+        # The marks in the cells need their explanation under the user's own caption too.
+        if any(group.misses_goal for group in groups):
+            caption += " A method that missed the sparsity shows its own, and does not compete."
+        if any(group.is_mixed for group in groups):
+            caption += f" {MIXED_NOTE}"
+        label = (choices.label or "tab:prunelab") + (f"-{number}" if len(found) > 1 else "")
+        yield _paper_table(groups, section.score, choices), caption, label
+
+
+def _paper_groups(section: Section) -> list[Replicates]:
+    """Validation chooses among a method's settings. Without it, each gets its own row."""
+    best = [group for group in best_by_validation(section.groups) if group.is_sparsified]
+    cells = gathered(best, lambda group: (group.method, group.goal_or_sparsity, group.cost))
+    ambiguous = {members[0].method for members in cells.values() if len(members) > 1}
+    return [
+        replace(g, notes=(*g.notes, g.differences or "defaults")) if g.method in ambiguous else g
+        for g in best
+    ]
+
+
+def _checked(choices: Choices, groups: Sequence[Replicates]) -> Choices:
+    methods = dict.fromkeys(group.method for group in groups)
+    rows = {canonical(method, methods, "method"): name for method, name in choices.rows.items()}
+    known = sorted({group.goal_or_sparsity for group in groups})
+    for sparsity in set(choices.columns) - set(known):
+        raise InputError(
+            f"No run has a sparsity of {_percent(sparsity)}. Choose from: "
+            f"{listing(list(map(_percent, known)), len(known))}."
+        )
+    return replace(choices, rows=rows)
+
+
+def _paper_table(groups: list[Replicates], score: Score, choices: Choices) -> Table:
+    def column_of(group: Replicates) -> tuple[float, Cost]:
+        sparsity = group.goal_or_sparsity
+        return choices.columns.index(sparsity) if choices.columns else sparsity, group.cost
+
+    present = [group.method for group in sorted(groups, key=method_order)]
+    methods = [method for method in choices.rows or dict.fromkeys(present) if method in present]
+    header, rows = ["Method"], [[choices.rows.get(method) or method] for method in methods]
+    for _, rivals in sorted(gathered(groups, column_of).items()):
+        budget = "" if _has_one_budget(groups) else f", {_budget(rivals)}"
+        header.append(_percent(rivals[0].goal_or_sparsity) + budget)
+        cells = _paper_cells(rivals, score)
+        for row, method in zip(rows, methods, strict=True):
+            row.append(cells.get(method, ""))
+    return Table(header, rows)
+
+
+def _paper_cells(rivals: list[Replicates], score: Score) -> dict[str, str]:
+    """Return a column's cells by method. All that print the same mean as the best are bold."""
+    measure = Measure.of(score)
+    means = {g: measure.cell(g).partition(" ")[0] for g in rivals if not g.misses_goal}
+    best = means[max(means, key=lambda group: group.merit(score))] if len(means) > 1 else None
+    cells = {}
+    for group in rivals:
+        text = measure.cell(group) + (f" (at {group.sparsity:.1%})" if group.misses_goal else "")
+        text += f" {MIXED_MARK}" if group.is_mixed else ""
+        cells[group.method] = Bold(text) if best and means.get(group) == best else text
+    return cells
+
+
+def _has_one_budget(groups: Sequence[Replicates]) -> bool:
+    return len({group.cost for group in groups}) == 1
+
+
+def _budget(groups: Sequence[Replicates]) -> str:
+    first = groups[0]
+    if first.source_epochs and all(group.n_epochs == first.n_epochs for group in groups):
+        return f"{first.source_epochs} + {first.n_epochs} epochs"
+    return counted(first.cost.n_epochs, "epoch")
+
+
+def _caption(section: Section, groups: Sequence[Replicates]) -> str:
+    score, counts = section.score, sorted({len(group.records) for group in groups})
+    seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    budget = f", after {_budget(groups)}" if _has_one_budget(groups) else ""
+    spread = f"Mean ± standard deviation over {seeds} seeds." if seeds != "1" else "One seed."
+    sentences = [f"{score.axis_label} of {section.title_in_words} by sparsity{budget}.", spread]
+    sentences.append("The best of each column is in bold.")
+    best = best_by_validation(section.groups)
+    if len(best) < len(section.groups):
+        chooser = deciding(section.scores) or score
+        sentences.append(f"Each method has its best setting by {chooser.name}.")
+    if dense := longest_dense(best):
+        sentences.append(f"The dense model has {Measure.of(score).cell(dense)}.")
+    return " ".join(sentences)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.6g}%"

@@ -55,10 +55,18 @@ def announce(job: Job, task: Task, source: Source | None = None) -> Progress:
     title = f"{settings.strategy} of {subject}, seed {settings.seed}"
     width = max(len(name) for name, _ in lines) + 2
     logger.info("Plan: %s%s", title, "".join(f"\n  {name:{width}}{text}" for name, text in lines))
-    has_quicker_preset = settings.data.preset != "quick" and not is_own(dataset)
-    return make_progress(
-        n_steps, has_quicker_preset, job.store.is_stored, _should_offer_medium(settings)
-    )
+    return make_progress(n_steps, _long_run_advice(job))
+
+
+def _long_run_advice(job: Job) -> str:
+    if job.settings.data.preset == "quick" or is_own(job.settings.data.dataset):
+        return ""
+    advice = "For a first look in minutes, add --preset quick."
+    if _should_offer_medium(job.settings):
+        advice += " For a good model in an hour or two, add --preset medium."
+    if job.store.is_stored:
+        return f"{advice} Ctrl-C stops the run, and the same command resumes it."
+    return f"{advice} Without an out_dir, a run that is stopped is lost."
 
 
 def _should_offer_medium(settings: RunSettings) -> bool:

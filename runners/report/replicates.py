@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
 from runners.report.summary import (
@@ -43,6 +42,7 @@ LONGEST_CHAIN = 100  # of runs; only an edited record could be its own source
 GOAL_TOLERANCE = 2 * AIM_TOLERANCE
 MIXED_MARK = "†"
 MIXED_NOTE = f"{MIXED_MARK} More than one version of the code made these runs or their sources."
+
 # The columns and the method's name already say these.
 SHOWN_ELSEWHERE = (
     *("strategy", "goal_sparsity", "retrain_schedule", "criterion"),
@@ -52,7 +52,7 @@ SHOWN_ELSEWHERE = (
     *("pipeline", "weight_bits", "activation_bits", "size_budget", "loss_budget", "placement"),
 )
 # The settings that change what is measured, each with its words for a caption.
-SHAPING = {
+MEASURED_ON = {
     "limit_train": "{:,} training images",
     "limit_test": "{:,} test images",
     "test_duplicates": "{} views of each test image",
@@ -109,104 +109,43 @@ class FinishedRun:
         return hash_value([usual_recipe(self.provenance["recipe"]), self.goal])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Replicates:
-    """The runs of one setting, one for each seed."""
+    """The runs of one setting, one for each seed, and what they have in common."""
 
     records: tuple[FinishedRun, ...]
     notes: tuple[str, ...] = ()  # what tells its method from another of the same name
     differences: str = ""  # the settings that set it apart within its section
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        return self.records[0].provenance["recipe"]
+    def __post_init__(self) -> None:
+        first = self.records[0]
+        self.first_result = result = first.result
+        self.identity: dict[str, Any] = first.provenance["recipe"]
+        self.settings: dict[str, Any] = self.identity["settings"]
+        self.folder = folder_of(first.provenance)
+        self.n_epochs: int = first.values["training.n_epochs"]  # without the source's
 
-    @property
-    def first_result(self) -> dict[str, Any]:
-        return self.records[0].result
+        self.is_retraining = "source" in self.identity
+        self.is_quantized = "quantization" in result
+        self.is_probe = "probe" in result
+        self.is_backbone = "effective_rank" in result["final"]  # its accuracy is that of kNN
+        self.is_narrowed = self.settings.get("pattern") == "channel"  # by this run itself
+        self.method = self._method_name()
+        # Only sparsified groups belong in a comparison by sparsity.
+        is_other = self.is_quantized or self.is_probe or self.is_backbone or self.is_narrowed
+        self.is_sparsified = not is_other and self.method != "Dense" and "search" not in result
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.identity["settings"]
+        self.goal, self.sparsity = first.goal, self.mean("final.modular_sparsity")
+        # Runs without a goal are compared with those that reached the same whole percent.
+        self.goal_or_sparsity = round(self.sparsity, 2) if self.goal is None else self.goal
+        self.goal_miss = 0.0 if self.goal is None else miss(self.sparsity, self.goal)
+        self.misses_goal = self.is_sparsified and self.goal_miss > GOAL_TOLERANCE
 
-    @property
-    def goal(self) -> float | None:
-        return self.records[0].goal
-
-    @property
-    def folder(self) -> PurePath | None:
-        return folder_of(self.records[0].provenance)
-
-    @property
-    def source_kind(self) -> str:
-        """This is the source's strategy, or else where the source came from."""
-        is_live = "live" in (self.records[0].provenance["source"] or {})
-        settings = self.identity.get("source", {}).get("settings", {})
-        return settings.get("strategy", "Python" if is_live else "a file")
-
-    @property
-    def method(self) -> str:
-        """Name the method by its strategy, its retraining schedule and any variation."""
-        settings = self.settings
-        name, schedule = settings["strategy"], settings.get("retrain_schedule")
-        notes = [schedule] if schedule and (name, schedule) != ("BIMP", "ALLR") else []
-        if criterion := settings.get("criterion"):
-            notes.append(f"{criterion} masks" if criterion in ("random", "shuffled") else criterion)
-        notes += [settings["method"]] if "method" in settings else []
-        notes += ["steered"] if "steer_to" in settings else []
-        notes += ["rewound"] if "rewind_epoch" in settings else []
-        notes += [settings[key] for key in ("pattern", "allocation") if key in settings]
-        notes += speed_goals(settings)
-        notes += [settings["narrowing"]] if settings.get("narrowing", "search") != "search" else []
-        notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
-        notes += ["distilled"] if "distill" in settings else []
-        notes += quantization_notes(settings) if self.is_quantized else []
-        notes += self._probe_notes() if self.is_probe else []
-        notes += ["kNN"] if self.is_backbone else []
-        notes += self.notes
-        return printable(f"{name} ({', '.join(notes)})" if notes else name)
-
-    @property
-    def code(self) -> frozenset[str]:
-        return frozenset().union(*(record.code for record in self.records))
-
-    @property
-    def is_mixed(self) -> bool:
-        """Several versions of the code made the runs, so the mean may be over different algorithms.
-        A source that the user named is an input, so its code only has to be the same for all seeds.
-        """
-        return len(self.code) > 1 or len({record.input_code for record in self.records}) > 1
-
-    @property
-    def marked_method(self) -> str:
-        return f"{self.method} {MIXED_MARK}" if self.is_mixed else self.method
-
-    @property
-    def is_retraining(self) -> bool:
-        return "source" in self.identity
-
-    def _probe_notes(self) -> list[str]:
-        probe = self.first_result["probe"]
-        kinds = {"untrained": self.settings["untrained"], "quantized": probe["is_quantized"]}
-        return [probe["protocol"], *(kind for kind, applies in kinds.items() if applies)]
-
-    @property
-    def is_probe(self) -> bool:
-        return "probe" in self.first_result
-
-    @property
-    def is_backbone(self) -> bool:
-        """A bare backbone has no head, so its accuracy is that of kNN."""
-        return "effective_rank" in self.first_result["final"]
-
-    @property
-    def is_quantized(self) -> bool:
-        return "quantization" in self.first_result
-
-    @property
-    def n_epochs(self) -> int:
-        """These are the run's own epochs, without its source's."""
-        return self.records[0].values["training.n_epochs"]
+        # A mean over several versions of the code may be one over different algorithms. A source
+        # that the user named is an input, so its code only has to be the same for all seeds.
+        self.code = {version for record in self.records for version in record.code}
+        self.is_mixed = len(self.code) > 1 or len({r.input_code for r in self.records}) > 1
+        self.marked_method = f"{self.method} {MIXED_MARK}" if self.is_mixed else self.method
 
     @cached_property
     def source_epochs(self) -> int | None:
@@ -225,34 +164,6 @@ class Replicates:
     def cost(self) -> Cost:
         return Cost(self.source_epochs is not None, (self.source_epochs or 0) + self.n_epochs)
 
-    @property
-    def is_narrowed(self) -> bool:
-        """This run, and not its source, removed channels."""
-        return self.settings.get("pattern") == "channel"
-
-    @property
-    def is_sparsified(self) -> bool:
-        """The group belongs in a comparison by sparsity."""
-        is_other = self.is_quantized or self.is_probe or self.is_backbone or self.is_narrowed
-        return not is_other and self.method != "Dense" and "search" not in self.first_result
-
-    @property
-    def sparsity(self) -> float:
-        return self.mean("final.modular_sparsity")
-
-    @property
-    def goal_or_sparsity(self) -> float:
-        """Runs without a goal are compared with those that reached the same whole percent."""
-        return round(self.sparsity, 2) if self.goal is None else self.goal
-
-    @property
-    def misses_goal(self) -> bool:
-        """The score of a group that misses its goal cannot be compared with the others'."""
-        goal = self.goal
-        return (
-            self.is_sparsified and goal is not None and miss(self.sparsity, goal) > GOAL_TOLERANCE
-        )
-
     def spread(self, key: str) -> Spread | None:
         return spread_of([record.values for record in self.records], key)
 
@@ -263,6 +174,30 @@ class Replicates:
 
     def mean(self, key: str) -> float:
         return statistics.fmean(record.values[key] for record in self.records)
+
+    def _method_name(self) -> str:
+        """Name the method by its strategy, its retraining schedule and any variation."""
+        settings = self.settings
+        name, schedule = settings["strategy"], settings.get("retrain_schedule")
+        notes = [schedule] if schedule and (name, schedule) != ("BIMP", "ALLR") else []
+        if criterion := settings.get("criterion"):
+            notes.append(f"{criterion} masks" if criterion in ("random", "shuffled") else criterion)
+        notes += [settings["method"]] if "method" in settings else []
+        notes += ["steered"] if "steer_to" in settings else []
+        notes += ["rewound"] if "rewind_epoch" in settings else []
+        notes += [settings[key] for key in ("pattern", "allocation") if key in settings]
+        notes += speed_goals(settings)
+        notes += [settings["narrowing"]] if settings.get("narrowing", "search") != "search" else []
+        notes += [f"soup of {settings['soup']}"] if "soup" in settings else []
+        notes += ["distilled"] if "distill" in settings else []
+        notes += quantization_notes(settings) if self.is_quantized else []
+        if probe := self.first_result.get("probe"):
+            notes.append(probe["protocol"])
+            notes += ["untrained"] if settings["untrained"] else []
+            notes += ["quantized"] if probe["is_quantized"] else []
+        notes += ["kNN"] if self.is_backbone else []
+        notes += self.notes
+        return printable(f"{name} ({', '.join(notes)})" if notes else name)
 
 
 def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -326,9 +261,12 @@ def _with_notes(group: Replicates, groups: Sequence[Replicates]) -> Replicates:
     """
 
     def retraining_notes(peer: Replicates) -> list[str]:
+        is_live = "live" in (peer.records[0].provenance["source"] or {})
+        source = peer.identity["source"].get("settings", {})
+        origin = source.get("strategy", "Python" if is_live else "a file")
         n_phases, n_epochs = peer.settings.get("n_phases", 1), peer.settings.get("n_epochs")
         after = counted(n_epochs, "epoch") if n_epochs else "unknown epochs"
-        return [counted(n_phases, "phase"), f"from {peer.source_kind}", f"after {after}"]
+        return [counted(n_phases, "phase"), f"from {origin}", f"after {after}"]
 
     settings, notes = group.settings, []
     if group.is_retraining:
@@ -359,9 +297,8 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
         return place if deciding(scores_of(group.first_result)) else group
 
     def merit(group: Replicates) -> tuple[float, int, float]:
-        off = 0.0 if group.goal is None else miss(group.sparsity, group.goal)
         quality = group.merit(deciding(scores_of(group.first_result)))
-        return -max(off, GOAL_TOLERANCE), len(group.records), quality
+        return -max(group.goal_miss, GOAL_TOLERANCE), len(group.records), quality
 
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]
 
@@ -390,7 +327,9 @@ class Section:
     def title_in_words(self) -> str:
         """Spell out the title for a paper, whose readers do not know the settings' names."""
         settings = self.groups[0].settings
-        limits = [words.format(settings[key]) for key, words in SHAPING.items() if key in settings]
+        limits = [
+            words.format(settings[key]) for key, words in MEASURED_ON.items() if key in settings
+        ]
         subject = self.title.replace(_limits(settings), "")
         return f"{subject} ({', '.join(limits)})" if limits else subject
 
@@ -406,7 +345,7 @@ def make_sections(
     groups = list(groups)
     # Copies of a folder in several places are the same data, and go by one of their names.
     folders = {
-        fingerprint: min(filter(None, (group.folder for group in members)), default=None)
+        fingerprint: min((group.folder for group in members if group.folder), default=None)
         for fingerprint, members in gathered(groups, lambda group: group.identity["data"]).items()
     }
     names = folder_names(folders.values())
@@ -450,7 +389,7 @@ def _title(group: Replicates, folder_name: str | None) -> str:
 
 
 def _limits(settings: dict[str, Any]) -> str:
-    return "".join(f", {key} {settings[key]}" for key in SHAPING if key in settings)
+    return "".join(f", {key} {settings[key]}" for key in MEASURED_ON if key in settings)
 
 
 def _facts(group: Replicates) -> dict[str, Any]:

@@ -24,18 +24,11 @@ LONG_RUN_SECONDS = 3600.0
 class Progress:
     """Draws bars on a terminal, and logs plain lines elsewhere."""
 
-    def __init__(
-        self,
-        total_steps: int,
-        suggest_quick: bool = False,
-        resumes: bool = True,
-        suggest_medium: bool = False,
-    ) -> None:
-        """`resumes` tells whether a stopped run is stored, so that it can go on."""
+    def __init__(self, total_steps: int, long_run_advice: str = "") -> None:
+        """The advice is given once, if the time left turns out to be more than an hour."""
         self.total_steps = total_steps
         self.done_steps = 0
-        self._suggest_medium = suggest_medium
-        self._suggest_quick, self._resumes = suggest_quick, resumes
+        self._advice = long_run_advice
         self._label, self._batch, self._n_batches = "", 0, 0
         self._started: float | None = None
         self._timed_steps = 0
@@ -73,7 +66,7 @@ class Progress:
         logger.info("%s: %s%s", self._label, summary, left)
         if self._bars is None and self._timed_steps:
             self._next_display = time.monotonic() + LINE_INTERVAL_SECONDS
-            self._suggest_preset()
+            self._advise_if_long()
 
     def end_part(self, line: str) -> None:
         """Report a finished part of a stage that takes no optimizer steps."""
@@ -121,21 +114,14 @@ class Progress:
             )
             self._bars.update(whole, completed=self.done_steps, total=self.total_steps, note=eta)
             self._bars.refresh()
-        self._suggest_preset()
+        self._advise_if_long()
 
-    def _suggest_preset(self) -> None:
+    def _advise_if_long(self) -> None:
         assert self._started is not None
         settled = time.monotonic() - self._started >= FIRST_LINE_SECONDS
-        if self._suggest_quick and settled and self._seconds_left() > LONG_RUN_SECONDS:
-            self._suggest_quick = False
-            logger.info(
-                "This will take about %s. For a first look in minutes, add --preset quick.%s %s",
-                duration(self._seconds_left()),
-                " For a good model in an hour or two, add --preset medium." * self._suggest_medium,
-                "Ctrl-C stops the run, and the same command resumes it."
-                if self._resumes
-                else "Without an out_dir, a run that is stopped is lost.",
-            )
+        if self._advice and settled and self._seconds_left() > LONG_RUN_SECONDS:
+            logger.info("This will take about %s. %s", duration(self._seconds_left()), self._advice)
+            self._advice = ""
 
 
 class NotebookProgress(Progress):
@@ -177,7 +163,7 @@ class NotebookProgress(Progress):
         line = f"{self._label}: batch {self._batch}/{self._n_batches}, {self._status()}"
         before = f". Last epoch: {self._last_summary}" if self._last_summary else ""
         self._show(self._share(), line + before)
-        self._suggest_preset()
+        self._advise_if_long()
 
     def _show(self, share: float | None, text: str) -> None:
         """Without a `share`, the bar shows only that work goes on."""
@@ -192,9 +178,7 @@ class NotebookProgress(Progress):
             self._output.update(forms, raw=True)
 
 
-def make_progress(
-    total_steps: int, suggest_quick: bool, resumes: bool, suggest_medium: bool = False
-) -> Progress:
+def make_progress(total_steps: int, long_run_advice: str) -> Progress:
     """Choose the display that suits the place where the process runs."""
     kind = NotebookProgress if is_in_notebook() and are_notices_shown() else Progress
-    return kind(total_steps, suggest_quick, resumes, suggest_medium)
+    return kind(total_steps, long_run_advice)

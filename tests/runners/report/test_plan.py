@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
-from runners.report.plan import _should_offer_medium
+from runners.report.plan import _long_run_advice
 from runners.resolve.jobs import resolve_job
 
 
@@ -20,4 +22,15 @@ from runners.resolve.jobs import resolve_job
 )
 def test_the_medium_preset_is_offered_only_where_its_time_would_hold(given, is_offered):
     job = resolve_job({"dataset": "cifar10", "strategy": "IMP"} | given)
-    assert _should_offer_medium(job.settings) == is_offered
+    advice = _long_run_advice(job)
+    assert ("--preset medium" in advice) == is_offered
+    assert ("--preset quick" in advice) == (given.get("preset") != "quick")
+
+
+def test_only_a_stored_run_is_said_to_resume():
+    job = resolve_job({"dataset": "cifar10"})
+    assert _long_run_advice(job).endswith("the same command resumes it.")
+    advice = _long_run_advice(
+        SimpleNamespace(settings=job.settings, store=SimpleNamespace(is_stored=False))
+    )
+    assert advice.endswith("a run that is stopped is lost.") and "resumes" not in advice

@@ -23,22 +23,15 @@ def run(display, n_steps):
 
 
 def test_a_log_gets_plain_lines_and_one_pointer_to_the_quick_preset(capsys):
-    run(progress.Progress(7206, suggest_quick=True), 40)
+    run(progress.Progress(7206, "Add --preset quick."), 40)
     first, hint, second = capsys.readouterr().err.splitlines()
     assert first == "training, epoch 1/9: batch 6/100, ETA 2 h 00 min"
     assert "about 2 h 00 min" in hint and "--preset quick" in hint
     assert second == "training, epoch 1/9: batch 36/100, ETA 1 h 59 min"
 
 
-@pytest.mark.parametrize("has_medium", [False, True])
-def test_the_pointer_names_the_medium_preset_where_there_is_one(capsys, has_medium):
-    run(progress.make_progress(7206, True, True, has_medium), 6)
-    hint = capsys.readouterr().err.splitlines()[1]
-    assert "--preset quick" in hint and ("--preset medium" in hint) == has_medium
-
-
 def test_steps_done_before_a_resume_do_not_count_as_fast_ones(capsys):
-    display = progress.Progress(10_096, suggest_quick=True)
+    display = progress.Progress(10_096, "Add --preset quick.")
     display.done_steps = 10_000
     run(display, 6)
     assert capsys.readouterr().err == "training, epoch 1/9: batch 6/100, ETA 1 min 30 s\n"
@@ -66,9 +59,3 @@ def test_the_line_shows_gpu_memory_where_a_gpu_is_in_use(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 3 * 2**29)
     run(progress.Progress(10), 6)
     assert capsys.readouterr().err.endswith("ETA 4 s, GPU memory 1.5 GiB\n")
-
-
-def test_a_run_that_is_not_stored_is_not_said_to_resume(capsys):
-    run(progress.Progress(7206, suggest_quick=True, resumes=False), 6)
-    hint = capsys.readouterr().err.splitlines()[-1]
-    assert hint.endswith("a run that is stopped is lost.") and "resumes" not in hint
