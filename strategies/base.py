@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from strategies.planning import Planning
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
-from strategies.tasks.images import ImageTask
 from utilities.data.loading import Data
 from utilities.data.training_batches import Batches
 from utilities.metrics.evaluation import Evaluator
@@ -24,7 +23,7 @@ from utilities.training.teachers import Teacher
 
 @dataclass(frozen=True)
 class SourceFacts:
-    """What is known about the trained model that a strategy starts from."""
+    """This is known about the trained model that a strategy starts from."""
 
     masks: dict[str, Tensor] = field(default_factory=dict)
     history: RateHistory | None = None
@@ -47,13 +46,9 @@ class Context:
     # Whether it goes on with, or repeats, a run of release 0.1, which narrowed fewer layers.
     is_of_first_release: bool = False
 
-    def __post_init__(self) -> None:
-        if isinstance(data := self.task, Data):  # as release 0.1 took it
-            object.__setattr__(self, "task", ImageTask.measured_by(self.evaluator, data))
-
     @property
     def data(self) -> Data:
-        """The task's images. It raises InputError if the task has none."""
+        """Return the task's images, or raise InputError if it has none."""
         return self.task.images
 
 
@@ -84,8 +79,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Procedure:
-    """A stage without an optimizer, such as fitting one layer after another. What a part returns
-    is logged, and a checkpoint follows it.
+    """A procedure is a stage without an optimizer, such as fitting one layer after another. What a
+    part returns is logged, and a checkpoint follows it.
     """
 
     name: str
@@ -127,7 +122,7 @@ class Strategy(Planning[S], ABC):
         self.summary: dict[str, Any] = {}  # goes into the result, beside `final`
 
     def notices(self) -> list[str]:
-        """What the user should hear before the run starts."""
+        """List what the user should hear before the run starts."""
         return []
 
     def has_stage(self, index: int) -> bool:
@@ -138,9 +133,9 @@ class Strategy(Planning[S], ABC):
         return {}
 
     def trials(self, index: int) -> Iterator[Stage]:
-        """Short trainings that help to choose the stage's settings. The trainer takes each one's
-        steps before it asks for the next, and records only their cost. The strategy measures the
-        outcome and undoes it.
+        """Yield short trainings that help to choose the stage's settings. The trainer takes each
+        one's steps before it asks for the next, and records only their cost. The strategy measures
+        the outcome and undoes it.
         """
         return iter(())
 
@@ -149,10 +144,10 @@ class Strategy(Planning[S], ABC):
         """Describe a stage from the saved state, changing nothing."""
 
     def before_step(self, step: int) -> None:
-        """Runs before the forward pass."""
+        """This runs before the forward pass."""
 
     def penalty(self) -> Tensor | None:
-        """A term to add to the loss. The reported loss leaves it out."""
+        """Return a term to add to the loss. The reported loss leaves it out."""
         return None
 
     def after_backward(self, step: int) -> None:
@@ -162,13 +157,13 @@ class Strategy(Planning[S], ABC):
         """Add to the gradients what clipping and loss scaling must not touch."""
 
     def after_step(self, step: int) -> None:
-        """Runs after the update."""
+        """This runs after the update."""
 
     def after_epoch(self, n_done: int) -> None:
-        """Runs before the epoch's snapshot is taken."""
+        """This runs before the epoch's snapshot is taken."""
 
     def epoch_metrics(self) -> Snapshot:
-        """What that snapshot should hold besides the usual."""
+        """Return what the epoch's snapshot should hold besides the usual."""
         return {}
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
@@ -178,15 +173,15 @@ class Strategy(Planning[S], ABC):
         """Leave the finished weights in `self.model`."""
 
     def current_model(self) -> nn.Module:
-        """A plain model that holds the effective weights, for measuring."""
+        """Return a plain model that holds the effective weights, for measuring."""
         return self.model
 
     def final_masks(self) -> dict[str, Tensor]:
-        """True where a weight is kept."""
+        """Return a mask for each pruned weight, which is True where an entry is kept."""
         return self.context.source.masks
 
     def description_changes(self) -> dict[str, Any]:
-        """What rebuilding the finished model takes, apart from its layers' widths."""
+        """Return what rebuilding the finished model takes, apart from its layers' widths."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,11 +30,11 @@ class Dense(Strategy[S]):
         )
 
     def build_module(self) -> nn.Module:
-        """What trains: the model itself, or a module around it."""
+        """Return what trains: the model itself, or a module around it."""
         return self.model
 
     def undecayed(self) -> Iterable[nn.Parameter]:
-        """The parameters that the optimizer's weight decay leaves alone."""
+        """List the parameters that the optimizer's weight decay leaves alone."""
         return ()
 
     def notices(self) -> list[str]:

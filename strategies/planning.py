@@ -52,27 +52,27 @@ class Planning(Generic[S]):
 
     @classmethod
     def default_arch(cls, dataset: str, preset: str) -> str | None:
-        """An architecture, if the preset's does not suit the strategy."""
+        """Name an architecture, if the preset's does not suit the strategy."""
         return None
 
     @classmethod
     def adapted(cls, preset: Preset, values: Values) -> Preset:
-        """The preset, changed for a strategy that does not train as a classifier does."""
+        """Change the preset, for a strategy that does not train as a classifier does."""
         return preset
 
     @classmethod
     def defaults(cls, preset: Preset, n_epochs: int, values: Values) -> dict[str, Any]:
-        """Defaults that depend on the preset or on the other settings."""
+        """Return the defaults that depend on the preset or on the other settings."""
         return {}
 
     @classmethod
     def starts_untrained(cls, values: Values) -> bool:
-        """Whether a strategy that usually takes a source is to do without one."""
+        """Tell whether a strategy that usually takes a source is to do without one."""
         return False
 
     @classmethod
     def source_needs(cls, values: Values) -> dict[str, Any]:
-        """Settings that a source must have, if it is still to be found or trained."""
+        """Return the settings that a source must have, if it is still to be found or trained."""
         return {}
 
     @classmethod
@@ -81,12 +81,12 @@ class Planning(Generic[S]):
 
     @classmethod
     def source_epoch(cls, settings: S) -> int | None:
-        """An epoch of the source's training whose weights the strategy needs."""
+        """Name an epoch of the source's training whose weights the strategy needs."""
         return None
 
     @classmethod
     def for_history(cls, settings: S, history: RateHistory | None) -> S:
-        """The settings, with any default that the source's rate history decides.
+        """Give the settings any default that the source's rate history decides.
 
         Raises InputError if the strategy cannot work with that history.
         """
@@ -94,23 +94,23 @@ class Planning(Generic[S]):
 
     @classmethod
     def first_stage(cls, settings: S) -> S:
-        """The settings as they apply to the training from scratch."""
+        """Return the settings as they apply to the training from scratch."""
         return settings
 
     @classmethod
     def plan(cls, settings: S) -> list[PlannedStage]:
-        """The stages that the run trains."""
+        """List the stages that the run trains."""
         training = settings.training
         return [PlannedStage("training", training.n_epochs or 0, f"at {training.learning_rate}")]
 
     @classmethod
     def epoch_share(cls, settings: S, stage: PlannedStage) -> float:
-        """How much of the training set an epoch of that stage passes over."""
+        """Return the share of the training set that an epoch of this stage passes over."""
         return 1.0
 
     @classmethod
     def scaled_to_training(cls, strength: float, values: Values) -> float | None:
-        """A default for a decay or a penalty that carries over between data sets and budgets.
+        """Compute a default decay or penalty that carries over between data sets and budgets.
 
         Under SGD they act in proportion to how far a gradient of 1 would move a parameter over the
         whole training, so `strength` is divided by that. The other optimizers have no such rule.
@@ -127,17 +127,18 @@ class Planning(Generic[S]):
 
 
 class WithOwnOptimizers(Planning[S]):
-    """For a strategy whose stages have their own optimizers, so `--optimizer` is the source's."""
+    """The stages of such a strategy have their own optimizers, so `--optimizer` is the source's."""
 
     inherited = (*Planning.inherited, *SOURCE_OPTIMIZER)
 
     @classmethod
     def source_only(cls, values: Values) -> list[str]:
-        """The settings among the values that only a source's training uses."""
+        """List the settings among the values that only a source's training uses."""
         return list(SOURCE_OPTIMIZER)
 
     @classmethod
     def changed_options(cls, values: Values, names: Iterable[str]) -> list[str]:
+        """List those of these settings that the values take away from their defaults."""
         fields = cls.settings_class.model_fields
         return [name for name in names if values.get(name) not in (None, fields[name].default)]
 

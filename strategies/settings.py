@@ -45,7 +45,7 @@ LOSS_CHANGING = (
 
 
 class ModelSettings(Settings):
-    """Enough to measure a model."""
+    """These settings are enough to measure a model."""
 
     data: DataSettings
     machine: MachineSettings
@@ -177,7 +177,7 @@ class RunSettings(ModelSettings):
         return self
 
     def schedule(self, steps_per_epoch: int, n_epochs: int | None = None) -> Schedule:
-        """The rates of the training from scratch."""
+        """Return the rates of the training from scratch."""
         n_epochs = n_epochs or self.training.n_epochs
         assert self.training.learning_rate is not None and n_epochs is not None
         return training_schedule(
@@ -196,7 +196,7 @@ class RunSettings(ModelSettings):
 
 
 class ScratchSettings(RunSettings):
-    """For a strategy that starts from an initialisation."""
+    """These settings are for a strategy that starts from an initialisation."""
 
     keep_epochs: WholeNumbers | None = setting(
         "Also save the weights after these epochs, as in [2, 5], for rewinding to them.",
@@ -216,7 +216,7 @@ class ScratchSettings(RunSettings):
 
 
 class PretrainedSettings(RunSettings):
-    """For a strategy that starts from a trained model, which `n_epochs` and so on describe."""
+    """The strategy starts from a trained model, whose training `n_epochs` and so on describe."""
 
     can_teach_itself: ClassVar[bool] = True
 
@@ -236,7 +236,7 @@ class PretrainedSettings(RunSettings):
 
 
 class OwnOptimizerSettings(PretrainedSettings):
-    """For a strategy whose stages have their own optimizers, so `--optimizer` is the source's."""
+    """The strategy's stages have their own optimizers, so `--optimizer` is the source's."""
 
 
 def target_flops_setting(default: float | None) -> Any:
@@ -245,6 +245,6 @@ def target_flops_setting(default: float | None) -> Any:
 
 
 def goal_sparsity_setting() -> Any:
-    """`goal_sparsity` for a strategy that aims at it."""
+    """Declare `goal_sparsity` for a strategy that prunes to it."""
     meaning = ModelSettings.model_fields["goal_sparsity"].description
     return setting(str(meaning), 0.9, ge=0, lt=1)

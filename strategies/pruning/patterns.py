@@ -41,6 +41,16 @@ def make_pattern(settings: StepSettings, context: Context) -> Pattern:
     return Channels(settings, context)
 
 
+def goals_in_words(settings: StepSettings) -> list[str]:
+    """Say what each phase prunes to."""
+    n_phases = settings.n_phases
+    if speedup := settings.target_speedup:
+        return [f"{speedup ** ((n + 1) / n_phases):.3g} times the speed" for n in range(n_phases)]
+    if flops := settings.target_flops:
+        return [f"{1 - share:.2%} of the FLOPs" for share in phase_sparsities(1 - flops, n_phases)]
+    return [f"{share:.2%} sparsity" for share in phase_sparsities(settings.goal_sparsity, n_phases)]
+
+
 class Removed(NamedTuple):
     """ALLR needs to know this about what a pruning step has removed."""
 

@@ -11,11 +11,10 @@ from strategies import supervised
 from strategies.base import Context, Stage, Strategy
 from strategies.planning import PlannedStage, Values
 from strategies.pruning.options import PhaseSettings, goal_defaults
-from strategies.pruning.patterns import Removed, make_pattern
+from strategies.pruning.patterns import Removed, goals_in_words, make_pattern
 from strategies.pruning.rate_search import search_peak
 from strategies.pruning.recipes import recipe_defaults
 from strategies.pruning.retraining import Retraining
-from strategies.pruning.selection import phase_sparsities
 from utilities.data.training_batches import Batches, ShortEpochs
 from utilities.metrics.reparametrizations import copy_of, estimate_spectral_norms
 from utilities.metrics.snapshots import Snapshot, flattened, nested, prefixed
@@ -56,15 +55,7 @@ class InPhases(Strategy[S]):
 
     @classmethod
     def plan(cls, settings: S) -> list[PlannedStage]:
-        if speedup := settings.target_speedup:
-            shares = [(phase + 1) / settings.n_phases for phase in range(settings.n_phases)]
-            goals = [f"{speedup**share:.3g} times the speed" for share in shares]
-        elif settings.target_flops:
-            shares = phase_sparsities(1 - settings.target_flops, settings.n_phases)
-            goals = [f"{1 - share:.2%} of the FLOPs" for share in shares]
-        else:
-            sparsities = phase_sparsities(settings.goal_sparsity, settings.n_phases)
-            goals = [f"{sparsity:.2%} sparsity" for sparsity in sparsities]
+        goals = goals_in_words(settings)
         how = " and ".join(filter(None, (settings.retrain_schedule, settings.retrain_optimizer)))
         after = f", after {settings.method}" if settings.is_set("method") else ""
         return [

@@ -20,7 +20,7 @@ from strategies.pruning.options import (
     goal_defaults,
     structure_of,
 )
-from strategies.pruning.patterns import Pattern, Removed, make_pattern
+from strategies.pruning.patterns import Pattern, Removed, goals_in_words, make_pattern
 from utilities import distributed
 from utilities.calls import Inputs, copied, feed
 from utilities.data.batch_roles import positions_of
@@ -52,10 +52,7 @@ class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
 
     @classmethod
     def plan(cls, settings: OneShotSettings) -> list[PlannedStage]:
-        flops, size = settings.target_flops, settings.calibration_size
-        goal = f"{flops:.2%} of the FLOPs" if flops else f"{settings.goal_sparsity:.2%} sparsity"
-        if speedup := settings.target_speedup:
-            goal = f"{speedup:.3g} times the speed"
+        goal, size = goals_in_words(settings)[0], settings.calibration_size
         note = f"{settings.method} at {goal}, on up to {size:,} samples"
         return [PlannedStage("pruning", 0, note, 0)]
 
