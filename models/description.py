@@ -13,12 +13,12 @@ from models.registry import ARCHITECTURES, LIVE, canonical_arch
 from models.structure import vit_widths
 from models.structure.backbone import remove_head
 from models.structure.inputs import InputRecord
+from models.structure.layers import last_layer_name
 from models.structure.vit_widths import Subnet
 from models.structure.widths import can_become, layer_widths, resize
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.seeding import CPU, derive_seed, seeded
-from utilities.training.parameters import last_layer_name
 
 # What runs have made of the stock architecture.
 CHANGES = ("widths", "stock_flops", "transformer", "stock_attention", "quantization", "is_backbone")

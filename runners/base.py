@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from models.kernels.choice import kernels_for
+from models.kernels.stand_ins import OWN, PYTORCH, using_kernels
 from models.loading.fitting import fitting_notices
 from models.registry import ARCHITECTURES, LIVE
+from models.structure.cost import measure_cost
 from models.structure.inputs import InputRecord
 from models.structure.widths import layer_widths
 from runners.earlier_runs import (
@@ -23,7 +25,7 @@ from runners.earlier_runs import (
     warn_of_missing_repairs,
     warn_of_unknown_layers,
 )
-from runners.loop.journal import Journal
+from runners.loop.monitor import Journal
 from runners.loop.trainer import Trainer
 from runners.loop.update import can_fuse
 from runners.resolve.checks import check_fit
@@ -37,13 +39,13 @@ from strategies.pruning.options import AllocationSettings, layers_of
 from strategies.settings import RunSettings
 from strategies.spellings import SPELLINGS
 from strategies.tasks.base import Task
+from strategies.training.objectives import RecordedTeacher
 from utilities import distributed
 from utilities.devices import DEFAULT_THREADS
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.cost import measure_cost
-from utilities.metrics.leakage import warn_if_validation_was_seen
 from utilities.settings.fields import Role
+from utilities.snapshots import warn_if_validation_was_seen
 from utilities.store.identity import Identity
 from utilities.store.logits import Recording, write_logits
 from utilities.store.provenance import code_version, environment, warn_of_other_conditions
@@ -51,8 +53,6 @@ from utilities.store.run import TEACHER_LOGITS, Run
 from utilities.tensors import weights_sha256
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker, mirror_finished
-from utilities.training.cpu_kernels import OWN, PYTORCH, using_kernels
-from utilities.training.teachers import RecordedTeacher
 
 logger = logging.getLogger("prunelab")
 

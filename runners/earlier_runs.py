@@ -9,22 +9,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from strategies.pruning.options import layers_of
-from strategies.quantization.repair import PREDATES_REPAIRS
-from strategies.settings import RunSettings
-from strategies.tasks.own_loss import cross_entropy, logits_of
-from utilities.data.batch_roles import TARGET_KEYS, named_entry, targets_of, usual_call
-from utilities.errors import InputError
-from utilities.metrics.layers import (
+from models.structure.layers import (
     PRUNABLE_LAYERS,
     LayerWeight,
     holds_experts,
     layer_weights,
     prunable,
+    select_parameters,
 )
+from strategies.pruning.options import layers_of
+from strategies.quantization.repair import PREDATES_REPAIRS
+from strategies.settings import RunSettings
+from strategies.tasks.batch_roles import named_entry, usual_call
+from strategies.tasks.own_loss import cross_entropy, logits_of
+from utilities.data.batch import TARGET_KEYS, targets_of
+from utilities.errors import InputError
 from utilities.names import listing
 from utilities.store.run import Run
-from utilities.training.parameters import select_parameters
 
 logger = logging.getLogger("prunelab")
 

@@ -11,14 +11,12 @@ from torch.optim import Optimizer
 from strategies.planning import Planning
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
+from strategies.tasks.evaluation import Evaluator
+from strategies.training.objectives import Objective, Teacher
 from utilities.data.loading import Data
 from utilities.data.training_batches import Batches
-from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.snapshots import Snapshot
-from utilities.training.history import RateHistory
-from utilities.training.objectives import Objective
-from utilities.training.schedules import Schedule
-from utilities.training.teachers import Teacher
+from utilities.schedules import RateHistory, Schedule
+from utilities.snapshots import Snapshot
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from typing import ClassVar, TypeVar
 
 from torch import nn
 
-from strategies import supervised
 from strategies.base import Context, Stage, Strategy
 from strategies.settings import RunSettings, ScratchSettings
-from utilities.metrics.snapshots import Snapshot, nested
-from utilities.training.optimizers import build_optimizer
+from strategies.training import recalibration
+from strategies.training.optimizers import build_optimizer
+from utilities.snapshots import Snapshot, nested
 
 S = TypeVar("S", bound=ScratchSettings)
 
@@ -66,4 +66,4 @@ class Dense(Strategy[S]):
         self.summary["trained"] = nested(snapshot)
 
     def finish(self) -> None:
-        supervised.recalibrate_if_asked(self.first_stage(self.settings), self.context)
+        recalibration.recalibrate_if_asked(self.first_stage(self.settings), self.context)

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from strategies.settings import SOURCE_OPTIMIZER, RunSettings
 from utilities.data.catalog import info_of, training_size
 from utilities.errors import InputError
+from utilities.schedules import RateHistory, sum_of_rates
 from utilities.settings.common import LAYOUT_SETTINGS
 from utilities.settings.presets import Preset
-from utilities.training.history import RateHistory
-from utilities.training.schedules import sum_of_rates
 
 S = TypeVar("S", bound=RunSettings)
 Values = Mapping[str, Any]

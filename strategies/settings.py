@@ -13,6 +13,7 @@ from models.loading.user_file import identifying_name
 from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
 from strategies.registry import PLUGIN_CODE
 from utilities.names import printable
+from utilities.schedules import RateHistory, Schedule, training_schedule
 from utilities.settings.common import (
     DataSettings,
     MachineSettings,
@@ -28,8 +29,6 @@ from utilities.settings.recipe import (
     RecalibrationSettings,
     UpdateSettings,
 )
-from utilities.training.history import RateHistory
-from utilities.training.schedules import Schedule, training_schedule
 
 DISTILLATION = tuple(name for name in LossSettings.model_fields if name != "label_smoothing")
 # Where a run trains a model and then retrains it, these concern the retraining alone.

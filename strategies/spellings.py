@@ -6,7 +6,7 @@ from typing import Any
 from strategies.pruning.options import usual_rounds
 from strategies.pruning.retraining import TUNED_SCHEDULES
 from utilities.data.catalog import FOLDER, info_of
-from utilities.training.schedules import Policy, parse_policy
+from utilities.schedules import Policy, parse_policy
 
 
 def usual_spelling(values: Mapping[str, Any]) -> dict[str, Any]:

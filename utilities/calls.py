@@ -1,26 +1,83 @@
-"""Calling a model on whatever it takes: one tensor, several arguments, or the user's own loss."""
+"""The one form of a model's inputs, and calling a model through the modules that wrap it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from utilities.data.containers import mapped, tensors_in
+from utilities.nesting import mapped, tensors_in
 
-# A tensor to pass to a model, or a function that is passed the model.
-Inputs = Tensor | Callable[[nn.Module], Any]
+# These layers and outputs of an encoder-decoder model run over the encoder's positions. In the
+# decoder, that holds for the keys and values of cross-attention.
+_OF_THE_ENCODER = re.compile(
+    r"^(?!.*decoder).*encoder"
+    r"|(encoder_attn|EncDecAttention|cross_?att\w+)(\.self)?\.([kv](_proj)?|key|value|c_attn)$"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """Masks that are True at the positions of a batch that count. None stands for all of them."""
+
+    tokens: Tensor | None = None  # samples x length; False at the padding
+    decoder_tokens: Tensor | None = None  # the same for the decoder of an encoder-decoder model
+    scored: Tensor | None = None  # False at the outputs that no label asks for
+
+    def in_layer(self, name: str, values: Tensor) -> Tensor:
+        """Keep the rows of a layer's inputs or outputs that are no padding."""
+        return marked_rows(values, self._masks_for(name))
+
+    def in_output(self, values: Tensor, name: str = "") -> Tensor:
+        """Keep the rows of a model's output that count. Its features are on the last axis."""
+        if name in ("start_logits", "end_logits"):  # one value for each token
+            return self.in_output(values[..., None])
+        masks = self._masks_for(name)
+        return marked_rows(values, masks if _OF_THE_ENCODER.search(name) else [self.scored, *masks])
+
+    def in_outputs(self, output: Any) -> list[Tensor]:
+        """Keep what counts of each float tensor that a model returns, apart from any loss."""
+        if not isinstance(output, Mapping | Tensor | tuple | list):
+            output = getattr(output, "__dict__", {})
+        parts = output.items() if isinstance(output, Mapping) else [("", output)]
+        return [
+            self.in_output(tensor, str(name))
+            for name, part in parts
+            for tensor in tensors_in(part)
+            if tensor.dim() and tensor.is_floating_point()
+        ]
+
+    def _masks_for(self, name: str) -> list[Tensor | None]:
+        """The order matters only if the encoder's and the decoder's texts are equally long."""
+        masks = [self.tokens, self.decoder_tokens]
+        return masks if _OF_THE_ENCODER.search(name) else masks[::-1]
+
+
+def fitting_mask(values: Tensor, masks: Iterable[Tensor | None]) -> Tensor | None:
+    """Return the first mask that fits `values`, whose tokens lie by sample, by time or in a row."""
+    for mask in (mask for mask in masks if mask is not None):
+        for layout in (mask, mask.T, mask.flatten()) if mask.dim() == 2 else (mask,):
+            if values.dim() > layout.dim() and values.shape[: layout.dim()] == layout.shape:
+                return layout.to(values.device)
+    return None
+
+
+def marked_rows(values: Tensor, masks: Iterable[Tensor | None]) -> Tensor:
+    mask = fitting_mask(values, masks)
+    return values if mask is None or mask.all() else values[mask]
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Inputs that are more than one tensor."""
+    """What a model is called with. `arguments(model)` is a forward pass."""
 
     positional: tuple[Any, ...] = ()
     keywords: Mapping[str, Any] = field(default_factory=dict)
     # For a model without a `forward` of its own: the function that takes it and these arguments.
     through: Callable[..., Any] | None = None
+    positions: Positions = field(default=Positions(), compare=False)
 
     def __call__(self, model: nn.Module) -> Any:
         if self.through:
@@ -35,17 +92,13 @@ class Arguments:
         positional, keywords = mapped(function, (self.positional, self.keywords))
         return replace(self, positional=positional, keywords=keywords)
 
-
-def copied(inputs: Inputs, shares_tensors: bool = False) -> Inputs:
-    """The containers are always new, since a loss may take the labels out of its dict."""
-    copy = torch.detach if shares_tensors else torch.clone
-    if isinstance(inputs, Arguments):
-        return inputs.mapped(copy)
-    return copy(inputs) if isinstance(inputs, Tensor) else inputs
+    def copy(self) -> Self:
+        """Copy the tensors and their containers, since a model may change either in place."""
+        return self.mapped(torch.clone)
 
 
 def as_arguments(example: Any) -> Arguments:
-    """On the CPU, from a tensor, a tuple of arguments or a mapping of keywords."""
+    """Turn a tensor, a tuple of arguments or a mapping of keywords into `Arguments` on the CPU."""
     if isinstance(example, Mapping):
         example = Arguments((), dict(example))
     elif not isinstance(example, Arguments):
@@ -53,13 +106,13 @@ def as_arguments(example: Any) -> Arguments:
     return example.mapped(lambda tensor: tensor.detach().cpu())
 
 
-# What a model can be tried on: the shape of one image, or arguments from a real batch.
-Example = Sequence[int] | Arguments
+# What a `Relay` takes: a tensor for the model, or a function of the model, such as `Arguments`.
+Inputs = Tensor | Callable[[nn.Module], Any]
 
 
 class Relay(nn.Module):
-    """A module around a model, which takes any `Inputs` and hands them on. So a user's loss gets
-    the user's own model, even while masks or gates stand in for its weights.
+    """A module around a model, which hands its `Inputs` on. So a user's loss gets the user's own
+    model, even while masks or gates stand in for its weights.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -71,8 +124,20 @@ class Relay(nn.Module):
 
 
 def feed(module: Any, inputs: Inputs) -> Any:
-    return (
-        module(inputs)
-        if isinstance(inputs, Tensor) or isinstance(module, Relay)
-        else inputs(module)
-    )
+    """Run a module that may be a `Relay`."""
+    takes_inputs = isinstance(inputs, Tensor) or isinstance(module, Relay)
+    return module(inputs) if takes_inputs else inputs(module)  # type: ignore[operator]
+
+
+Example = Sequence[int] | Arguments
+
+
+def copied(inputs: Inputs, shares_tensors: bool = False) -> Inputs:
+    copy = torch.detach if shares_tensors else torch.clone
+    if isinstance(inputs, Arguments):
+        return inputs.mapped(copy)
+    return copy(inputs) if isinstance(inputs, Tensor) else inputs
+
+
+def positions_of(inputs: Inputs) -> Positions:
+    return inputs.positions if isinstance(inputs, Arguments) else Positions()

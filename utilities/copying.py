@@ -1,4 +1,4 @@
-"""A deep copy in which no function still refers to the original.
+"""A deep copy of a model in which no function still refers to the original.
 
 `copy.deepcopy` shares functions. So a copy of a model whose `forward` was wrapped on the instance,
 or whose hook closes over a layer, would go on computing with the original's weights.
@@ -8,17 +8,23 @@ import copy
 import weakref
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
-T = TypeVar("T")
 SHARING = (FunctionType, MethodType, partial, weakref.ref, tuple)  # these may be or hold a function
 
 
-def independent_copy(original: T, memo: dict[int, Any]) -> T:
-    """`memo` is that of `copy.deepcopy`: it has the replacements of some objects, by their id."""
-    twin = copy.deepcopy(original, memo)
+def copy_of(model: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Module:
+    """Copy all of a model but the `shared` tensors."""
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
+    # `copy.deepcopy` refuses the computed weights that a pass leaves in a layer's attributes.
+    for layer in model.modules():
+        for held in vars(layer).values():
+            for tensor in held if isinstance(held, list) else [held]:
+                if isinstance(tensor, Tensor) and not tensor.is_leaf:
+                    memo[id(tensor)] = tensor.detach().clone()
+    twin = copy.deepcopy(model, memo)
     copies = [made for key, made in memo.items() if key != id(memo)]
     redirect = _Redirection(memo)
     for made in copies:
@@ -32,7 +38,7 @@ def independent_copy(original: T, memo: dict[int, Any]) -> T:
 
 
 class _Redirection:
-    """Gives a value that refers to the copies, or the value itself if it refers to no original."""
+    """Rebuilds a value that refers to any of the originals, so that it refers to their copies."""
 
     def __init__(self, memo: dict[int, Any]) -> None:
         self.memo = memo

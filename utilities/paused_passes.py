@@ -14,7 +14,7 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 from utilities.calls import Arguments, Inputs, copied, feed
-from utilities.metrics.layers import evaluating, unfused_transformers
+from utilities.modes import evaluating, unfused_transformers
 
 
 class PausedPasses:

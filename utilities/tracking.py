@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from utilities import distributed
-from utilities.metrics.snapshots import Snapshot, flattened, lookup
 from utilities.settings.common import TrackingSettings
+from utilities.snapshots import Snapshot, flattened, lookup
 from utilities.store import remote
 from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run

@@ -20,16 +20,16 @@ from torchvision.datasets import VisionDataset
 
 from experiments.common import run_parser, run_program
 from models.registry import ARCHITECTURES
+from models.structure.layers import prunable_weights
 from runners.resolve.jobs import resolve_job
 from runners.resolve.lengths import total_epochs
 from strategies.pruning.retraining import Retraining
 from strategies.settings import RunSettings
+from strategies.tasks.evaluation import TRAINING_SAMPLE_SIZE
+from strategies.training.optimizers import gradient
 from utilities.data.loading import Data, load_data
 from utilities.data.splits import ResidentSplit, Split
 from utilities.devices import select_device
-from utilities.metrics.evaluation import TRAINING_SAMPLE_SIZE
-from utilities.metrics.layers import prunable_weights
-from utilities.training.optimizers import gradient
 
 
 class Images(VisionDataset):  # type: ignore[misc]

@@ -21,6 +21,7 @@ from torch import nn
 
 from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
+from models.structure.cost import weight_metrics
 from runners.api.dispatch import run_job
 from runners.commands.runs import describe
 from runners.report.replicates import read_groups
@@ -31,7 +32,6 @@ from utilities.data.catalog import DATASETS
 from utilities.data.raw import EncodedImages
 from utilities.data.splits import Normaliser
 from utilities.data.streaming import StreamedSplit
-from utilities.metrics.weights import weight_metrics
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
 from utilities.store.store import Store

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runners.report.replicates import Replicates, gathered
-from utilities.metrics.intervals import margin_of_mean
+from utilities.intervals import margin_of_mean
 
 ACCURACY = "final.test.accuracy"
 AHEAD, BEHIND, LEVEL, UNDECIDED = "ahead", "behind", "level", "undecided"

@@ -22,8 +22,8 @@ import main as command_line
 from experiments.common import run_program
 from strategies.registry import STRATEGIES
 from utilities.errors import RunError
-from utilities.metrics.snapshots import is_timing
 from utilities.settings.flags import Parser
+from utilities.snapshots import is_timing
 from utilities.store.store import Store
 from utilities.terminal.tables import Table
 

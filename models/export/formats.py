@@ -16,8 +16,8 @@ from models.export.onnx_writing import write_onnx
 from models.export.suffixes import SUFFIXES
 from models.loading.weights import load_model
 from models.quantized.model import QuantizedModel, with_codes
+from utilities.copying import copy_of
 from utilities.errors import RunError
-from utilities.metrics.reparametrizations import copy_of
 from utilities.seeding import CPU
 from utilities.store import compact
 from utilities.tensors import Weights, serialise

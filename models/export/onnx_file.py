@@ -23,15 +23,14 @@ from models.export.checksums import refuse_if_damaged
 from models.export.conditions import REFUSAL, add_conditions, recorded_answers
 from models.export.graphs import weight_names
 from models.structure.capture import symbolic_len
-from models.structure.nesting import TENSOR, filled, named_tensors
-from utilities.data.batch_roles import is_label
-from utilities.data.containers import leaves, tensors_in
+from models.structure.reparametrizations import plain_copy
+from utilities.data.batch import is_label
 from utilities.errors import InputError, RunError
 from utilities.files import sha256
-from utilities.metrics.reparametrizations import plain_copy
-from utilities.metrics.snapshots import Snapshot
 from utilities.names import listing
+from utilities.nesting import TENSOR, filled, leaves, named_tensors, tensors_in
 from utilities.seeding import CPU
+from utilities.snapshots import Snapshot
 
 # In the metadata of a model for the user's own data: the tuples and dicts around its outputs.
 LAYOUT_KEY = "prunelab_outputs"

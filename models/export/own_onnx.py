@@ -23,10 +23,10 @@ from models.export.onnx_file import (
     widened,
 )
 from models.structure.inputs import ModelInputs
-from models.structure.nesting import layout_of, named_tensors
+from models.structure.reparametrizations import plain_copy
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating
-from utilities.metrics.reparametrizations import plain_copy
+from utilities.modes import evaluating
+from utilities.nesting import layout_of, named_tensors
 
 OUTPUT = "output"  # the name of one that has none, and the stem of a tuple's
 

@@ -18,7 +18,6 @@ from models.export.own_onnx import Signature
 from models.quantized.layers import FULL_BITS, Form, QuantizedLayer, Quantizer
 from models.quantized.model import QuantizedModel
 from models.structure.inputs import ModelInputs
-from models.structure.nesting import compared
 from models.structure.operators import (
     Kind,
     bypass,
@@ -28,9 +27,10 @@ from models.structure.operators import (
     kind,
     operands,
 )
+from models.structure.reparametrizations import plain_copy
 from utilities.calls import Arguments
 from utilities.errors import RunError
-from utilities.metrics.reparametrizations import plain_copy
+from utilities.nesting import compared
 
 CODES = "codes"  # the stem of the names of the quantized activations
 

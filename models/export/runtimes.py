@@ -27,13 +27,13 @@ from models.export.static_int8 import quantized_statically
 from models.quantized.model import QuantizedModel
 from models.runtime.acceleration import accelerate
 from models.structure.inputs import ModelInputs
+from models.structure.layers import prunable
+from models.structure.reparametrizations import plain_copy
 from utilities.calls import Arguments, as_arguments
-from utilities.data.containers import n_samples_in
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.metrics import latency
-from utilities.metrics.layers import prunable
-from utilities.metrics.reparametrizations import plain_copy
 from utilities.names import canonical
+from utilities.nesting import n_samples_in
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any] | Arguments
 

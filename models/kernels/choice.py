@@ -11,11 +11,10 @@ from torch import nn
 from models.kernels.fusing import Fusing
 from models.kernels.layer import library
 from models.kernels.promise import NeedsPlainTensors
+from models.kernels.stand_ins import KERNELS, OWN, PYTORCH
 from utilities.calls import Inputs, Relay, copied, feed
-from utilities.eager import eagerly
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating
-from utilities.training.cpu_kernels import KERNELS, OWN, PYTORCH
+from utilities.modes import eagerly, evaluating, save_buffers
 
 logger = logging.getLogger("prunelab")
 
@@ -74,16 +73,15 @@ class FusedPasses:
         always shows in the first pass, so only that one keeps what it takes to undo itself.
         """
         is_first = self.is_fused is None and KERNELS.get() == OWN
-        before = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if is_first else []
-        draws = torch.get_rng_state() if is_first else None
+        if is_first:
+            restore_buffers, draws = save_buffers(self.model), torch.get_rng_state()
         try:
             return work()
         except NeedsPlainTensors as reason:
             logger.info("This stage runs on PyTorch's kernels, since the model or loss %s.", reason)
         self.is_fused = False
-        for buffer, saved in before:
-            buffer.data.copy_(saved)
-        if draws is not None:
+        if is_first:
+            restore_buffers()
             torch.set_rng_state(draws)
         return work()
 

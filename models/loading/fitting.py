@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.structure.modes import execution_order, return_first_output, training_only_layers
+from models.structure.layers import LAST_LAYER_ATTRIBUTE, is_transposed_linear, prunable_weights
+from models.structure.reparametrizations import form_of, plain_view
 from models.structure.widths import has_fixed_shape, layer_widths, mixes_channels, resize
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating, is_transposed_linear, prunable_weights
-from utilities.metrics.reparametrizations import copy_of, form_of, plain_view
+from utilities.modes import evaluating, execution_order, return_first_output, training_only_layers
 from utilities.names import counted, listing
 from utilities.seeding import forked
-from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
 
 # On a fitted model: what the user should hear about the changes.
 NOTICES_ATTRIBUTE = "prunelab_notices"

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from models.description import ModelDescription, build_model, changed_to_fit
 from models.quantized.model import QuantizedModel, decode_weights
 from models.registry import ARCHITECTURES
+from models.structure.layers import last_layer_name
+from models.structure.reparametrizations import form_of
 from models.structure.widths import Widths, layer_widths, widths_for
 from utilities.errors import InputError
-from utilities.metrics.reparametrizations import form_of
 from utilities.names import listing
 from utilities.seeding import CPU
 from utilities.store.weights import quantized_elsewhere
-from utilities.training.parameters import last_layer_name
 
 MOST_HARMLESS_VALUES = 2**12  # of an input, by which some architectures size a layer
 

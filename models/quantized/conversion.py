@@ -21,6 +21,13 @@ from models.quantized.layers import (
     Site,
     quantized_class,
 )
+from models.structure.layers import (
+    PRUNABLE_LAYERS,
+    is_transposed_linear,
+    layer_name,
+    layer_weights,
+    weight_axes,
+)
 from models.structure.operators import (
     Kind,
     activated,
@@ -33,13 +40,6 @@ from models.structure.operators import (
     operands,
     origin,
     readers,
-)
-from utilities.metrics.layers import (
-    PRUNABLE_LAYERS,
-    is_transposed_linear,
-    layer_name,
-    layer_weights,
-    weight_axes,
 )
 
 QUANTIZERS = "activation_quantizers"  # the name of their ModuleList

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 
-from utilities.metrics.layers import is_transposed_linear, weight_axes
-from utilities.metrics.reparametrizations import plain_copy
+from models.structure.layers import is_transposed_linear, weight_axes
+from models.structure.reparametrizations import plain_copy
 
 FULL_BITS, FLOAT_BITS = 8, 32
 LEAST_RANGE, MOST_RANGE = 1e-6, 1e5

@@ -26,7 +26,14 @@ from models.structure.capture import (
     refuse_other_outputs,
     stored_sizes,
 )
-from models.structure.nesting import Outputs
+from models.structure.layers import (
+    EMBEDDINGS,
+    LAST_LAYER_ATTRIBUTE,
+    LeftAlone,
+    layer_name,
+    layer_weights,
+    prunable_weights,
+)
 from models.structure.operators import (
     Kind,
     called_module,
@@ -35,20 +42,14 @@ from models.structure.operators import (
     node_values,
     operands,
 )
-from utilities.eager import eagerly
+from models.structure.reparametrizations import plain_copy
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.layers import (
-    EMBEDDINGS,
-    LeftAlone,
-    layer_name,
-    layer_weights,
-    prunable_weights,
-)
-from utilities.metrics.reparametrizations import copy_of, plain_copy
+from utilities.modes import eagerly
 from utilities.names import listing
+from utilities.nesting import Outputs
 from utilities.seeding import generator_for
 from utilities.tensors import Weights
-from utilities.training.parameters import LAST_LAYER_ATTRIBUTE
 
 NEWEST_VERSION: Final = 3
 RUINOUS = "8 bits would spoil the outputs"

@@ -24,11 +24,11 @@ from models.runtime.rewriting import Verdict, annotate, with_segments
 from models.runtime.steps import Unfit
 from models.runtime.tracing import CALLED, is_plain, split, traced_call
 from models.runtime.tuning import least_seconds, remembered
-from models.structure.nesting import Outputs, compared
+from models.structure.layers import layer_weights, weight_axes
+from models.structure.reparametrizations import plain_copy
 from utilities.calls import Arguments, as_arguments
 from utilities.errors import InputError
-from utilities.metrics.layers import layer_weights, weight_axes
-from utilities.metrics.reparametrizations import plain_copy
+from utilities.nesting import Outputs, compared
 from utilities.seeding import forked
 
 logger = logging.getLogger("prunelab")

@@ -13,7 +13,7 @@ from models.runtime import reading
 from models.runtime.native import Curve
 from models.runtime.reading import SIZE, array_of, grid_of, module_of, operand_of
 from models.runtime.steps import Convolution, MaxPool, Step
-from utilities.metrics.layers import is_transposed_linear, weight_axes
+from models.structure.layers import is_transposed_linear, weight_axes
 
 
 @dataclass

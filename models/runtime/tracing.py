@@ -11,10 +11,10 @@ from torch.utils import _pytree as pytree
 
 from models.quantized.model import QuantizedModel
 from models.runtime.reading import module_of
+from models.structure.layers import weight_axes
 from models.structure.operators import bypass
 from utilities.calls import Arguments
-from utilities.metrics.layers import weight_axes
-from utilities.metrics.reparametrizations import copy_of
+from utilities.copying import copy_of
 
 CALLED = "called"  # the traced module's name in its graph
 CONSTANTS = (type(None), bool, int, float, str)

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
+from models.structure.layers import last_layer_name
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.layers import evaluating
-from utilities.metrics.reparametrizations import copy_of
+from utilities.modes import evaluating
 from utilities.seeding import generator_for
-from utilities.training.parameters import last_layer_name
 
 
 def backbone_of(model: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from models.loading.fitting import takes_contiguous_images
-from models.structure.nesting import compared
+from models.structure.layers import PRUNABLE_LAYERS, weight_axes
 from models.structure.operators import (
     STATIC_ATTRIBUTES,
     Kind,
@@ -31,9 +31,9 @@ from models.structure.operators import (
     kind,
     node_values,
 )
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.layers import PRUNABLE_LAYERS, weight_axes
-from utilities.metrics.reparametrizations import copy_of
+from utilities.nesting import compared
 
 # What the model's code learns of sizes while it is traced: nothing, as in plain torch.fx; the
 # outcomes of its comparisons; or the sizes as plain numbers. Each leaves fewer sizes free.

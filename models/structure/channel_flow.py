@@ -23,9 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from models.structure.cost import unfused_attention
 from models.structure.operators import MOVES, PRODUCTS, SPATIAL
 from models.structure.widths import channels_together, is_channelwise, layer_widths
-from utilities.metrics.cost import unfused_attention
 
 INPUTS, OUTPUTS = 0, 1  # as in `Widths`
 NO_CHANNEL = 0  # the number of a value that no layer has made

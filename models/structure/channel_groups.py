@@ -19,7 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from models.structure.channel_flow import INPUTS, NO_CHANNEL, OUTPUTS, ChannelFlow
-from models.structure.modes import execution_order, return_all_outputs, training_only_layers
+from models.structure.reparametrizations import form_of, plain_copy
 from models.structure.widths import (
     channels_of_weight,
     has_fixed_shape,
@@ -31,9 +31,10 @@ from models.structure.widths import (
     sizes_following,
 )
 from utilities.calls import Arguments, Example, Inputs, copied, feed
-from utilities.data.containers import tensors_in
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.reparametrizations import copy_of, form_of, plain_copy
+from utilities.modes import execution_order, return_all_outputs, training_only_layers
+from utilities.nesting import tensors_in
 from utilities.seeding import seeded
 
 N_TRIAL_IMAGES = 4

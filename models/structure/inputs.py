@@ -1,6 +1,6 @@
-"""The inputs of a model for the user's own data: which sizes may vary, and a record of them."""
+"""A model's inputs at any batch size: which other sizes may vary, and a record of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
@@ -8,10 +8,9 @@ import torch
 from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
-from models.structure.nesting import filled, layout_of, named_tensors
 from utilities.calls import Arguments
-from utilities.data.containers import leaves
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
+from utilities.nesting import filled, layout_of, leaves, named_tensors
 from utilities.seeding import generator_for
 
 N_SAMPLES = 5
@@ -22,6 +21,13 @@ DataType = Literal[
 Extent = tuple[int, int]
 
 
+def example_image(model: nn.Module, shape: Sequence[int], n_samples: int = 1) -> Arguments:
+    """Return an image of ones and any further ones of noise, of the model's type and device."""
+    images = torch.randn(n_samples, *shape, generator=generator_for("example"))
+    images[0] = 1
+    return Arguments((images.to(next(model.parameters(), images)),))
+
+
 @dataclass(frozen=True)
 class ModelInputs:
     """Arguments for a few samples, from which those for any batch size are made."""
@@ -30,6 +36,13 @@ class ModelInputs:
     batch_axes: tuple[int | None, ...]  # for each tensor; None if it has none
     # Besides the batch: each extent that may vary, with other sizes that the model took.
     free: tuple[tuple[Extent, tuple[int, ...]], ...] = ()
+    is_fixed: bool = False  # then the task has inputs of this size alone, as images do
+
+    @classmethod
+    def noise(cls, shape: Sequence[int]) -> Self:
+        """Make images of noise, with the spread of normalised ones."""
+        images = torch.randn(N_SAMPLES, *shape, generator=generator_for("export"))
+        return cls(Arguments((images,)), (0,), is_fixed=True)
 
     @classmethod
     def of(cls, model: nn.Module, example: Callable[[nn.Module, int], Arguments]) -> Self:
@@ -64,12 +77,12 @@ class ModelInputs:
         return replace(self, arguments=self.arguments.mapped(lambda _: next(remaining)))
 
     def batch(self, size: int) -> Self:
-        """The samples repeat if there are too few."""
+        """Return that many samples, which repeat if there are too few."""
         pairs = zip(self.tensors, self.batch_axes, strict=True)
         return self.with_tensors([t if a is None else _resized(t, a, size) for t, a in pairs])
 
     def extents(self) -> list[list[Extent]]:
-        """For each tensor, apart from the batch's. A tracer takes a size of 1 for a constant."""
+        """List each tensor's extents but the batch's. A tracer takes a size of 1 for a constant."""
         return [
             [(axis, size) for axis, size in enumerate(tensor.shape) if axis != batch and size > 1]
             for tensor, batch in zip(self.tensors, self.batch_axes, strict=True)
@@ -83,10 +96,12 @@ class ModelInputs:
 
     def with_free_axes(self, model: nn.Module) -> Self:
         """Find the lengths, heights and widths that the model takes in other sizes too."""
+        if self.is_fixed:
+            return self
         pair = self.batch(2)
 
         def starts_with_batch(inputs: "ModelInputs") -> list[bool] | None:
-            """Of each output. `view(-1, 320)` turns larger images into more rows."""
+            """Ask this of each output, since `view(-1, 320)` makes more rows of larger images."""
             outputs = _output(model, inputs.arguments)
             return None if outputs is None else [t.shape[:1] == (2,) for t in outputs]
 
@@ -127,7 +142,7 @@ class TensorRecord(BaseModel):
         return cls.model_validate(facts | {"batch_axis": batch_axis})
 
     def noise(self, generator: torch.Generator) -> Tensor:
-        """Within the bounds, so that a token is one that the embedding has."""
+        """Draw values within the bounds, so that a token is one that the embedding has."""
         shape = [N_SAMPLES if a == self.batch_axis else n for a, n in enumerate(self.shape)]
         shares, dtype = torch.rand(shape, generator=generator).double(), getattr(torch, self.dtype)
         low, high = self.bounds
@@ -147,17 +162,18 @@ class InputRecord(BaseModel):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
-        if sum(isinstance(leaf, str) for leaf in leaves([self.positional, self.keywords])) != len(
-            self.tensors
-        ):
+        places = leaves([self.positional, self.keywords])
+        if sum(isinstance(leaf, str) for leaf in places) != len(self.tensors):
             raise ValueError("The tensors do not match their places.")
         return self
 
     @classmethod
     def of(cls, inputs: ModelInputs) -> Self | None:
-        """None if they hold more than tensors and numbers. A text may be a file's path."""
-        types = set(map(_type_name, inputs.tensors))
-        if not inputs.holds_only(int, float) or not types <= set(get_args(DataType)):
+        """Return None for images, whose shape is known, and for inputs that hold more than tensors
+        and numbers, since a text may be a file's path.
+        """
+        are_known = all(_type_name(tensor) in get_args(DataType) for tensor in inputs.tensors)
+        if inputs.is_fixed or not (are_known and inputs.holds_only(int, float)):
             return None
         return cls(
             positional=[layout_of(value) for value in inputs.arguments.positional],
@@ -173,7 +189,7 @@ class InputRecord(BaseModel):
 
 
 def _leaves(arguments: Arguments) -> list[Any]:
-    return list(leaves((arguments.positional, arguments.keywords)))
+    return leaves((arguments.positional, arguments.keywords))
 
 
 def _type_name(tensor: Tensor) -> str:
@@ -190,7 +206,7 @@ def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
 
 
 def _output(model: nn.Module, arguments: Arguments) -> list[Tensor] | None:
-    """None if the model does not take these arguments."""
+    """Return None if the model does not take these arguments."""
     try:
         with evaluating(model):
             return list(named_tensors(arguments(model)).values())

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from utilities.metrics.layers import is_transposed_linear, weight_axes
-from utilities.metrics.reparametrizations import computed_forms, form_of
+from models.structure.layers import is_transposed_linear, weight_axes
+from models.structure.reparametrizations import computed_forms, form_of
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # What timm's and Hugging Face's attention modules call the sizes that shrink with their heads.

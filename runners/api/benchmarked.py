@@ -12,6 +12,7 @@ from models.description import ModelDescription, build_model
 from models.export.onnx_file import OnnxModel
 from models.loading.user_file import is_from_file
 from models.registry import LIVE
+from models.structure.cost import share_of_zeros
 from runners.api.evaluation import named_or_hub, task_for
 from runners.api.lineage import ancestor, chain_of, first_dense, is_dense
 from runners.api.loading import described_as
@@ -25,7 +26,6 @@ from strategies.settings import EvaluateSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, is_own
 from utilities.errors import InputError
-from utilities.metrics.weights import share_of_zeros
 from utilities.seeding import CPU
 
 logger = logging.getLogger("prunelab")

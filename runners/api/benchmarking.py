@@ -14,13 +14,13 @@ from models.export.runtime_names import ONNXRUNTIME_INT8, PRUNELAB
 from models.export.runtimes import Deployment
 from models.runtime.acceleration import QUANTIZED_TOLERANCE
 from models.structure.inputs import ModelInputs
-from models.structure.nesting import compared, named_tensors
 from runners.api.benchmarked import model_and_source
 from runners.api.readback import Subject, refuse_unfit_inputs
 from utilities.calls import Arguments
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.metrics.latency import Timings, take_turns
+from utilities.nesting import compared, named_tensors
 from utilities.seeding import CPU, generator_for
 
 logger = logging.getLogger("prunelab")

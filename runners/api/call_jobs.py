@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from models.quantized.model import QuantizedModel
+from models.structure.layers import prunable
 from runners.api.dispatch import prepare_job, run_job
 from runners.api.handover import confirm_own_weights, confirm_scores, confirm_zeros
 from runners.api.result import Result
@@ -23,9 +24,8 @@ from strategies.pruning.options import layers_of
 from strategies.pruning.own_loop.zeros import unwrapped
 from strategies.pruning.recipes import recipe_for_call
 from utilities.data.catalog import OWN
-from utilities.eager import eagerly
 from utilities.errors import InputError
-from utilities.metrics.layers import prunable
+from utilities.modes import eagerly
 from utilities.seeding import CPU
 from utilities.settings.flags import normalise
 from utilities.store.memory import MemoryStore

@@ -10,8 +10,7 @@ from runners.api.result import Result
 from runners.report.summary import close_call
 from runners.resolve.known_settings import strategy_named
 from runners.resolve.own_data import OwnData
-from strategies.tasks.own import Metric
-from strategies.tasks.own_loss import Loss
+from strategies.tasks.base import Loss, Metric
 from utilities.errors import InputError
 
 

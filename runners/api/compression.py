@@ -19,8 +19,7 @@ from runners.compress.setup import Setup
 from runners.report import compression
 from runners.resolve.known_settings import read_config
 from runners.resolve.own_data import OwnData, naming_users_line
-from strategies.tasks.own import Metric
-from strategies.tasks.own_loss import Loss
+from strategies.tasks.base import Loss, Metric
 from utilities.terminal.output import are_notices_shown, is_in_notebook
 
 

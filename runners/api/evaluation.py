@@ -15,9 +15,8 @@ from strategies.settings import EvaluateSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import DATASETS, FOLDER
 from utilities.errors import InputError
-from utilities.metrics.leakage import warn_if_validation_was_seen
-from utilities.metrics.snapshots import nested
 from utilities.names import counted, listing
+from utilities.snapshots import nested, warn_if_validation_was_seen
 
 logger = logging.getLogger("prunelab")
 

@@ -23,9 +23,9 @@ from runners.api.readback import Subject, refuse_unfit_inputs, written_and_check
 from runners.resolve.sources import LiveSource, refuse_backbone
 from runners.resolve.stored_sources import RunSource
 from utilities.devices import device_name
-from utilities.eager import eagerly
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, write_bytes
+from utilities.modes import eagerly
 from utilities.seeding import CPU
 from utilities.store.exports import note_export
 from utilities.store.run import Run

@@ -11,23 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from models.structure.layers import EMBEDDINGS, LayerWeight, layer_name, layer_weights, prunable
+from models.structure.reparametrizations import plain_view
 from strategies.pruning.masks import unmasked_norm
 from strategies.tasks.base import Task
+from strategies.tasks.evaluation import Evaluator
 from utilities.calls import Inputs, copied, feed
-from utilities.data.containers import tensors_in
 from utilities.errors import InputError, RunError
-from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import (
-    EMBEDDINGS,
-    LayerWeight,
-    evaluating,
-    layer_name,
-    layer_weights,
-    prunable,
-)
-from utilities.metrics.reparametrizations import plain_view
-from utilities.metrics.snapshots import flattened
+from utilities.modes import evaluating
 from utilities.names import listing
+from utilities.nesting import tensors_in
+from utilities.snapshots import flattened
 
 N_BATCHES, BATCH_SIZE = 3, 5
 # A stored run may have been scored on other hardware, or in half precision.

@@ -14,13 +14,12 @@ from models.export.formats import ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.metadata import FileMetadata
 from models.export.onnx_writing import refuse_if_too_large
 from models.quantized.model import QuantizedModel
+from models.structure.cost import share_of_zeros, weight_metrics
 from models.structure.inputs import ModelInputs
-from models.structure.nesting import compared
 from utilities.calls import Arguments
-from utilities.data.containers import tensors_in
-from utilities.eager import eagerly
 from utilities.errors import InputError, RunError
-from utilities.metrics.weights import share_of_zeros, weight_metrics
+from utilities.modes import eagerly
+from utilities.nesting import compared, tensors_in
 from utilities.seeding import generator_for
 
 logger = logging.getLogger("prunelab")

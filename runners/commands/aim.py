@@ -17,9 +17,9 @@ from runners.sweeps.aiming import (
     resolve_aimed_job,
 )
 from utilities.files import to_json
-from utilities.metrics.snapshots import flattened
 from utilities.names import printable
 from utilities.settings.flags import Parser
+from utilities.snapshots import flattened
 from utilities.terminal.output import percent
 from utilities.terminal.tables import Table
 

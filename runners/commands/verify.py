@@ -18,8 +18,8 @@ from runners.resolve.plugin_requests import load_for_run
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
-from utilities.metrics.snapshots import flattened, is_timing
 from utilities.settings.flags import Parser
+from utilities.snapshots import flattened, is_timing
 from utilities.store.run import Run
 from utilities.store.store import Store
 

@@ -10,12 +10,12 @@ from models.export.formats import FORMATS
 from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment
 from models.runtime.acceleration import accelerate
+from models.structure.layers import prunable_weights
 from runners.api.exporting import live_subject
 from runners.api.readback import refuse_unfit_inputs, written_and_checked
 from runners.api.result import Result
 from runners.compress.settings import FORMAT_IN, LATENCY, CompressSettings
 from utilities.metrics.latency import Latency, compare_latency, take_turns
-from utilities.metrics.layers import prunable_weights
 
 TIMED_SHARE = 0.005  # of the budget, for each timing
 LEAST_SECONDS, MOST_SECONDS = 0.2, 3.0

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from utilities.metrics.intervals import paired_limit, skewed_margin
+from utilities.intervals import paired_limit, skewed_margin
 
 POINTS = 100  # of accuracy, in a share of 1
 

@@ -12,7 +12,7 @@ from runners.compress.bench import Exported
 from runners.compress.making import Flags, Made
 from runners.resolve.stored_sources import RunSource
 from utilities.calls import Arguments
-from utilities.data.containers import mapped
+from utilities.nesting import mapped
 
 
 class _Code(str):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from models.structure.layers import prunable_weights
 from runners.api.call_jobs import finished, job_for
 from runners.api.result import Result
 from runners.compress.candidates import Candidate, Pace
@@ -27,8 +28,7 @@ from strategies.pruning.imp import IMP
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
-from utilities.metrics.layers import prunable_weights
-from utilities.metrics.snapshots import lookup
+from utilities.snapshots import lookup
 from utilities.store.memory import MemoryStore
 
 Flags = dict[str, Any]

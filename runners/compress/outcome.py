@@ -17,11 +17,11 @@ from runners.compress.setup import Setup
 from runners.report.summary import left_alone_lines
 from utilities.data.own_split import OwnSplit
 from utilities.devices import device_name
+from utilities.intervals import USUAL_RISK, share_interval
 from utilities.keywords import with_keywords
-from utilities.metrics.intervals import USUAL_RISK, share_interval
 from utilities.metrics.latency import Latency
-from utilities.metrics.leakage import has_seen_validation
 from utilities.seeding import CPU
+from utilities.snapshots import has_seen_validation
 
 logger = logging.getLogger("prunelab")
 

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 from runners.compress.candidates import Comparison, Spread
 from runners.compress.unseen import sample_hashes
-from strategies.tasks.own import Metric, metric_of
+from strategies.tasks.base import Metric
+from strategies.tasks.own import metric_of
 from utilities.calls import Arguments
-from utilities.data.containers import mapped, tensors_in
+from utilities.nesting import mapped, tensors_in
 from utilities.seeding import generator_for
 
 METRIC = "metric"

@@ -31,7 +31,8 @@ from runners.compress.unseen import TrainingInputs, deciding_and_final, deciding
 from runners.resolve.jobs import Job
 from runners.resolve.own_data import OwnData
 from runners.resolve.sources import LiveSource
-from strategies.tasks.own import Metric, OwnTask
+from strategies.tasks.base import Metric
+from strategies.tasks.own import OwnTask
 from utilities.calls import feed
 from utilities.data.own_split import OwnSplit
 from utilities.data.set_aside import n_batches, set_aside
@@ -39,7 +40,7 @@ from utilities.data.splits import Samples
 from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
 from utilities.seeding import CPU
 from utilities.terminal.output import silenced
 

@@ -10,7 +10,6 @@ from runners.resolve.stored_sources import RunSource
 from strategies.tasks.base import Task
 from utilities.calls import Arguments, as_arguments
 from utilities.data.catalog import FOLDER
-from utilities.data.containers import n_samples_in
 from utilities.data.formats.layout import LayoutChoices
 from utilities.data.formats.own_folder import scan
 from utilities.data.own_split import OwnSplit
@@ -18,6 +17,7 @@ from utilities.data.set_aside import indexed_samples, set_aside
 from utilities.data.splits import Samples, Split
 from utilities.errors import InputError
 from utilities.files import expanded_path
+from utilities.nesting import n_samples_in
 from utilities.settings.common import LAYOUT_SETTINGS
 
 USUAL_HOLDOUT = 0.5

@@ -1,22 +1,149 @@
-"""Measuring a run after its epochs and at its end, with its averaged and its best weights."""
+"""What a run measures after its epochs and at its end, and the journal that keeps it."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from runners.loop.recorder import Recorder
+from models.structure.layers import effective_weights, prunable
+from models.structure.reparametrizations import estimate_spectral_norms
 from strategies.base import Stage, Strategy
-from utilities.metrics.layers import effective_weights, prunable
-from utilities.metrics.reparametrizations import copy_of
-from utilities.metrics.snapshots import Snapshot, lookup, nested, prefixed
-from utilities.training.averaging import WeightAverage
+from utilities import distributed
+from utilities.copying import copy_of
+from utilities.names import listing
+from utilities.snapshots import Snapshot, lookup, nested, prefixed
+
+logger = logging.getLogger("prunelab")
 
 PEAKS = [f"{split}.{key}" for split in ("train", "val") for key in ("accuracy", "top5_accuracy")]
 
 
+class Recorder(Protocol):
+    """Where the trainer puts what it measures. A `Run` keeps it on disk."""
+
+    def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
+        """Keep all the snapshots so far, in place of any earlier ones."""
+
+    def write_epoch_weights(self, epoch: int, weights: Mapping[str, Tensor]) -> None: ...
+
+    def write_variant(self, variant: str, weights: Mapping[str, Tensor]) -> str:
+        """Keep the best or the averaged weights, and return their hash."""
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None: ...
+
+    def load_checkpoint(self) -> dict[str, Any] | None: ...
+
+    def after_failure(self) -> str:
+        """Say what is left of a run that fails, as the start of a message."""
+
+
+class Listener(Protocol):
+    """A tracker, which is told of each snapshot."""
+
+    def open(self, earlier: Sequence[Snapshot]) -> None: ...
+
+    def log(self, snapshot: Snapshot) -> None: ...
+
+
+class Journal:
+    """A checkpoint holds the snapshots up to it, so a resume neither loses nor repeats a line."""
+
+    def __init__(
+        self, run: Recorder, tracker: Listener | None = None, has_floor: bool = False
+    ) -> None:
+        """`has_floor` tells whether the strategy takes --layer_floor."""
+        self.has_floor = has_floor
+        self.run = run
+        self.tracker = tracker
+        self.snapshots: list[Snapshot] = []
+        self.rates: dict[str, list[float]] = {}  # of each finished stage
+        self.cost = {"n_epochs": 0, "n_steps": 0, "baseline_flops": 0, "nonzero_flops": 0}
+        self._empty_layers: set[str] = set()
+
+    def record(self, snapshot: Snapshot) -> None:
+        self.snapshots.append(snapshot)
+        self.run.write_snapshots(self.snapshots)
+        if self.tracker:
+            self.tracker.log(snapshot)
+        self.warn_of_empty_layers(snapshot)
+
+    def add_cost(self, stage: Stage) -> None:
+        """Count an epoch at the sparsity that it began with, which the last snapshot has."""
+        self.cost["n_epochs"] += 1
+        self.cost["n_steps"] += stage.batches.steps_per_epoch
+        self._add_flops(stage, stage.batches.images_per_epoch, self.snapshots[-1])
+
+    def add_trial_cost(self, trial: Stage, opening: Snapshot) -> None:
+        """A trial is undone, so it is no epoch of the run. Its work was done all the same."""
+        self._add_flops(trial, trial.n_epochs * trial.batches.images_per_epoch, opening)
+
+    def _add_flops(self, stage: Stage, n_images: int, snapshot: Snapshot) -> None:
+        dense = lookup(snapshot, "baseline_inference_flops")
+        sparse = lookup(snapshot, "nonzero_inference_flops")
+        per_sample = stage.n_dense_passes * dense + (stage.n_passes - stage.n_dense_passes) * sparse
+        self.cost["baseline_flops"] += n_images * stage.n_passes * dense
+        self.cost["nonzero_flops"] += n_images * per_sample
+
+    def save(self, training_state: dict[str, Any]) -> None:
+        kept = {"snapshots": self.snapshots, "rates": self.rates, "cost": self.cost}
+        self.run.save_checkpoint({"training": training_state, **kept})
+
+    def restore(self) -> dict[str, Any] | None:
+        """Open the journal, and return the training state of the last checkpoint, if any."""
+        if state := distributed.on_main(self.run.load_checkpoint):
+            self.snapshots, self.rates = state["snapshots"], state["rates"]
+            self.cost = state["cost"]
+            self.run.write_snapshots(self.snapshots)
+        if self.tracker:
+            self.tracker.open(self.snapshots)
+        return state and state["training"]
+
+    def warn_of_empty_layers(self, snapshot: Snapshot) -> None:
+        layers = lookup(snapshot, "layer_sparsity") or {}
+        empty = [name for name, s in layers.items() if s == 1 and name not in self._empty_layers]
+        if empty:
+            self._empty_layers.update(empty)
+            logger.warning(
+                "Pruning has emptied %s: no signal passes there. A lower sparsity avoids that%s.",
+                listing(empty, most=len(empty)),
+                ", and so does a --layer_floor such as 0.01" if self.has_floor else "",
+            )
+
+
+class WeightAverage:
+    """An exponential moving average of a module's parameters and buffers."""
+
+    def __init__(self, module: nn.Module, decay: float) -> None:
+        tensors = (*module.parameters(), *module.buffers())
+        # An attention mask of -inf is constant, and its average would be NaN.
+        self._live = [t.detach() for t in tensors if t.is_floating_point() and t.isfinite().all()]
+        self._module, self._decay = module, decay
+        self.averages = [tensor.clone() for tensor in self._live]
+
+    def update(self) -> None:
+        torch._foreach_lerp_(self.averages, self._live, 1 - self._decay)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Inside the block, the module holds the averages."""
+        saved = [tensor.clone() for tensor in self._live]
+        try:
+            torch._foreach_copy_(self._live, self.averages)
+            estimate_spectral_norms(self._module)
+            yield
+        finally:
+            torch._foreach_copy_(self._live, saved)
+
+    def load(self, averages: list[Tensor]) -> None:
+        for own, loaded in zip(self.averages, averages, strict=True):
+            own.copy_(loaded)
+
+
 class Monitor:
-    """Nothing here affects the training, or the run's final model."""
+    """Measures the epochs, the averaged and the best weights. It affects no training or model."""
 
     def __init__(self, strategy: Strategy[Any], run: Recorder) -> None:
         self.strategy, self.run = strategy, run
@@ -44,13 +171,12 @@ class Monitor:
         if splits and self.settings.keep_best and not stage.changes_shape:
             self._keep_if_best(model, snapshot, {"stage": stage.name, "epoch": n_done})
         if splits and (averaged := self._averaged_model()):
-            snapshot |= prefixed(
-                "ema", self.evaluator.scores(_pruned_like(averaged, model), *splits)
-            )
+            scores = self.evaluator.scores(_pruned_like(averaged, model), *splits)
+            snapshot |= prefixed("ema", scores)
         return snapshot
 
     def finish(self, lines: Sequence[Snapshot]) -> dict[str, Any]:
-        """Finish the strategy. Returns the result's `final`, and any `ema` and `best`."""
+        """Finish the strategy, and return the result's `final`, and any `ema` and `best`."""
         averaged = self._averaged_model()
         self.strategy.finish()
         model = self.strategy.model
@@ -78,9 +204,7 @@ class Monitor:
         sparsity = round(snapshot["modular_sparsity"], 4)
         merit = [-snapshot["n_prunable_weights"], sparsity, self.evaluator.merit(snapshot)]
         if self.best is None or merit > self.best["merit"]:
-            weights = {
-                key: tensor.to("cpu", copy=True) for key, tensor in model.state_dict().items()
-            }
+            weights = {key: t.to("cpu", copy=True) for key, t in model.state_dict().items()}
             self.best = {"merit": merit, "place": place, "weights": weights}
             self.run.write_variant("best", weights)
 

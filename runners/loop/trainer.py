@@ -7,21 +7,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from runners.loop.journal import Journal
-from runners.loop.monitor import Monitor
+from runners.loop.monitor import Journal, Monitor
 from runners.loop.update import Updater
 from runners.report.summary import epoch_summary, part_summary, step_summary
 from strategies.base import Procedure, Stage, Strategy
+from strategies.tasks.evaluation import Stopwatch, Tally
+from strategies.training.optimizers import training
 from utilities import distributed, signals
 from utilities.data.batch import Batch
 from utilities.errors import Diverged, Stopped
-from utilities.metrics.snapshots import Snapshot, prefixed
-from utilities.metrics.tally import Stopwatch, Tally
 from utilities.names import counted
 from utilities.seeding import reseed
+from utilities.snapshots import Snapshot, prefixed
 from utilities.tensors import is_sound
 from utilities.terminal.progress import Progress
-from utilities.training.optimizers import training
 
 logger = logging.getLogger("prunelab")
 

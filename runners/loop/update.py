@@ -1,26 +1,31 @@
-"""One update: rate, forward and backward by chunks, unscale, clip, optimizer step."""
+"""One training step: set the rate, run forward and backward by chunks, clip, and update."""
 
 import math
 import re
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from models.kernels.choice import FusedPasses
+from models.kernels.stand_ins import fast_kernels, repeatable_pooling
 from models.quantized.layers import QuantizedLayer
 from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
+from strategies.training.objectives import Outcome
+from strategies.training.optimizers import optimized_parameters, set_rate, training
 from utilities import distributed
+from utilities.calls import Inputs, Relay, feed
 from utilities.data.batch import Batch
 from utilities.devices import tf32_convolutions
 from utilities.errors import InputError
+from utilities.modes import save_buffers
+from utilities.nesting import mapped
 from utilities.seeding import forked
 from utilities.settings.recipe import UpdateSettings
-from utilities.training.objectives import Outcome
-from utilities.training.optimizers import optimized_parameters, set_rate
-from utilities.training.wrapping import Wrapped
 
 
 def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:
@@ -66,7 +71,7 @@ class Updater:
         self.norm_factor = 1.0  # of the adaptive gradient norm
 
     def update(self, batch: Batch, step: int) -> tuple[Outcome, Tensor | None]:
-        """Returns the batch's outcome and, if it is clipped or scaled, the gradient's own norm."""
+        """Return the batch's outcome and, if it is clipped or scaled, the gradient's own norm."""
         settings, strategy, optimizer = self.settings, self.strategy, self.stage.optimizer
         set_rate(optimizer, self.stage.schedule(step))
         strategy.before_step(step)
@@ -115,9 +120,8 @@ class Updater:
                     self.passes.fusing(),
                 ):
                     outcome = self.stage.objective(self.module, chunk)
-                loss = (
-                    outcome.loss if len(chunks) == 1 else outcome.loss * (len(chunk) / len(batch))
-                )
+                share = len(chunk) / len(batch)
+                loss = outcome.loss if len(chunks) == 1 else outcome.loss * share
                 total = loss if factor == 1 else loss * factor
                 if penalty is not None and chunk is chunks[0]:
                     total = total + penalty
@@ -130,8 +134,8 @@ class Updater:
         return Outcome(torch.stack(losses).sum(), torch.cat(logits), torch.cat(targets))
 
     def measure_norm_factor(self, batch: Batch, step: int) -> float:
-        """How much longer one duplicate's gradient is than that of all together (Hoffer et al.,
-        "Augment your batch", 2020). BatchNorm's statistics and the random stream stay as they are.
+        """Measure how much longer one duplicate's gradient is than that of all together (Hoffer et
+        al., "Augment your batch", 2020). The buffers and the random stream stay as they are.
         """
 
         def norm(part: Batch) -> float:
@@ -139,12 +143,11 @@ class Updater:
             self.strategy.after_backward(step)
             return float(_norm_of(self.parameters))
 
-        buffers = [(buffer, buffer.clone()) for buffer in self.stage.module.buffers()]
+        restore_buffers = save_buffers(self.stage.module)
         with forked(self.device):
             alone = [norm(batch.only_copy(number)) for number in range(batch.n_copies)]
             together = norm(batch)
-        for buffer, saved in buffers:
-            buffer.copy_(saved)
+        restore_buffers()
         factor = sum(alone) / len(alone) / together if together else 1.0
         return factor if math.isfinite(factor) and factor else self.norm_factor
 
@@ -159,3 +162,52 @@ class Updater:
 
 def _norm_of(parameters: list[nn.Parameter]) -> Tensor:
     return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+
+
+class Wrapped(Relay):
+    """A stage's module over several processes and on faster kernels. This is only for the forward
+    pass: checkpoints and measurements keep using the module itself.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        is_built_in: bool,
+        is_compiled: bool,
+        uses_cuda_graphs: bool,
+        skips_parameters: bool = False,
+    ) -> None:
+        super().__init__(module)
+        self.device = next(module.parameters()).device
+        self.parallel: DistributedDataParallel | None = None
+        if distributed.size() > 1:
+            with training(module, optimizer):  # so that it expects no gradient of what is frozen
+                module = self.parallel = DistributedDataParallel(
+                    module, find_unused_parameters=skips_parameters or not is_built_in
+                )
+        if is_compiled:
+            # Or a sweep's later runs would pass the recompile limit and run eagerly.
+            torch.compiler.reset()
+            # The compiler has a flag of its own, which only this call sets.
+            torch.use_deterministic_algorithms(
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+        self.takes_stand_ins = is_built_in and not is_compiled
+        self.uses_cuda_graphs = is_compiled and uses_cuda_graphs
+        mode = "reduce-overhead" if self.uses_cuda_graphs else None
+        self.run: Any = torch.compile(module, mode=mode, dynamic=False) if is_compiled else module
+
+    def forward(self, inputs: Inputs) -> Any:
+        with repeatable_pooling(self.device):
+            if not self.uses_cuda_graphs:
+                with fast_kernels(self.device) if self.takes_stand_ins else nullcontext():
+                    return feed(self.run, inputs)
+            torch.compiler.cudagraph_mark_step_begin()
+            # The next replay overwrites a graph's outputs, of which a module may have several.
+            return mapped(torch.clone, self.run(inputs))
+
+    def exchanging_gradients(self, enabled: bool) -> AbstractContextManager[Any]:
+        """The processes need to average their gradients only after a batch's last chunk."""
+        return nullcontext() if enabled or self.parallel is None else self.parallel.no_sync()

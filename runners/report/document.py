@@ -32,8 +32,8 @@ from runners.report.summary import TEST_ACCURACY, Score, deciding, is_diluted
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import write_bytes, write_text
-from utilities.metrics.snapshots import flattened
 from utilities.names import canonical, counted, listing
+from utilities.snapshots import flattened
 from utilities.store.code import SHOWN_LENGTH
 from utilities.store.run import Run
 from utilities.terminal.tables import (

@@ -46,8 +46,8 @@ from runners.report.replicates import (
 from runners.report.summary import TEST_ACCURACY, Score, deciding
 from strategies.spellings import usual_recipe
 from utilities.files import hash_value
-from utilities.metrics.snapshots import flattened, lookup
 from utilities.names import counted, printable
+from utilities.snapshots import flattened, lookup
 from utilities.store.exports import noted_export
 
 Draw = Callable[[Section], Figure | None]

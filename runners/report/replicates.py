@@ -27,8 +27,8 @@ from strategies.pruning.retraining import DERIVED_SCHEDULES
 from strategies.spellings import usual_recipe
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.names import counted, printable
+from utilities.snapshots import Snapshot, flattened
 from utilities.store.code import input_code, training_code
 from utilities.store.run import Run
 

@@ -15,8 +15,8 @@ from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, is_own
 from utilities.files import to_json
 from utilities.keywords import with_keywords
-from utilities.metrics.snapshots import Snapshot, flattened
 from utilities.names import listing, printable
+from utilities.snapshots import Snapshot, flattened
 from utilities.terminal.output import are_notices_shown, duration, is_in_notebook, percent
 from utilities.terminal.tables import Table, html_text
 

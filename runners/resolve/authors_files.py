@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 
 from utilities.errors import InputError
+from utilities.schedules import RateHistory
 from utilities.settings.common import ScheduleSettings
-from utilities.training.history import RateHistory
 
 logger = logging.getLogger("prunelab")
 

@@ -2,15 +2,15 @@
 
 from torch import nn
 
+from models.structure.layers import prunable_weights
 from runners.resolve.lengths import stages_of
 from strategies.registry import STRATEGIES
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
+from strategies.training.optimizers import parameter_groups
+from strategies.training.recalibration import batch_norms
 from utilities import distributed
 from utilities.errors import InputError
-from utilities.metrics.layers import prunable_weights
-from utilities.training.optimizers import parameter_groups
-from utilities.training.recalibration import batch_norms
 
 
 def check_fit(model: nn.Module, settings: RunSettings, task: Task) -> None:

@@ -9,10 +9,10 @@ from runners.resolve.locating import source_at
 from runners.resolve.sources import refuse_backbone
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
+from strategies.training.objectives import RecordedTeacher, Renormalised, Teacher, make_teacher
 from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.tensors import weights_sha256
-from utilities.training.teachers import RecordedTeacher, Renormalised, Teacher, make_teacher
 
 logger = logging.getLogger("prunelab")
 

@@ -20,8 +20,8 @@ from runners.resolve.kept_data import KEPT
 from runners.resolve.plugin_code import hash_of_file, hash_of_object
 from strategies.planning import Planning, Values
 from strategies.settings import ModelSettings
-from strategies.tasks.own import Metric, OwnTask
-from strategies.tasks.own_loss import Loss
+from strategies.tasks.base import Loss, Metric
+from strategies.tasks.own import OwnTask
 from utilities import distributed
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN, info_of
 from utilities.data.loading import Data

@@ -15,19 +15,20 @@ from torch import nn
 from models.description import ModelDescription, build_model
 from models.loading.hubs import card
 from models.registry import LIVE
+from models.structure.layers import effective_weights
+from models.structure.reparametrizations import fold_foreign_masks
 from strategies.base import SourceFacts
 from strategies.planning import Planning, Values
 from strategies.pruning.masks import blank_weights
 from strategies.pruning.options import layers_of
 from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.base import Task
+from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.layers import effective_weights
-from utilities.metrics.reparametrizations import copy_of, fold_foreign_masks
-from utilities.metrics.snapshots import Snapshot
+from utilities.schedules import RateHistory
+from utilities.snapshots import Snapshot
 from utilities.tensors import Weights, weights_sha256
-from utilities.training.history import RateHistory
 
 
 class Source(ABC):

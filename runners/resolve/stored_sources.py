@@ -22,16 +22,15 @@ from strategies.base import SourceFacts
 from strategies.planning import Planning, Values
 from strategies.settings import LOSS_CHANGING, ModelSettings, RunSettings
 from strategies.tasks.base import Task
-from utilities.calls import Arguments
 from utilities.data.catalog import is_own
 from utilities.errors import InputError
 from utilities.files import expanded_path
-from utilities.metrics.snapshots import Snapshot, flattened
+from utilities.schedules import RateHistory
+from utilities.snapshots import Snapshot, flattened
 from utilities.store.logits import Recording, read_logits
 from utilities.store.run import DESCRIPTION, Run
 from utilities.store.weights import read_weights
 from utilities.tensors import Weights
-from utilities.training.history import RateHistory
 
 logger = logging.getLogger("prunelab")
 
@@ -246,7 +245,8 @@ class OnnxSource(FileSource):
 
         self.check_data(task)
         model = OnnxModel.read(self.path)
-        if not isinstance(example := task.example(model), Arguments):
+        example = task.example(model)
+        if task.has_pixels:
             model.check_fit(task.description.input_shape, len(task.data.class_names))
         elif not model.takes(*example.positional, **example.keywords):
             raise InputError(f"{self.name} takes inputs of other sizes. Check --dataset.")

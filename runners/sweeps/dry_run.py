@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from models.description import ModelDescription, build_model
 from models.kernels.choice import Fused, kernels_for
+from models.kernels.stand_ins import PYTORCH, using_kernels
 from runners.loop.update import autocast_dtype, can_fuse
 from runners.resolve.jobs import Job
 from runners.resolve.lengths import stages_of, total_epochs
@@ -26,7 +27,6 @@ from utilities.files import hash_value, to_json
 from utilities.names import counted
 from utilities.seeding import forked
 from utilities.terminal.tables import Table
-from utilities.training.cpu_kernels import PYTORCH, using_kernels
 
 TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
 DISTILLING = 4 / 3  # a teacher's pass, beside a step that costs three

@@ -22,6 +22,9 @@ from models.structure.channel_groups import (
     remove_channels,
     unread_weights,
 )
+from models.structure.cost import measure_cost, parameter_norm
+from models.structure.layers import effective_weights, layer_name
+from models.structure.reparametrizations import form_of
 from models.structure.widths import channels_of_weight, layer_widths, makes_channels, resize
 from strategies.base import Context
 from strategies.pruning.masks import Masks, included_weights
@@ -30,11 +33,8 @@ from strategies.pruning.options import StepSettings
 from strategies.pruning.patterns import Pattern, Removed
 from strategies.pruning.selection import lamp
 from utilities import distributed
+from utilities.copying import copy_of
 from utilities.errors import InputError, RunError
-from utilities.metrics.cost import measure_cost
-from utilities.metrics.layers import effective_weights, layer_name
-from utilities.metrics.reparametrizations import copy_of, form_of
-from utilities.metrics.weights import parameter_norm
 
 logger = logging.getLogger("prunelab")
 

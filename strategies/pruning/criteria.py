@@ -22,17 +22,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from models.structure.reparametrizations import plain_copy
 from strategies.base import Context
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import BLOCK4, PhaseSettings, usual_rounds
 from strategies.pruning.selection import phase_sparsities
 from strategies.registry import SCORERS
-from strategies.tasks.own_loss import Loss, NoLoss
+from strategies.tasks.base import Loss
+from strategies.tasks.own_loss import NoLoss
 from utilities.calls import Arguments
-from utilities.data.containers import n_samples_in, sliced, tensors_in
 from utilities.errors import InputError, memory_advice
-from utilities.metrics.reparametrizations import plain_copy
 from utilities.names import listing, suggestion
+from utilities.nesting import n_samples_in, sliced, tensors_in
 from utilities.seeding import all_forked, derive_seed, reseed, reseed_all
 
 logger = logging.getLogger("prunelab")

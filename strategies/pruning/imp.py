@@ -11,9 +11,9 @@ from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
 from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, SOURCE_OPTIMIZER
 from utilities.errors import InputError
-from utilities.metrics.snapshots import Snapshot, nested
+from utilities.schedules import RateHistory
 from utilities.settings.presets import Preset
-from utilities.training.history import RateHistory
+from utilities.snapshots import Snapshot, nested
 
 
 class IMP(InPhases[IMPSettings]):

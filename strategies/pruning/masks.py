@@ -9,24 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from strategies.pruning.options import AimedSettings, AllocationSettings, structure_of
-from strategies.pruning.selection import block_norms, choose, largest_of_runs
-from utilities.errors import InputError
-from utilities.metrics.layers import (
+from models.structure.cost import l2_norm, n_to_prune
+from models.structure.layers import (
     LayerWeight,
     LeftAlone,
     effective_weights,
     is_large,
+    last_layer_name,
     layer_name,
     prunable,
     prunable_weights,
+    select_parameters,
     unprunable_tensors,
 )
-from utilities.metrics.reparametrizations import SpectralNormed, WeightNormed
-from utilities.metrics.weights import l2_norm, n_to_prune
+from models.structure.reparametrizations import SpectralNormed, WeightNormed
+from strategies.pruning.options import AimedSettings, AllocationSettings, structure_of
+from strategies.pruning.selection import block_norms, choose, largest_of_runs
+from strategies.training.optimizers import mask_state
+from utilities.errors import InputError
 from utilities.names import listing
-from utilities.training.optimizers import mask_state
-from utilities.training.parameters import last_layer_name, select_parameters
 
 STILL_TO_LEARN = "all zeros, so it has yet to learn"
 

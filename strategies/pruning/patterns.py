@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from models.structure.cost import l2_norm, n_to_prune
+from models.structure.layers import effective_weights, layer_name
 from strategies.base import Context
 from strategies.pruning.masks import (
     STILL_TO_LEARN,
@@ -22,8 +24,6 @@ from strategies.pruning.selection import phase_sparsities, pruned_fraction
 from strategies.registry import SCORERS
 from utilities import distributed
 from utilities.errors import InputError
-from utilities.metrics.layers import effective_weights, layer_name
-from utilities.metrics.weights import l2_norm, n_to_prune
 from utilities.names import listing
 from utilities.seeding import generator_for
 

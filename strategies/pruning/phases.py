@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from strategies import supervised
+from models.structure.cost import parameter_norm
+from models.structure.reparametrizations import estimate_spectral_norms
 from strategies.base import Context, Stage, Strategy
 from strategies.planning import PlannedStage, Values
 from strategies.pruning.options import PhaseSettings, goal_defaults
@@ -15,16 +16,15 @@ from strategies.pruning.patterns import Removed, goals_in_words, make_pattern
 from strategies.pruning.rate_search import search_peak
 from strategies.pruning.recipes import recipe_defaults
 from strategies.pruning.retraining import Retraining
+from strategies.training import recalibration
+from strategies.training.objectives import Teacher, make_teacher, with_blocks
+from strategies.training.optimizers import build_optimizer
+from utilities.copying import copy_of
 from utilities.data.training_batches import Batches, ShortEpochs
-from utilities.metrics.reparametrizations import copy_of, estimate_spectral_norms
-from utilities.metrics.snapshots import Snapshot, flattened, nested, prefixed
-from utilities.metrics.weights import parameter_norm
+from utilities.schedules import Schedule
 from utilities.settings.presets import Preset
+from utilities.snapshots import Snapshot, flattened, nested, prefixed
 from utilities.tensors import Weights
-from utilities.training.block_distillation import with_blocks
-from utilities.training.optimizers import build_optimizer
-from utilities.training.schedules import Schedule
-from utilities.training.teachers import Teacher, make_teacher
 
 S = TypeVar("S", bound=PhaseSettings)
 
@@ -97,7 +97,7 @@ class InPhases(Strategy[S]):
         if self.pattern.replaces_parameters:
             self._forget_momentum()
         self.pattern.masks.zero_momentum(self.retraining_optimizer)
-        supervised.recalibrate_if_asked(self.settings, self.context)
+        recalibration.recalibrate_if_asked(self.settings, self.context)
 
         snapshot = self.context.evaluator.snapshot(self.model, "train", "val", "test")
         snapshot |= {"norm_drop": norm_drop, "relative_norm_drop": self.relative_norm_drop}
@@ -116,7 +116,7 @@ class InPhases(Strategy[S]):
         if early_weights := self.context.source.early_weights:  # --rewind_epoch
             self.model.load_state_dict(early_weights)
             self.pattern.masks.zero_weights()
-            supervised.recalibrate_if_asked(self.settings, self.context)
+            recalibration.recalibrate_if_asked(self.settings, self.context)
             self._forget_momentum()
         return prefixed("pruned", snapshot)
 
@@ -184,7 +184,7 @@ class InPhases(Strategy[S]):
         self.soup.average(self.settings.soup)
         whole_set = min(MOST_SOUP_BATCHES, self._batches(phase).steps_per_epoch)
         n_batches = self.settings.recalibration.recalibrate_batches or whole_set
-        supervised.recalibrate_trained(
+        recalibration.recalibrate_trained(
             self.settings, self.context, self.retraining_optimizer, n_batches
         )
         splits = ("val", "test") if phase == len(self.epochs) - 1 else ("val",)

@@ -12,12 +12,12 @@ from strategies.base import Context, Stage
 from strategies.pruning.options import PhaseSettings
 from strategies.pruning.retraining import Retraining
 from strategies.tasks.own_loss import NoLoss
+from strategies.training.optimizers import build_optimizer
 from utilities.data.splits import Samples
 from utilities.data.training_batches import OwnBatches, ShortEpochs, TrainingBatches
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
 from utilities.settings.presets import OPTIMIZER_DEFAULTS
 from utilities.tensors import cloned
-from utilities.training.optimizers import build_optimizer
 
 logger = logging.getLogger("prunelab")
 

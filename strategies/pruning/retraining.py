@@ -7,8 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from utilities.training.history import RateHistory
-from utilities.training.schedules import Schedule, half_cosine
+from utilities.schedules import RateHistory, Schedule, half_cosine
 
 # These take their peak and warm-up from the history; the others from two settings.
 DERIVED_SCHEDULES = ("FT", "LRW", "SLR", "CLR", "LLR", "ALLR")

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from models.structure.layers import effective_weights, prunable
+from models.structure.reparametrizations import Computed, estimate_spectral_norms
 from strategies.dense import Dense
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import SparsifyingSettings
 from utilities.calls import Inputs, Relay
-from utilities.metrics.layers import effective_weights, prunable
-from utilities.metrics.reparametrizations import Computed, copy_of, estimate_spectral_norms
-from utilities.metrics.snapshots import Snapshot, prefixed
+from utilities.copying import copy_of
+from utilities.snapshots import Snapshot, prefixed
 
 S = TypeVar("S", bound=SparsifyingSettings)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utilities.metrics.weights import as_array
+from models.structure.cost import as_array
 
 # A prime, so that a sample does not fall on the same few columns of a layer.
 SAMPLE_STRIDE = 97

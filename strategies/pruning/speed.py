@@ -18,6 +18,8 @@ from torch import nn
 from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment, layer_seconds
 from models.runtime.native import kernels
+from models.structure.layers import prunable
+from models.structure.reparametrizations import plain_copy
 from strategies.base import Context
 from strategies.pruning.masks import Masks
 from strategies.pruning.one_shot.matrices import as_matrices, from_matrices
@@ -25,10 +27,9 @@ from strategies.pruning.one_shot.sensitivity import SHARES, least_price
 from strategies.pruning.one_shot.solvers import Budget
 from strategies.pruning.options import StepSettings
 from utilities.calls import Arguments
+from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.metrics.latency import compare_latency
-from utilities.metrics.layers import prunable
-from utilities.metrics.reparametrizations import copy_of, plain_copy
 
 logger = logging.getLogger("prunelab")
 

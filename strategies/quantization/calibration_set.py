@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.quantized.model import QuantizedModel
-from models.structure.nesting import named_tensors
 from strategies.tasks.own_loss import logits_of
 from utilities.data.splits import ResidentSplit, Split
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
+from utilities.nesting import named_tensors
 
 
 class CalibrationSet:

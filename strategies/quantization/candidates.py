@@ -7,11 +7,11 @@ import numpy as np
 
 from models.quantized.layers import FLOAT_BITS, FULL_BITS
 from models.quantized.model import QuantizedModel
+from models.structure.cost import measure_cost
 from strategies.quantization.allocation import Budget, Choice, least, perturbed, total
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.settings import PTQSettings
 from utilities.errors import InputError
-from utilities.metrics.cost import measure_cost
 from utilities.seeding import derive_seed
 from utilities.tensors import Weights, cloned
 

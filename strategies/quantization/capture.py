@@ -10,7 +10,7 @@ from torch import Tensor
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from strategies.quantization.calibration_set import CalibrationSet
-from utilities.data.containers import tensors_in
+from utilities.nesting import tensors_in
 from utilities.paused_passes import PausedPasses
 
 

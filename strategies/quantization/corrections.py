@@ -13,7 +13,7 @@ from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from strategies.quantization.calibration_set import CalibrationSet
 from strategies.quantization.noise import mean_errors
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
 
 MOMENTUM = 0.1
 NORM_BATCH_SIZE = 200

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from strategies.quantization.calibration_set import CalibrationSet, floats_in
-from utilities.metrics.layers import evaluating
+from utilities.modes import evaluating
 
 LEAST_SAMPLES, MOST_SAMPLES, MOST_VALUES = 32, 256, 2**22
 ENLARGED_STRIDE = 8

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from models.quantized.model import QuantizedModel
-from models.structure.nesting import named_tensors
 from strategies.tasks.own import OwnTask
 from utilities.calls import Arguments
-from utilities.data.containers import tensors_in
 from utilities.data.splits import Normaliser, ResidentSplit
 from utilities.errors import InputError
 from utilities.names import listing
+from utilities.nesting import named_tensors, tensors_in
 from utilities.seeding import derive_seed
 
 NO_LABEL = -1

@@ -21,6 +21,7 @@ from models.quantized.model import (
     float_parts,
     stored_bytes,
 )
+from models.structure.layers import is_large, layer_name, layer_weights, prunable_weights
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
 from strategies.quantization import corrections
@@ -38,19 +39,19 @@ from strategies.quantization.repair import MOST_FOR_ALL, PREDATES_REPAIRS, Repai
 from strategies.quantization.settings import PIPELINES, PTQSettings, Step
 from strategies.quantization.tuning import Tuning
 from strategies.settings import SOURCE_OPTIMIZER
+from strategies.tasks.images import calibration_images
 from strategies.tasks.own import OwnTask
+from strategies.training.recalibration import recalibrate
+from utilities.copying import copy_of
 from utilities.data.catalog import is_own
 from utilities.data.loading import Data
 from utilities.data.splits import ResidentSplit, Split
-from utilities.metrics.layers import is_large, layer_name, layer_weights, prunable_weights
-from utilities.metrics.reparametrizations import copy_of
-from utilities.metrics.snapshots import Snapshot, nested
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.presets import Preset
 from utilities.settings.recipe import AugmentationSettings
+from utilities.snapshots import Snapshot, nested
 from utilities.tensors import Weights, cloned
-from utilities.training.recalibration import calibration_images, recalibrate
 
 logger = logging.getLogger("prunelab")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from strategies.tasks.evaluation import Evaluator
 from utilities import distributed
 from utilities.data import cache
 from utilities.data.catalog import DatasetInfo
@@ -16,9 +17,8 @@ from utilities.data.splits import Normaliser, ResidentSplit, Split
 from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import evaluating
-from utilities.metrics.snapshots import Snapshot
+from utilities.modes import evaluating
+from utilities.snapshots import Snapshot
 from utilities.tensors import weights_sha256
 
 SPLITS = ("train", "val", "test")

@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.structure.backbone import head_of, remove_head
-from strategies import supervised
 from strategies.base import Context, Stage, Strategy
 from strategies.planning import Values
 from strategies.representation.features import BackboneEvaluator
 from strategies.representation.settings import PretrainingSettings, SimCLRSettings, SimSiamSettings
 from strategies.representation.views import ViewAugmentation, ViewBatches
+from strategies.training import recalibration
+from strategies.training.objectives import Forward, Outcome
+from strategies.training.optimizers import build_optimizer, separate_groups
 from utilities import distributed
 from utilities.data.batch import Batch
 from utilities.errors import InputError
-from utilities.metrics.snapshots import Snapshot, nested
+from utilities.schedules import parse_policy
 from utilities.seeding import derive_seed, seeded
 from utilities.settings.presets import PRETRAINING_PRESETS, Preset, preset_in
-from utilities.training.objectives import Forward, Outcome
-from utilities.training.optimizers import build_optimizer, separate_groups
-from utilities.training.schedules import parse_policy
+from utilities.snapshots import Snapshot, nested
 
 logger = logging.getLogger("prunelab")
 
@@ -144,7 +144,7 @@ class Pretraining(Strategy[S]):
         self.summary["trained"] = nested(snapshot)
 
     def finish(self) -> None:
-        supervised.recalibrate_if_asked(self.settings, self.context)
+        recalibration.recalibrate_if_asked(self.settings, self.context)
 
     def description_changes(self) -> dict[str, Any]:
         return {"is_backbone": True}

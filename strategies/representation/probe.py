@@ -12,7 +12,9 @@ from models.loading.user_file import identifying_name
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.structure.backbone import backbone_of, head_of
-from strategies import supervised
+from models.structure.cost import weight_metrics
+from models.structure.layers import last_layer_name, prunable_weights
+from models.structure.reparametrizations import form_of
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
 from strategies.representation.features import backbone_sha256, feature_data, neighbour_scores
@@ -25,20 +27,18 @@ from strategies.representation.settings import (
 )
 from strategies.representation.views import ViewAugmentation, ViewBatches
 from strategies.settings import SOURCE_OPTIMIZER
+from strategies.tasks.evaluation import Evaluator
+from strategies.training import recalibration
+from strategies.training.objectives import classification
+from strategies.training.optimizers import build_optimizer, mask_gradients
 from utilities.data.loading import Data
 from utilities.data.splits import ResidentSplit
 from utilities.errors import InputError, RunError
-from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import evaluating, prunable_weights
-from utilities.metrics.reparametrizations import form_of
-from utilities.metrics.snapshots import Snapshot, nested, prefixed
-from utilities.metrics.weights import weight_metrics
+from utilities.modes import evaluating
+from utilities.schedules import training_schedule
 from utilities.seeding import derive_seed, seeded
 from utilities.settings.presets import Preset
-from utilities.training.objectives import classification
-from utilities.training.optimizers import build_optimizer, mask_gradients
-from utilities.training.parameters import last_layer_name
-from utilities.training.schedules import training_schedule
+from utilities.snapshots import Snapshot, nested, prefixed
 
 JITTERS = {"crop": None, "simsiam": 0.4}
 FIRST_DEVIATION = 0.01  # of the head's random weights
@@ -159,7 +159,7 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
     @cached_property
     def features(self) -> Data:
         """Compute the backbone's features, before any fine-tuning."""
-        supervised.recalibrate_if_asked(self.settings, self.context)
+        recalibration.recalibrate_if_asked(self.settings, self.context)
         size, code = self.settings.data.forward_size, identifying_name(self.settings.arch)
         return feature_data(self.backbone, self.context.data, size, cached_as=code)
 

@@ -1,9 +1,9 @@
-"""The one object through which a strategy sees data and losses."""
+"""The one object through which a strategy sees data and losses, be they images or a user's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,34 +11,66 @@ from torch import Tensor, nn
 from models.description import ModelDescription
 from models.structure.inputs import ModelInputs
 from strategies.settings import ModelSettings, RunSettings
-from utilities.calls import Example, Inputs
+from strategies.tasks.evaluation import Evaluator
+from strategies.training.objectives import Objective, Teacher
+from utilities.calls import Arguments
 from utilities.data.loading import Data
+from utilities.data.splits import Samples, Split
 from utilities.data.training_batches import OwnBatches, TrainingBatches
 from utilities.errors import InputError
-from utilities.metrics.evaluation import Evaluator
-from utilities.training.objectives import Objective
-from utilities.training.teachers import Teacher
+
+Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
+Metric = Callable[[Any], float]  # of a model; higher is better
 
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """A `model` argument is always the plain model, without gates or masks around it."""
+
     device: torch.device
     data: Data[Any]
     description: ModelDescription  # of the model that the run starts with
     steps_per_epoch: int
+    loss: Loss | None = None  # the user's own
+    metric: Metric | None = None
+
+    is_classification: ClassVar[bool] = False  # known beforehand; own data may turn out to be one
+    has_pixels: ClassVar[bool] = False  # then the inputs are bounded, and all of one size
 
     @property
     def images(self) -> Data:
         """The data, for a strategy that works on images alone."""
         raise InputError("This strategy needs a built-in data set or a folder of images.")
 
+    @property
     @abstractmethod
-    def example(self, model: nn.Module, n_samples: int = 1) -> Example:
-        """What the model can be traced on."""
+    def has_classes(self) -> bool:
+        """Whether any split has a class index for each sample."""
+
+    @abstractmethod
+    def example(self, model: nn.Module, n_samples: int = 1) -> Arguments:
+        """Return inputs to trace the model on, or to count its cost on."""
+
+    @abstractmethod
+    def inputs(self, model: nn.Module) -> ModelInputs:
+        """Return inputs of any batch size, on which an export is traced, checked and timed."""
 
     def model_inputs(self, model: nn.Module) -> ModelInputs | None:
-        """What an export is traced and checked on; None for images of the description's shape."""
-        return None
+        return None if self.has_pixels else self.inputs(model)
+
+    @abstractmethod
+    def arguments(self, model: nn.Module, batch: Any) -> Arguments:
+        """Return a batch's inputs without its labels, and with the positions that count."""
+
+    @abstractmethod
+    def labels(self, model: nn.Module, batch: Any) -> Tensor | None:
+        """Return each sample's class, or None if the loss reads no such labels."""
+
+    def batch_arguments(
+        self, model: nn.Module, samples: Samples, batch_size: int
+    ) -> Iterator[Arguments]:
+        """Yield the `arguments` of a split's batches, in order."""
+        return (self.arguments(model, batch) for batch in samples.evaluation_batches(batch_size))
 
     @abstractmethod
     def training_batches(
@@ -47,30 +79,30 @@ class Task(ABC):
         """Equal seeds and streams give equal batches under any strategy."""
 
     @abstractmethod
-    def arguments(self, model: nn.Module, batch: Any) -> Inputs:
-        """What the model is fed of one of the task's batches."""
-
-    @abstractmethod
     def calibration_inputs(
         self, model: nn.Module, settings: RunSettings, n_batches: int
-    ) -> Iterable[Inputs]:
-        """Training batches, without their targets."""
+    ) -> Iterable[Arguments]:
+        """Return the inputs of that many training batches, which may span several epochs."""
+
+    @abstractmethod
+    def calibration_samples(self, model: nn.Module, size: int, seed: int) -> Split:
+        """Return at most `size` training samples for quantization, which takes one input tensor."""
 
     @abstractmethod
     def plain_batches(self, settings: RunSettings, seed: int, n_batches: int) -> list[Any]:
-        """The start of a shuffled epoch, in chunks, as a user's function takes batches. They are
-        the caller's to change.
+        """Return the start of a shuffled epoch, in chunks, as a user's function takes batches.
+        The caller may change them.
         """
 
     @abstractmethod
-    def plain_loss(self, settings: RunSettings) -> Callable[[Any, Any], Tensor]:
-        """The loss that evaluation measures, of a model and one of the `plain_batches`."""
+    def plain_loss(self, settings: RunSettings) -> Loss:
+        """Return the loss that evaluation measures, of a model and one of the `plain_batches`."""
 
     @abstractmethod
     def objective(
         self, model: nn.Module, settings: RunSettings, teacher: Teacher | None = None
     ) -> Objective:
-        """What training minimises. `model` is the plain model, without gates or masks around it."""
+        """Return what training minimises."""
 
     @abstractmethod
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> Evaluator: ...
@@ -79,10 +111,14 @@ class Task(ABC):
     def check(self, model: nn.Module, settings: RunSettings, trains: bool) -> None:
         """Raise InputError now for what would fail during the run."""
 
+    def n_trained_on(self, samples: Any) -> int:
+        """Count the samples whose indices show them to be in the training split too."""
+        return 0
+
     def unprunable(self, model: nn.Module) -> dict[str, str]:
-        """The weights that stay whole unless the user asks, by key and with the reason."""
+        """Return the weights that stay whole unless the user asks, by key and with the reason."""
         return {}
 
     def fingerprint(self, model: nn.Module) -> str:
-        """A hash of all that the task adds to a run's result."""
+        """Hash all that the task adds to a run's result."""
         return self.data.fingerprint

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,29 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription
+from models.structure.inputs import ModelInputs, example_image
 from strategies.representation.features import BackboneEvaluator
 from strategies.settings import ModelSettings, RunSettings
-from strategies.tasks.base import Task
+from strategies.tasks.base import Loss, Task
+from strategies.tasks.evaluation import Evaluator
+from strategies.training.objectives import Classification, Teacher
 from utilities import distributed
-from utilities.calls import Example
+from utilities.calls import Arguments
+from utilities.copying import copy_of
 from utilities.data.batch import Batch
 from utilities.data.loading import Data
 from utilities.data.mixing import INPUT
+from utilities.data.splits import Split
 from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError
-from utilities.metrics.evaluation import Evaluator
-from utilities.metrics.layers import evaluating
-from utilities.metrics.reparametrizations import copy_of
+from utilities.modes import evaluating
 from utilities.names import suggestion
-from utilities.seeding import forked
-from utilities.training.objectives import Classification
-from utilities.training.recalibration import calibration_images
-from utilities.training.teachers import Teacher
+from utilities.seeding import derive_seed, forked
 
 
 @dataclass(frozen=True)
 class ImageTask(Task):
     data: Data
+
+    is_classification = has_pixels = has_classes = True
 
     @classmethod
     def measured_by(cls, evaluator: Evaluator, data: Data) -> Self:
@@ -46,38 +48,41 @@ class ImageTask(Task):
     def images(self) -> Data:
         return self.data
 
-    def example(self, model: nn.Module, n_samples: int = 1) -> Example:
-        return self.data.info.input_shape
+    def example(self, model: nn.Module, n_samples: int = 1) -> Arguments:
+        return example_image(model, self.data.info.input_shape, n_samples)
+
+    def inputs(self, model: nn.Module) -> ModelInputs:
+        return ModelInputs.noise(self.data.info.input_shape)
 
     def training_batches(
         self, settings: RunSettings, stream: str = "train", first_epoch: int = 0
     ) -> TrainingBatches:
         size, chunk_size = settings.data.batch_size, settings.data.chunk_size
-        return TrainingBatches(
-            self.data.train,
-            size,
-            settings.seed,
-            settings.augmentation,
-            chunk_size,
-            stream,
-            first_epoch,
-        )
+        train, seed, augmentation = self.data.train, settings.seed, settings.augmentation
+        return TrainingBatches(train, size, seed, augmentation, chunk_size, stream, first_epoch)
 
-    def arguments(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.images
+    def arguments(self, model: nn.Module, batch: Batch) -> Arguments:
+        return Arguments((batch.images,))
+
+    def labels(self, model: nn.Module, batch: Batch) -> Tensor:
+        return batch.targets
 
     def calibration_inputs(
         self, model: nn.Module, settings: RunSettings, n_batches: int
-    ) -> Iterable[Tensor]:
+    ) -> Iterable[Arguments]:
         size = settings.data.forward_size
-        return calibration_images(self.data.train, size, n_batches, settings.seed)
+        batches = calibration_images(self.data.train, size, n_batches, settings.seed)
+        return (Arguments((images,)) for images in batches)
+
+    def calibration_samples(self, model: nn.Module, size: int, seed: int) -> Split:
+        return self.data.train.balanced_subset(size, seed)
 
     def plain_batches(self, settings: RunSettings, seed: int, n_batches: int) -> list[Any]:
         epoch = self.data.train.plain().training_batches(settings.data.batch_size, seed)
         batches, size = itertools.islice(epoch, n_batches), settings.data.chunk_size
         return [(chunk.images, chunk.targets) for b in batches for chunk in b.chunks(size)]
 
-    def plain_loss(self, settings: RunSettings) -> Callable[[Any, Any], Tensor]:
+    def plain_loss(self, settings: RunSettings) -> Loss:
         return lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     def objective(
@@ -101,6 +106,19 @@ class ImageTask(Task):
         for site in sorted(set(settings.augmentation.mixup_sites) - {INPUT}):
             _check_mixup_site(model, site, image)
         _check_smallest_batch(model, settings, len(self.data.train), image)
+
+
+def calibration_images(
+    split: Split, batch_size: int, n_batches: int, seed: int
+) -> Iterable[Tensor]:
+    """Return augmented batches, and only full ones, since each weighs the same."""
+    batch_size = min(batch_size, len(split))
+    epochs = (
+        split.training_batches(batch_size, derive_seed(seed, "recalibrate", n))
+        for n in itertools.count()
+    )
+    full = (batch.images for epoch in epochs for batch in epoch if len(batch) == batch_size)
+    return itertools.islice(full, n_batches)
 
 
 def _check_mixup_site(model: nn.Module, site: str, image: Tensor) -> None:

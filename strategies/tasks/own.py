@@ -5,78 +5,84 @@ import itertools
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from models.loading.user_code import MODULE_NAME
 from models.loading.user_file import portable_name
 from models.structure.inputs import ModelInputs
+from models.structure.layers import tied_to_embeddings
 from strategies.settings import ModelSettings, RunSettings
-from strategies.tasks.base import Task
-from strategies.tasks.own_loss import Loss, NoLoss, OwnLoss
-from utilities.calls import Arguments, Inputs
-from utilities.data.batch_roles import BatchInputs, label_keys, without_labels_of_padding
-from utilities.data.containers import mapped
+from strategies.tasks.base import Loss, Metric, Task
+from strategies.tasks.batch_roles import BatchRoles
+from strategies.tasks.evaluation import TRAINING_SAMPLE_SIZE, Evaluator
+from strategies.tasks.own_loss import NoLoss, OwnLoss
+from strategies.training.objectives import LiveTeacher, Objective, Outcome, Teacher
+from utilities.calls import Arguments
+from utilities.data.batch import OwnBatch
 from utilities.data.loading import Data
-from utilities.data.own_split import OwnBatch, OwnSplit
-from utilities.data.padding import Markers
+from utilities.data.own_split import OwnSplit
+from utilities.data.set_aside import indexed_samples
+from utilities.data.splits import Split, TensorSplit
 from utilities.data.training_batches import OwnBatches
-from utilities.eager import eagerly
 from utilities.errors import InputError, memory_advice
 from utilities.files import hash_value
-from utilities.metrics.evaluation import TRAINING_SAMPLE_SIZE, Evaluator
-from utilities.metrics.layers import evaluating, restoring_modes, tied_to_embeddings
-from utilities.metrics.snapshots import Snapshot
-from utilities.seeding import all_forked, reseed_all
+from utilities.modes import eagerly, evaluating, restoring_modes
+from utilities.names import listing
+from utilities.nesting import mapped
+from utilities.seeding import all_forked, derive_seed, reseed_all
+from utilities.snapshots import Snapshot
 from utilities.tracebacks import users_line
-from utilities.training.objectives import Objective, Outcome
-from utilities.training.teachers import LiveTeacher, Teacher
 
 logger = logging.getLogger("prunelab")
 
-Metric = Callable[[Any], float]  # of a model; higher is better
+NO_LABEL = -1
 
 
 @dataclass(frozen=True)
 class OwnTask(Task):
     data: Data[OwnSplit]
-    loss: Loss | None = None
-    metric: Metric | None = None
     former_loss: Loss | None = None  # the loss by whose value an earlier version named the run
     _known: dict[str, bool] = field(default_factory=dict, repr=False)
-    _label_keys: dict[Any, frozenset[str]] = field(default_factory=dict, repr=False)
-    _markers: Markers = field(default_factory=dict, repr=False)
+    _roles: BatchRoles = field(default_factory=BatchRoles, repr=False)
+
+    @property
+    def has_classes(self) -> bool:
+        return any(batch.labels is not None for batch in self._first_batches())
+
+    def _first_batches(self) -> Iterator[OwnBatch]:
+        splits = (self.data.train, self.data.val, self.data.test)
+        return (split.first_batch for split in splits if split)
 
     def example(self, model: nn.Module, n_samples: int = 1) -> Arguments:
         return self.arguments(model, self.data.train.first_batch.part(0, n_samples))
 
     def arguments(self, model: nn.Module, batch: OwnBatch) -> Arguments:
-        """Return a batch's inputs without its labels, and with the positions that count."""
         has_form_of_loss = self._batch_for_loss is self.data.train.first_batch
         call = OwnLoss(self.loss if has_form_of_loss else None).call(model, batch)
-        if (form := (type(model), len(call.positional), *call.keywords)) not in self._label_keys:
-            self._label_keys[form] = label_keys(model, call)
-        return BatchInputs.of(model, call, batch.targets, self._label_keys[form], self._markers)
+        return self._roles.inputs(model, call, batch.targets)
+
+    def labels(self, model: nn.Module, batch: OwnBatch) -> Tensor | None:
+        return batch.labels if batch.labels is not None and self.reads_labels(model) else None
 
     def _without_padding(self, model: nn.Module, content: Any) -> OwnBatch:
         """A loss of the user's own gets the batch as it is."""
         if self.loss:
             return OwnBatch(content)
-        return OwnBatch(without_labels_of_padding(model, content, self._markers))
+        return OwnBatch(self._roles.without_labels_of_padding(model, content))
 
     @cached_property
     def _batch_for_loss(self) -> OwnBatch:
         """Beside labelled validation data, a loss is not meant for unlabelled inputs."""
-        splits = (self.data.train, self.data.val, self.data.test)
-        batches = (split.first_batch for split in splits if split)
-        return next((b for b in batches if b.targets is not None), self.data.train.first_batch)
+        labelled = (batch for batch in self._first_batches() if batch.targets is not None)
+        return next(labelled, self.data.train.first_batch)
 
     def reads_labels(self, model: nn.Module) -> bool:
         """An autoencoder's batches may have labels too, and an accuracy would mean nothing."""
@@ -86,7 +92,7 @@ class OwnTask(Task):
             self._known["reads labels"] = is_plain or _depends_on_labels(self.loss, model, batch)
         return self._known["reads labels"]
 
-    def model_inputs(self, model: nn.Module) -> ModelInputs:
+    def inputs(self, model: nn.Module) -> ModelInputs:
         return ModelInputs.of(model, self.example)
 
     def training_batches(
@@ -96,10 +102,35 @@ class OwnTask(Task):
 
     def calibration_inputs(
         self, model: nn.Module, settings: RunSettings, n_batches: int
-    ) -> Iterable[Inputs]:
+    ) -> Iterable[Arguments]:
         epochs = map(self.training_batches(settings, "recalibrate").epoch, itertools.count())
         batches = itertools.islice(itertools.chain.from_iterable(epochs), n_batches)
         return (self.arguments(model, batch) for batch in batches)
+
+    def calibration_samples(self, model: nn.Module, size: int, seed: int) -> Split:
+        """A sample without a class gets `NO_LABEL`."""
+        inputs: list[Tensor] = []
+        labels: list[Tensor] = []
+        for batch in self.data.train.sampled(size, derive_seed(seed, "calibration")):
+            inputs.append(self.arguments(model, batch).tensors[0].detach().clone())
+            if len(inputs[-1]) != len(batch):
+                raise InputError(
+                    "Quantization needs the samples on the input's first axis, and a batch of "
+                    f"{len(batch)} reaches the model as {list(inputs[-1].shape)}. Reshape in "
+                    "forward."
+                )
+            own = batch.labels
+            labels.append(torch.full((len(batch),), NO_LABEL) if own is None else own.cpu())
+            if sum(map(len, inputs)) >= size:
+                break
+        if len(shapes := list(dict.fromkeys(str(list(part.shape[1:])) for part in inputs))) > 1:
+            raise InputError(
+                f"The samples differ in shape ({listing(shapes, most=3)}), and quantization traces "
+                "the model for one. Crop or pad them to one shape."
+            )
+        shape: Any = tuple(inputs[0].shape[1:])
+        info = replace(self.data.info, input_shape=shape)
+        return TensorSplit(torch.cat(inputs)[:size], torch.cat(labels)[:size], info, self.device)
 
     def plain_batches(self, settings: RunSettings, seed: int, n_batches: int) -> list[Any]:
         epoch = self.data.train.training_batches(settings.data.batch_size, seed)
@@ -117,7 +148,7 @@ class OwnTask(Task):
     ) -> Objective:
         assert isinstance(teacher, LiveTeacher | None)
         taught = teacher.model if teacher else None
-        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model), self._markers)
+        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model), self._roles)
         return lambda module, batch: loss(module, self._without_padding(model, batch.content))
 
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> "OwnEvaluator":
@@ -130,8 +161,8 @@ class OwnTask(Task):
             raise InputError("--keep_best needs validation data or a metric to choose by.")
         if trains:
             self.data.train.refuse_sorted_stream()
-        teacher = LiveTeacher(model) if settings.loss.distill else None
-        objective = OwnLoss(self.loss, settings.loss, teacher.model if teacher else None)
+        teacher = LiveTeacher(model).model if settings.loss.distill else None
+        objective = OwnLoss(self.loss, settings.loss, teacher)
         batch = self.data.train.first_batch if trains else self._batch_for_loss
         is_measured = bool(self.data.val or self.data.test) and batch.targets is not None
         harmless = () if trains or is_measured else (NoLoss,)
@@ -144,7 +175,7 @@ class OwnTask(Task):
                 raise InputError("The loss does not depend on any parameter that can be trained.")
 
     def _can_validate(self, model: nn.Module) -> bool:
-        """Not on inputs without targets."""
+        """Inputs without targets give no loss."""
         if not self.data.val:
             return False
         try:
@@ -153,6 +184,10 @@ class OwnTask(Task):
         except NoLoss:
             return False
         return True
+
+    def n_trained_on(self, samples: OwnSplit) -> int:
+        own, other = (indexed_samples(split.source) for split in (self.data.train, samples))
+        return len(set(own[1]) & set(other[1])) if own and other and own[0] is other[0] else 0
 
     def unprunable(self, model: nn.Module) -> dict[str, str]:
         return tied_to_embeddings(model)
@@ -173,17 +208,13 @@ class OwnTask(Task):
         harmless = NoLoss if self.loss else Exception
         with contextlib.suppress(harmless), _in_training_but_unchanged(model), torch.no_grad():
             reseed_all(0)
-            values.append(
-                float(OwnLoss(self.former_loss or self.loss)(model, self._batch_for_loss).loss)
-            )
-        layouts = [
-            split.census.layout for split in (self.data.train, self.data.val, self.data.test)
-        ]
+            outcome = OwnLoss(self.former_loss or self.loss)(model, self._batch_for_loss)
+            values.append(float(outcome.loss))
+        data = self.data
+        layouts = [split.census.layout for split in (data.train, data.val, data.test)]
         rounded = [f"{value:.4g}" for value in values]
         frozen = [name for name, tensor in model.named_parameters() if not tensor.requires_grad]
-        return hash_value(
-            [self.data.fingerprint, layouts, _placeless(repr(model)), frozen, rounded]
-        )
+        return hash_value([data.fingerprint, layouts, _placeless(repr(model)), frozen, rounded])
 
 
 class OwnEvaluator(Evaluator):
@@ -223,7 +254,7 @@ class OwnEvaluator(Evaluator):
             try:
                 snapshot |= super().scores(model, split)
             except NoLoss:  # targets that were given to be measured must not go unnoticed
-                if split != "train" and getattr(self.data, split).first_batch.targets is not None:
+                if split != "train" and getattr(self.data, split).has_targets:
                     raise
         if self.task.metric and self.is_scoring and "val" in splits:
             snapshot["metric"] = metric_of(self.task.metric, model)
@@ -278,7 +309,7 @@ def _refusing_another_model(model: nn.Module, function: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_training_but_unchanged(model: nn.Module) -> Iterator[None]:
-    """Training mode, but for the layers that would learn statistics or draw noise in it."""
+    """Enter training mode, except in the layers that would learn statistics or draw noise."""
     with restoring_modes(model):
         model.train()
         for layer in model.modules():
@@ -307,5 +338,5 @@ def _explaining_errors(arch: str, loss: Loss | None) -> Iterator[None]:
 
 
 def _placeless(text: str) -> str:
-    """A `repr` without the address in memory, or the module name that a file's path gives."""
+    """Drop from a `repr` the address in memory, and the module name that a file's path gives."""
     return re.sub(rf" at 0x\w+|{MODULE_NAME}_\w+", "", text)

@@ -1,7 +1,6 @@
 """The loss of a user's own batch: the user's function, the model's own loss, or cross-entropy."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,30 +8,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from utilities.calls import Arguments, feed
-from utilities.data.batch_roles import (
+from strategies.tasks.base import Loss
+from strategies.tasks.batch_roles import (
     IGNORED_LABEL,
     OWN_LOSS,
-    Positions,
+    BatchRoles,
     loss_in,
     named_entry,
     usual_call,
 )
-from utilities.data.containers import mapped, tensors_in
-from utilities.data.own_split import OwnBatch
-from utilities.data.padding import Markers
-from utilities.errors import InputError
-from utilities.metrics.layers import evaluating
-from utilities.settings.recipe import LossSettings
-from utilities.training.objectives import (
+from strategies.training.objectives import (
     Forward,
     Outcome,
     distillation,
     relative_error,
     teacher_probabilities,
 )
-
-Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
+from utilities.calls import Arguments, feed
+from utilities.data.batch import OwnBatch
+from utilities.errors import InputError
+from utilities.modes import evaluating
+from utilities.nesting import mapped, tensors_in
+from utilities.settings.recipe import LossSettings
 
 
 class NoLoss(InputError):
@@ -45,13 +42,13 @@ class _Captured(BaseException):
 
 @dataclass(frozen=True)
 class OwnLoss:
-    """An `Objective`."""
+    """The `Objective` on the user's own batches, with any distillation from a `teacher`."""
 
     function: Loss | None = None
     settings: LossSettings = field(default_factory=LossSettings)
     teacher: nn.Module | None = None
     has_accuracy: bool = True  # if the outputs and the labels have the shapes for one
-    markers: Markers = field(default_factory=dict, compare=False)
+    roles: BatchRoles = field(default_factory=BatchRoles, compare=False)
 
     def __call__(self, module: Forward, batch: OwnBatch) -> Outcome:
         return feed(module, lambda model: self._outcome(model, batch))
@@ -101,14 +98,14 @@ class OwnLoss:
         return loss.reshape(()), outputs[0] if len(outputs) == 1 else None
 
     def _distillation(self, output: Any, batch: OwnBatch) -> Tensor | None:
-        """The divergence of class scores, or else the mean relative squared error of all outputs.
-        None without a teacher, or if only the blocks can be compared.
+        """Return the divergence of class scores, or else the mean relative squared error of all
+        outputs. Return None without a teacher, or if only the blocks can be compared.
         """
         if self.teacher is None:
             return None
         with torch.no_grad():  # it gets the labels too, since a decoder may read them
             wanted = (call := self.call(self.teacher, batch))(self.teacher)
-        positions = Positions.of(self.teacher, call, batch.targets, self.markers)
+        positions = self.roles.positions(self.teacher, call, batch.targets)
         logits, taught = logits_of(output), logits_of(wanted)
         if logits is None or taught is None or logits.shape != taught.shape:
             if self.settings.distill_blocks:
@@ -118,17 +115,17 @@ class OwnLoss:
             pairs = zip(positions.in_outputs(output), positions.in_outputs(wanted), strict=False)
             errors = [relative_error(a, b) for a, b in pairs if a.shape == b.shape and a.numel()]
             return torch.stack(errors).mean() if errors else logits.sum() * 0
-        own, aim = (
+        own, target = (
             positions.in_output(t.movedim(axis, -1)).flatten(0, -2)
             for t in (logits, taught.float())
         )
         if not len(own):  # their mean would be 0 / 0
             return own.sum()
-        return distillation(own, teacher_probabilities(aim, self.settings), self.settings)
+        return distillation(own, teacher_probabilities(target, self.settings), self.settings)
 
     def _class_axis(self, output: Any, logits: Tensor, batch: OwnBatch) -> int | None:
-        """None unless the name of the output, the targets or the settings show it to be scores of
-        which one is right.
+        """Return None unless the output's name, the targets or the settings show that it holds
+        class scores.
         """
         targets, is_tensor = batch.targets, isinstance(batch.targets, Tensor)
         if logits.dim() < 2 or (
@@ -146,7 +143,7 @@ class OwnLoss:
 
 
 def logits_of(output: Any) -> Tensor | None:
-    """A model's main output: what it calls `logits`, or else its first tensor of samples."""
+    """Return the main output: what it calls `logits`, or else its first tensor of samples."""
     found = named_entry(output, "logits")
     return next((t for t in tensors_in(output) if t.dim()), None) if found is None else found
 
@@ -185,7 +182,7 @@ def _is_cross_entropy(loss: Tensor, logits: Tensor | None, targets: Any) -> bool
 
 
 def cross_entropy(logits: Tensor | None, targets: Any, smoothing: float = 0.0) -> Tensor:
-    """With the classes on the second axis, as PyTorch has them, or else on the last."""
+    """The classes may be on the second axis, as PyTorch has them, or on the last."""
     if logits is not None and isinstance(targets, Tensor) and logits.dim() > 1:
         if targets.shape == logits.shape[:-1] and targets.shape[1:] != logits.shape[2:]:
             logits = logits.movedim(-1, 1)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.structure.cost import measure_cost
+from models.structure.layers import prunable_weights
 from models.structure.vit_widths import (
     BlockWidths,
     Subnet,
@@ -19,6 +21,8 @@ from models.structure.vit_widths import (
 )
 from strategies.base import Context, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.training.objectives import make_teacher
+from strategies.training.optimizers import mask_gradients
 from strategies.vit_search.search import WARMUP_START, WidthSearch, fine_tuning_optimizer
 from strategies.vit_search.settings import MOST_DEFAULT_SEARCH_EPOCHS, OFBSettings
 from strategies.vit_search.supernet import (
@@ -30,14 +34,10 @@ from strategies.vit_search.supernet import (
     unit_norms,
 )
 from utilities.errors import InputError
-from utilities.metrics.cost import measure_cost
-from utilities.metrics.layers import prunable_weights
-from utilities.metrics.snapshots import Snapshot, nested, prefixed
+from utilities.schedules import training_schedule
 from utilities.seeding import derive_seed, seeded
 from utilities.settings.presets import TRANSFORMER_OPTIONS, TRANSFORMER_PRESETS, Preset, preset_in
-from utilities.training.optimizers import mask_gradients
-from utilities.training.schedules import training_schedule
-from utilities.training.teachers import make_teacher
+from utilities.snapshots import Snapshot, nested, prefixed
 
 
 class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):

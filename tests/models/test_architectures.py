@@ -5,10 +5,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from models.description import ModelDescription, build_model
 from models.families.resnet import PaddedShortcut
 from models.registry import ARCHITECTURES
+from models.structure.cost import weight_metrics
+from models.structure.layers import prunable_weights
 from tests.support import reference
 from tests.support.drills import drill
-from utilities.metrics.layers import prunable_weights
-from utilities.metrics.weights import weight_metrics
 
 REFERENCE = reference("models")["models"]
 

@@ -10,11 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
+from models.structure import layers
 from runners import base
 from runners.loop.trainer import Trainer
-from strategies.tasks import own_loss
-from utilities.data import batch_roles
-from utilities.metrics import layers
+from strategies.tasks import batch_roles, own_loss
 
 TOKENS = (torch.arange(96).view(16, 6) * 5) % 7
 TEXTS = [{"tokens": part, "labels": part} for part in TOKENS.split(4)]

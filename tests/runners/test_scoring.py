@@ -3,9 +3,9 @@
 import pytest
 
 from strategies.registry import STRATEGIES
+from strategies.tasks.evaluation import Evaluator
 from tests.support.drills import drills_except
 from tests.support.each_strategy import PRETRAINING, short
-from utilities.metrics.evaluation import Evaluator
 
 DATA = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 3"
 SCORED_ALWAYS = [*PRETRAINING, "LinearProbe"]

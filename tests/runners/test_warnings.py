@@ -10,8 +10,8 @@ from models.description import build_model
 from runners.resolve.jobs import resolve_job
 from runners.resolve.preparation import prepare
 from tests.support.cli import interrupted
-from utilities.metrics import leakage
-from utilities.metrics.leakage import has_seen_validation
+from utilities import snapshots
+from utilities.snapshots import has_seen_validation
 
 TINY = "--dataset digits --limit_train 40 --limit_test 10 --batch_size 20 --n_epochs 1"
 LEAK = "cannot guide choices"
@@ -51,7 +51,7 @@ def test_a_source_that_has_learnt_the_validation_images_by_heart_is_noticed(cli)
 
 
 def test_a_run_that_held_the_same_validation_images_out_is_not_suspected(cli, monkeypatch):
-    monkeypatch.setattr(leakage, "has_seen_validation", lambda scores: True)  # a lead by chance
+    monkeypatch.setattr(snapshots, "has_seen_validation", lambda scores: True)  # a lead by chance
     run = cli.json(TINY)["run_dir"]
     shutil.copy(f"{run}/model.safetensors", "unknown.safetensors")
     for source, n_warnings in ((run, 0), ("unknown.safetensors --dataset digits", 1)):

@@ -14,7 +14,7 @@ from unittest import mock
 
 import main
 from runners.loop.trainer import Trainer
-from utilities.metrics.snapshots import is_timing
+from utilities.snapshots import is_timing
 
 # A run imports these late. The fork server has them ready, or each process would import them anew.
 RUN_MODULES = [

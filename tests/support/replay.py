@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from runners.loop.journal import Journal
+from runners.loop.monitor import Journal
 from runners.loop.trainer import Trainer
 from runners.resolve.jobs import resolve_job
 from strategies.base import Context, SourceFacts
 from strategies.registry import STRATEGIES
+from strategies.tasks.evaluation import Evaluator
 from tests.support import reference
 from utilities.data.batch import Batch
 from utilities.data.catalog import DatasetInfo
 from utilities.data.loading import Data
 from utilities.data.splits import Split
-from utilities.metrics.evaluation import Evaluator
 from utilities.seeding import CPU
 from utilities.store.run import Run
 from utilities.terminal.progress import Progress

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from models.kernels.stand_ins import repeatable_pooling
 from tests.support.each_strategy import short
 from tests.support.fake_gpu import GPU, fake_driver, fake_gpu
 from utilities.devices import select_device, set_determinism
-from utilities.training.repeatable_pooling import repeatable_pooling
 
 SMALL = "--dataset digits --limit_train 40 --limit_test 10 --n_epochs 1"
 POOLING_NET = """

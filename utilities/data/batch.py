@@ -1,9 +1,17 @@
-"""A batch, and its parts."""
+"""A batch of images, a batch of the user's own, and their parts."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from utilities.nesting import n_samples_in, sliced
+
+TARGET_KEYS = ("labels", "label", "targets", "target")
+_LABEL = re.compile(r"(?!input_)(\w+_)?labels?(_\w+)?|targets?|(start|end)_positions")
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Batch:
         return len(self.images) // len(self)
 
     def averaged(self, rows: Tensor) -> Tensor:
-        """The mean over the copies of each sample."""
+        """Average over the copies of each sample."""
         return rows if self.n_copies == 1 else rows.unflatten(0, (len(self), -1)).mean(1)
 
     def only_copy(self, number: int) -> "Batch":
@@ -56,7 +64,7 @@ class Batch:
         return replace(self, images=images.contiguous(memory_format=torch.channels_last))
 
     def chunks(self, size: int | None) -> list["Batch"]:
-        """Parts of at most `size` samples, each with all its copies."""
+        """Divide into parts of at most `size` samples, each with all its copies."""
         if size is None or size >= len(self):
             return [self]
         return [self._part(first, first + size) for first in range(0, len(self), size)]
@@ -71,3 +79,43 @@ class Batch:
             )
         images = self.images[first * self.n_copies : end * self.n_copies]
         return Batch(images, self.targets[part], self.indices[part], mix, self.share)
+
+
+@dataclass(frozen=True)
+class OwnBatch:
+    content: Any  # as the user's data gave it
+    share: float = 1.0  # of the whole batch: own data trains in one process
+
+    def __len__(self) -> int:
+        return n_samples_in(self.content)
+
+    @property
+    def targets(self) -> Any:
+        return targets_of(self.content)
+
+    @property
+    def labels(self) -> Tensor | None:
+        """The targets, if they are one class index for each sample."""
+        targets = self.targets
+        is_flat = isinstance(targets, Tensor) and targets.dim() == 1
+        return targets.long() if is_flat and not targets.is_floating_point() else None
+
+    def part(self, first: int, end: int) -> "OwnBatch":
+        return OwnBatch(sliced(self.content, slice(first, end)))
+
+    def chunks(self, size: int | None) -> list["OwnBatch"]:
+        if size is None or size >= len(self):
+            return [self]
+        return [self.part(first, first + size) for first in range(0, len(self), size)]
+
+
+def is_label(key: str) -> bool:
+    """Whether an entry has a label's name. A model may still take it for an input."""
+    return bool(_LABEL.fullmatch(key))
+
+
+def targets_of(content: Any) -> Any:
+    """Return None if the batch has no targets that can be told from its inputs."""
+    if isinstance(content, Mapping):
+        return next((content[key] for key in TARGET_KEYS if key in content), None)
+    return content[1] if isinstance(content, list | tuple) and len(content) > 1 else None

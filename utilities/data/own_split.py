@@ -24,9 +24,9 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from utilities.data.batch_roles import targets_of
-from utilities.data.containers import leaves, mapped, n_samples_in, sliced, tensors_in
+from utilities.data.batch import OwnBatch
 from utilities.errors import InputError
+from utilities.nesting import leaves, mapped, n_samples_in, tensors_in
 from utilities.seeding import CPU, derive_seed, generator_for, reseed_all
 
 N_FIRST = 64  # samples, from which on the order of their targets means something
@@ -39,34 +39,6 @@ LOADER_OPTIONS = (
     "pin_memory",
     "multiprocessing_context",
 )
-
-
-@dataclass(frozen=True)
-class OwnBatch:
-    content: Any  # as the user's data gave it
-    share: float = 1.0  # of the whole batch: own data trains in one process
-
-    def __len__(self) -> int:
-        return n_samples_in(self.content)
-
-    @property
-    def targets(self) -> Any:
-        return targets_of(self.content)
-
-    @property
-    def labels(self) -> Tensor | None:
-        """The targets, if they are one class index for each sample."""
-        targets = self.targets
-        is_flat = isinstance(targets, Tensor) and targets.dim() == 1
-        return targets.long() if is_flat and not targets.is_floating_point() else None
-
-    def part(self, first: int, end: int) -> "OwnBatch":
-        return OwnBatch(sliced(self.content, slice(first, end)))
-
-    def chunks(self, size: int | None) -> list["OwnBatch"]:
-        if size is None or size >= len(self):
-            return [self]
-        return [self.part(first, first + size) for first in range(0, len(self), size)]
 
 
 class Census(NamedTuple):
@@ -143,6 +115,10 @@ class OwnSplit:
     def is_repeatable(self) -> bool:
         again = next(self._batches(0, shuffled=False))
         return digest_of(again.content) == digest_of(self.first_batch.content)
+
+    @property
+    def has_targets(self) -> bool:
+        return self.first_batch.targets is not None
 
     def divided(self) -> Self:
         """Own data runs in one process, which gets all of it."""

@@ -16,10 +16,10 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from utilities.data.containers import mapped
 from utilities.data.own_split import LOADER_OPTIONS, OwnSplit
 from utilities.data.splits import Split
 from utilities.errors import InputError
+from utilities.nesting import mapped
 from utilities.seeding import generator_for
 
 S = TypeVar("S", Split, OwnSplit)

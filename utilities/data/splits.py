@@ -57,6 +57,13 @@ def _reshaped(images: Tensor, info: DatasetInfo) -> Tensor:
 class Samples(Protocol):
     """What measuring a model takes of a split, be it of images or of the user's own data."""
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether each evaluation pass gives the same batches."""
+
+    @property
+    def has_targets(self) -> bool: ...
+
     def __len__(self) -> int: ...
 
     def divided(self) -> Self: ...
@@ -70,6 +77,8 @@ class Samples(Protocol):
 
 class Split(ABC):
     """Some of the images of an official training or test set."""
+
+    is_repeatable = has_targets = True
 
     def __init__(self, labels: Tensor, info: DatasetInfo, normalise: Normaliser) -> None:
         self.labels = labels
@@ -190,3 +199,18 @@ class ResidentSplit(Split):
             span = slice(part.start * n_copies, part.stop * n_copies)
             pixels = self.pixels.index_select(0, rows[span])
             yield pixels if draws is None else augment(pixels, draws[span], self.info)
+
+
+class _Unchanged(Normaliser):
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return pixels.to(self.device)
+
+
+class TensorSplit(ResidentSplit):
+    """Samples that a model takes as they are, such as features. `pixels` has a row for each."""
+
+    def __init__(
+        self, rows: Tensor, labels: Tensor, info: DatasetInfo, device: torch.device
+    ) -> None:
+        super().__init__(rows, labels, info, _Unchanged((), (), device))
+        self.is_plain = True

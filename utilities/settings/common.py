@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, canonical_dataset, info_of, is_own
 from utilities.names import canonical
+from utilities.schedules import canonical_schedule
 from utilities.settings.fields import Numbers, PathText, Role, Settings, one_of, setting
-from utilities.training.schedules import canonical_schedule
 
 PRESET_NAMES = ("full", "medium", "quick")
 INTERPOLATIONS = ("bilinear", "bicubic")

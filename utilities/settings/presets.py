@@ -6,7 +6,7 @@ from typing import Any
 
 from utilities.data.catalog import OWN, info_of
 from utilities.errors import InputError
-from utilities.training.schedules import canonical_schedule
+from utilities.schedules import canonical_schedule
 
 OPTIMIZER_DEFAULTS = {
     "adam": {"rate": 1e-3},

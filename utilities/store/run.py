@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import PARTIAL_SUFFIX, sha256, to_json, write_bytes
-from utilities.metrics.snapshots import Snapshot
+from utilities.schedules import RateHistory
 from utilities.settings.yaml_file import to_yaml
+from utilities.snapshots import Snapshot
 from utilities.store.checkpoints import Checkpoints
 from utilities.tensors import Weights, deserialise, serialise
-from utilities.training.history import RateHistory
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,21 +11,14 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from models.kernels.choice import FusedPasses
-from models.structure.modes import execution_order
+from models.structure.layers import holds_experts, layer_name, prunable
 from strategies.pruning.one_shot.matrices import as_matrices, from_matrices, input_rows, site_of
 from strategies.pruning.one_shot.solvers import Budget, Problem, Solver, magnitude
-from utilities.calls import Arguments, Inputs, copied, feed
-from utilities.data.batch_roles import positions_of
-from utilities.data.containers import tensors_in
+from utilities.calls import Arguments, Inputs, copied, feed, positions_of
+from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.layers import (
-    evaluating,
-    holds_experts,
-    layer_name,
-    prunable,
-    unfused_transformers,
-)
-from utilities.metrics.reparametrizations import copy_of
+from utilities.modes import evaluating, execution_order, unfused_transformers
+from utilities.nesting import tensors_in
 from utilities.paused_passes import PausedPasses, can_pause
 from utilities.seeding import derive_seed
 

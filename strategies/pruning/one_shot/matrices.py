@@ -17,9 +17,9 @@ from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.rnn import PackedSequence
 
+from models.structure.layers import LayerWeight, holds_experts
 from utilities.calls import Arguments
-from utilities.data.containers import mapped
-from utilities.metrics.layers import LayerWeight, holds_experts
+from utilities.nesting import mapped
 
 RECURRENT_WEIGHT = re.compile(r"weight_(ih|hh|hr)_l(\d+)(_reverse)?")
 

@@ -12,16 +12,15 @@ from torch import Tensor, nn
 from models.kernels.choice import FusedPasses
 from models.structure.channel_flow import INPUTS
 from models.structure.channel_groups import ChannelGroup, Member
+from models.structure.layers import layer_name, prunable
+from models.structure.reparametrizations import plain_copy
 from strategies.pruning.masks import Masks
 from strategies.pruning.one_shot.layerwise import Layerwise
 from strategies.pruning.one_shot.matrices import as_matrices
 from strategies.pruning.one_shot.solvers import Budget, Problem, refit
 from strategies.pruning.options import REFITTING_METHODS
 from strategies.pruning.selection import apportion
-from utilities.calls import Inputs
-from utilities.data.batch_roles import positions_of
-from utilities.metrics.layers import layer_name, prunable
-from utilities.metrics.reparametrizations import plain_copy
+from utilities.calls import Inputs, positions_of
 from utilities.seeding import generator_for
 
 MOST_GRADIENTS = 8  # of each weight. Further batches add to those, as their signs are independent.

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from strategies import supervised
+from models.structure.layers import layer_name
 from strategies.base import Context, Procedure, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
 from strategies.pruning.one_shot.layerwise import Layerwise
@@ -21,14 +21,14 @@ from strategies.pruning.options import (
     structure_of,
 )
 from strategies.pruning.patterns import Pattern, Removed, goals_in_words, make_pattern
+from strategies.training import recalibration
 from utilities import distributed
-from utilities.calls import Inputs, copied, feed
-from utilities.data.batch_roles import positions_of
-from utilities.data.containers import mapped
-from utilities.metrics.layers import evaluating, layer_name
-from utilities.metrics.snapshots import Snapshot, nested
+from utilities.calls import Inputs, copied, feed, positions_of
+from utilities.modes import evaluating
 from utilities.names import counted, listing
+from utilities.nesting import mapped
 from utilities.settings.presets import Preset
+from utilities.snapshots import Snapshot, nested
 
 logger = logging.getLogger("prunelab")
 
@@ -101,7 +101,7 @@ class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
         return {"output_error": change / spread, "output_error_split": split}
 
     def finish(self) -> None:
-        supervised.recalibrate_if_asked(self.settings, self.context)
+        recalibration.recalibrate_if_asked(self.settings, self.context)
 
     def final_masks(self) -> dict[str, Tensor]:
         return self.step.pattern.masks.state_dict()

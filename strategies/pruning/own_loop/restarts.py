@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from strategies.pruning.own_loop.settings import PrunerSettings
 from strategies.pruning.retraining import TUNED_SCHEDULES, Retraining
 from utilities.errors import InputError
-from utilities.training.history import RateHistory
+from utilities.schedules import RateHistory
 
 logger = logging.getLogger("prunelab")
 

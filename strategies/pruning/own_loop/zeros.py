@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
 
+from models.structure.cost import l2_norm
+from models.structure.layers import layer_name, prunable, tied_to_embeddings, unprunable_tensors
 from strategies.pruning.masks import (
     STILL_TO_LEARN,
     Masks,
@@ -22,8 +24,6 @@ from strategies.pruning.masks import (
 )
 from strategies.pruning.own_loop.settings import PrunerSettings
 from utilities.errors import Diverged, InputError
-from utilities.metrics.layers import layer_name, prunable, tied_to_embeddings, unprunable_tensors
-from utilities.metrics.weights import l2_norm
 from utilities.names import listing
 
 NEGLIGIBLE = 1e-3  # of the weights' norm, as what a moving average remembers of pruned weights

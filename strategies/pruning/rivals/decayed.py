@@ -7,13 +7,13 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from models.structure.layers import select_parameters
 from strategies.dense import Dense
 from strategies.planning import Values
 from strategies.pruning.masks import aimed_masks
 from strategies.pruning.rivals.settings import DecayingSettings, LCSettings
+from strategies.training.optimizers import gradient
 from utilities.settings.presets import Preset
-from utilities.training.optimizers import gradient
-from utilities.training.parameters import select_parameters
 
 S = TypeVar("S", bound=DecayingSettings)
 

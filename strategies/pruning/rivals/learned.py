@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.structure.cost import n_to_prune
+from models.structure.layers import LayerWeight
 from strategies.planning import Values
 from strategies.pruning.masks import included_weights
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
 from strategies.pruning.rivals.settings import CSSettings, PenaltySettings, STRSettings
 from strategies.pruning.selection import all_but_smallest, cubic_sparsity
-from utilities.metrics.layers import LayerWeight
-from utilities.metrics.weights import n_to_prune
 from utilities.settings.presets import Preset
 
 S = TypeVar("S", bound=PenaltySettings)

@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from runners.loop.trainer import Trainer
 from strategies.pruning import selection
+from strategies.tasks.evaluation import Tally
 from strategies.vit_search.search import WidthSearch
 from tests.support.each_strategy import TRAINING, short
-from utilities.metrics.tally import Tally
 
 SMALL = "--dataset digits --limit_train 64 --limit_test 10 --n_epochs 3"
 RECIPE = (

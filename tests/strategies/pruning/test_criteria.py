@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
+from models.structure.layers import prunable_weights
 from strategies.pruning.criteria import fisher, synflow, taylor
 from tests.support.own_models import samples
 from tests.support.weight_layers import Reader
 from utilities.calls import Arguments
-from utilities.metrics.layers import prunable_weights
 from utilities.seeding import seeded
 
 

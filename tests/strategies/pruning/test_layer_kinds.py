@@ -11,20 +11,20 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from models.structure import layers
+from models.structure import layers as layers_module
 from runners.earlier_runs import LAYER_TABLE, RELEASED_LAYERS
+from runners.loop.monitor import WeightAverage
 from strategies.base import Context
 from strategies.pruning.masks import Masks
 from strategies.pruning.patterns import make_pattern
 from strategies.pruning.phases import Soup
 from strategies.pruning.reweighted import Masked
+from strategies.training.optimizers import mask_gradients
 from tests.support import weight_layers
 from tests.support.cli import interrupted
 from tests.support.steps import settings_of
 from tests.support.weight_layers import NORMS, Conv1D, Medley, used_weights
-from utilities.metrics import layers
-from utilities.training import parameters
-from utilities.training.averaging import WeightAverage
-from utilities.training.optimizers import mask_gradients
 
 TINY = (
     "--dataset digits --limit_train 40 --limit_test 10 --batch_size 20 --n_epochs 2 "
@@ -213,7 +213,7 @@ def as_released():
 
     with (
         mock.patch.object(layers, "weight_axes", released_axes),
-        mock.patch.object(parameters, "weight_axes", released_axes),
+        mock.patch.object(layers_module, "weight_axes", released_axes),
     ):
         yield
     for path in Path("runs").glob("*/provenance.json"):

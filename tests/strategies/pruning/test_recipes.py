@@ -12,7 +12,7 @@ import prunelab
 from runners.resolve.jobs import resolve_job
 from strategies.tasks.own_loss import OwnLoss
 from tests.support.own_models import loader, net, samples, zero_share
-from utilities.data.own_split import OwnBatch
+from utilities.data.batch import OwnBatch
 from utilities.settings.recipe import LossSettings
 
 DENSE = {"dataset": "cifar10"}

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import prunelab
+from models.structure.layers import effective_weights
 from tests.support import ROOT
 from tests.support.cli import interrupted
 from tests.support.own_models import loader, net, samples
 from tests.support.weight_layers import Medley, normed_convolutions
-from utilities.metrics.layers import effective_weights
 from utilities.seeding import seeded
 
 BUILT_IN = ("taylor", "fisher", "synflow")

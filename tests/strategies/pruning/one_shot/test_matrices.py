@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from models.structure.layers import prunable
 from strategies.pruning.one_shot.matrices import as_matrices, from_matrices, input_rows, site_of
 from tests.support.weight_layers import Conv1D
 from utilities.calls import Arguments
-from utilities.metrics.layers import prunable
 
 
 def product(layer, key, *inputs, most=10_000):

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import prunelab
+from models.structure.layers import effective_weights
 from tests.support.cli import interrupted
 from tests.support.own_models import net, samples
 from tests.support.weight_layers import Medley
-from utilities.metrics.layers import effective_weights
 from utilities.seeding import seeded
 
 SOURCE = "--dataset digits --arch SimpleCNN --n_epochs 2 --limit_test 100"

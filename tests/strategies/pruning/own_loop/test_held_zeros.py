@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn, optim
 
+from models.structure.layers import effective_weights
 from prunelab import Pruner
 from tests.support.fake_gpu import fake_gpu
 from tests.support.own_loop import loss, n_zeros, network, sgd, train
 from tests.support.weight_layers import NORMS, Medley
-from utilities.metrics.layers import effective_weights
 
 both_strategies = pytest.mark.parametrize("settings", [{}, {"strategy": "IMP", "n_phases": 2}])
 

@@ -1,0 +1,1 @@
+"""The parts that the methods build a stage from: optimizers, objectives and recalibration."""

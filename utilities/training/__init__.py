@@ -1,1 +1,0 @@
-"""Schedules, optimizers and objectives."""
