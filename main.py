@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from runners.commands.parsing import COMMANDS, DEFAULT_COMMAND
 from runners.resolve.kept_data import forgetting_data
 from utilities import signals
-from utilities.allocator import keep_freed_memory
+from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.names import canonical
 from utilities.own_modules import import_own

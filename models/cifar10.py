@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from models.families.vit import vit
-from utilities.deferred import deferred
+from utilities.own_modules import deferred
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
     **{

@@ -1,5 +1,5 @@
 """The architectures for CIFAR-100."""
 
-from utilities.deferred import deferred
+from utilities.own_modules import deferred
 
 ARCHITECTURES = {"WideResNet": deferred("models.families.wide_resnet:WideResNet")}

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from utilities.deferred import DeferredTable
-from utilities.own_modules import resolve
+from utilities.own_modules import DeferredTable, resolve
 
 if TYPE_CHECKING:
     from strategies.base import Strategy

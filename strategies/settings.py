@@ -21,7 +21,7 @@ from utilities.settings.common import (
     TrackingSettings,
 )
 from utilities.settings.fields import Names, PathText, Role, Settings, Share, WholeNumbers, setting
-from utilities.settings.recipe import (
+from utilities.settings.training import (
     AugmentationSettings,
     LossSettings,
     MonitorSettings,

@@ -1,5 +1,5 @@
 """Parts that know nothing of a particular method or architecture."""
 
-from utilities.telemetry import turn_off_telemetry
+from utilities.environment import turn_off_telemetry
 
 turn_off_telemetry()  # every entrance imports this package before any of those libraries

@@ -25,12 +25,13 @@ TIMEOUT = timedelta(days=1)
 
 
 def is_launched() -> bool:
-    """By torchrun. Slurm and other launchers set WORLD_SIZE too, but not this."""
+    """Tell whether torchrun started several processes. Slurm sets WORLD_SIZE too."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 @contextmanager
 def joined() -> Iterator[None]:
+    """Join the other processes for the block, if torchrun started any."""
     if not is_launched():
         yield
         return
@@ -49,7 +50,7 @@ def joined() -> Iterator[None]:
 
 
 def _group() -> Any:
-    """`torch.distributed` once the processes have joined, and else None."""
+    """Return `torch.distributed` once the processes have joined, and None before."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_initialized() else None
 
@@ -72,7 +73,7 @@ def is_main() -> bool:
 
 
 def only_on_main(action: Callable[P, None]) -> Callable[P, None]:
-    """Decorates a function that the other processes skip, without waiting."""
+    """Decorate a function that the other processes skip, without waiting."""
 
     @functools.wraps(action)
     def guarded(*arguments: P.args, **options: P.kwargs) -> None:
@@ -101,23 +102,25 @@ def main_first(action: Callable[[], T]) -> T:
 
 
 def summed(values: Tensor) -> Tensor:
-    """Added up over the processes, in place."""
+    """Add the values up over the processes, in place."""
     if size() > 1:
         _group().all_reduce(values)
     return values
 
 
 def gathered(rows: Tensor, n_rows: int) -> Tensor:
-    """All processes' `own_part` of a batch, with gradients that find their way back."""
+    """Join the processes' `own_part`s of a batch. Gradients flow back to each of them."""
     if size() == 1:
         return rows
     import torch
 
-    from utilities.distributed_gradients import Summed
-
     own = own_part(0, n_rows)
     before, after = (rows.new_zeros(n, *rows.shape[1:]) for n in (own.start, n_rows - own.stop))
-    return Summed.apply(torch.cat([before, rows, after]))
+    whole = torch.cat([before, rows, after])
+    summed(whole.detach())  # in place, unseen by autograd; the hook is the sum's backward pass
+    if whole.requires_grad:
+        whole.register_hook(lambda grad: summed(grad.clone(memory_format=torch.contiguous_format)))
+    return whole
 
 
 def largest(value: int) -> int:
@@ -132,14 +135,14 @@ def largest(value: int) -> int:
 
 
 def share_buffers(model: nn.Module) -> None:
-    """Each process's BatchNorm sees only its own samples. The main one's statistics count."""
+    """Give every process the main one's buffers, since each BatchNorm saw different samples."""
     if size() > 1:
         for buffer in model.buffers():
             _group().broadcast(buffer, 0)
 
 
 def own_part(first: int, end: int) -> range:
-    """This process's samples of a batch. It may have none if the batch is short."""
+    """Return this process's samples of a batch, which may be none if the batch is short."""
     share, rest = divmod(end - first, size())
     start = first + rank() * share + min(rank(), rest)
     return range(start, start + share + (rank() < rest))

@@ -1,4 +1,10 @@
-"""The errors that `main.py` turns into exit codes."""
+"""The errors that `main.py` turns into exit codes, and what to say about other errors."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from utilities.own_modules import ROOT, TOP_NAMES
 
 
 class InputError(ValueError):
@@ -25,7 +31,7 @@ class Stopped(BaseException):
 
 
 def memory_advice(error: BaseException) -> str | None:
-    """What to tell the user if this error is a lack of memory, on a GPU or here."""
+    """Return what to tell the user if the error is a lack of memory, on a GPU or the host."""
     # PyTorch's CPU allocator raises a plain RuntimeError, also from inside a loader's worker.
     signs = ("can't allocate memory", "out of memory")
     is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
@@ -35,3 +41,16 @@ def memory_advice(error: BaseException) -> str | None:
         "The memory ran out. --chunk_size runs fewer images at a time with the same batches; a "
         "lower --batch_size, --image_size or --num_workers needs less too."
     )
+
+
+def users_line(error: BaseException) -> str | None:
+    """Name the innermost place in the user's own code, such as `line 7 of data.py`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [(frame.lineno, Path(frame.filename)) for frame in reversed(frames)]
+    return next((f"line {n} of {file.name}" for n, file in places if _is_users(file)), None)
+
+
+def _is_users(file: Path) -> bool:
+    others = [Path(sysconfig.get_path("stdlib")), *(ROOT / name for name in TOP_NAMES)]
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return file.is_file() and not is_installed and not any(map(file.is_relative_to, others))

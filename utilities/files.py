@@ -16,7 +16,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def expanded_path(text: str | Path) -> Path:
-    """A path that a person gave, with `~` expanded: a shell leaves it alone in `--flag=~/x`."""
+    """Expand the `~` in a path that a person gave. A shell leaves it alone in `--flag=~/x`."""
     if "\0" in str(text):
         raise InputError(f"The path {str(text)!r} holds a NUL character. Remove it.")
     try:
@@ -30,7 +30,7 @@ def expanded_path(text: str | Path) -> Path:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole, or not at all."""
+    """Open a file that appears at `path` whole, or not at all."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
@@ -55,7 +55,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Return strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(_without_non_finite(value), indent=indent, allow_nan=False)
 
 
@@ -76,5 +76,5 @@ def sha256(content: bytes) -> str:
 
 
 def hash_value(value: Any) -> str:
-    """A hash of JSON-like data that does not depend on the order of keys."""
+    """Hash JSON-like data, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True, allow_nan=False).encode())

@@ -1,29 +1,27 @@
-"""Looking up what a person typed, and listing names in messages."""
+"""Names in messages: looking up what a person typed, listing, counting, and spelling flags."""
 
 import difflib
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from utilities.errors import InputError
+from utilities.errors import InputError, RunError
 
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def nearest(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` is most likely a misspelling of."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
-    return by_lower_case[matches[0]] if matches else None
+_FLAG = re.compile(r"(?<![\w/-])--([a-z]\w+)(?![\w-])( (?=-?\d))?")
+_SHELL_COMMAND = re.compile(r"main\.py |\bprunelab [a-z]+ (\S+ )?--|pip install")
 
 
 def suggestion(name: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence to append to a message; empty if no choice is close."""
-    match = nearest(name, choices)
-    return f" Did you mean {prefix}{match}?" if match else ""
+    """Return a "Did you mean" sentence to append to a message, or "" if no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{by_lower_case[matches[0]]}?" if matches else ""
 
 
 def canonical(name: object, choices: Iterable[str], kind: str) -> str:
-    """The choice that equals `name` in any letter case."""
+    """Return the choice that equals `name` in any letter case, or raise an InputError."""
     choices = list(choices)
     typed = str(name).strip()
     for choice in choices:
@@ -35,8 +33,8 @@ def canonical(name: object, choices: Iterable[str], kind: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters other than the line break, which could steer a terminal,
-    and for the bytes of a file name that are not UTF-8.
+    """Escape what could steer a terminal (control characters other than the line break), and the
+    bytes of a file name that are not UTF-8.
     """
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), text)
 
@@ -48,3 +46,28 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def with_keywords(message: str) -> str:
+    """Turn `--n_steps 20` into `n_steps=20`, unless the message quotes a shell command."""
+    if _SHELL_COMMAND.search(message):
+        return message
+    return _FLAG.sub(lambda flag: flag[1] + ("=" if flag[2] else ""), message)
+
+
+@contextmanager
+def naming_keywords() -> Iterator[None]:
+    """Make the block's notices and errors name settings as a Python caller knows them."""
+
+    def reworded(record: logging.LogRecord) -> bool:
+        record.msg, record.args = with_keywords(record.getMessage()), ()
+        return True
+
+    (logger := logging.getLogger("prunelab")).addFilter(reworded)
+    try:
+        yield
+    except (InputError, RunError) as error:
+        error.args = (with_keywords(str(error)),)
+        raise
+    finally:
+        logger.removeFilter(reworded)

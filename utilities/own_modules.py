@@ -6,7 +6,8 @@ a module that is named in a string is imported through `import_own` or `resolve`
 """
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,30 +16,51 @@ from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]  # holds main.py and the source folders
 SOURCE_FOLDERS = ("runners", "strategies", "models", "utilities")
 TOP_NAMES = ("main", *SOURCE_FOLDERS)
 PREFIX = __name__.removesuffix("utilities.own_modules")  # "prunelab." when installed
 
+T = TypeVar("T")
+
+_swaps: list[Callable[[], None]] = []  # one for each open `for_other_code`, the innermost last
+
 
 def import_own(name: str) -> ModuleType:
     """Import a module by the name that the source uses for it, as `import_own("models.mnist")`."""
-    if not _set_aside:
+    if not _swaps:
         return import_module(PREFIX + name if name.partition(".")[0] in TOP_NAMES else name)
-    aside = _set_aside.pop()
+    swap = _swaps.pop()
+    swap()
     try:
-        with aside.exchanged():
-            return import_own(name)
+        return import_own(name)
     finally:
-        _set_aside.append(aside)
+        swap()
+        _swaps.append(swap)
 
 
 def resolve(place: str) -> Any:
-    """The object at `module:name`, as `resolve("strategies.dense:Dense")`."""
+    """Import the object at `module:name`, as `resolve("strategies.dense:Dense")`."""
     module, _, name = place.partition(":")
     return attrgetter(name)(import_own(module))
+
+
+def deferred(place: str, **fixed: Any) -> Callable[..., Any]:
+    """Do what `functools.partial` does, for a function or class that is not imported yet."""
+    return lambda *arguments, **options: resolve(place)(*arguments, **(fixed | options))
+
+
+class DeferredTable(UserDict[str, T]):
+    """A dict whose keys are known at once. A `module:name` value is imported when it is read."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.data = self.entries = dict(entries)
+
+    def __getitem__(self, key: str) -> T:
+        entry = self.entries[key]
+        return resolve(entry) if isinstance(entry, str) else entry
 
 
 def take_out(top_names: Collection[str]) -> dict[str, ModuleType]:
@@ -49,7 +71,7 @@ def take_out(top_names: Collection[str]) -> dict[str, ModuleType]:
 
 @dataclass(eq=False)
 class Aliases(MetaPathFinder, Loader):
-    """In `sys.meta_path`, it offers the modules below `top_names` as `prefix` + their name too."""
+    """An import hook that offers the modules below `top_names` as `prefix` + their name too."""
 
     prefix: str
     top_names: Collection[str]
@@ -72,37 +94,6 @@ class Aliases(MetaPathFinder, Loader):
             raise
 
 
-@dataclass
-class _Aside:
-    """The modules under `top_names`, and the search path, that are not in force just now."""
-
-    top_names: Collection[str]
-    modules: dict[str, ModuleType]
-    path: list[str]
-    aliases: Aliases
-
-    @contextmanager
-    def exchanged(self) -> Iterator[None]:
-        self._exchange()
-        try:
-            yield
-        finally:
-            self._exchange()
-
-    def _exchange(self) -> None:
-        in_force = take_out(self.top_names), sys.path[:]
-        sys.modules.update(self.modules)
-        sys.path[:] = self.path
-        self.modules, self.path = in_force
-        if self.aliases in sys.meta_path:
-            sys.meta_path.remove(self.aliases)
-        else:
-            sys.meta_path.insert(0, self.aliases)
-
-
-_set_aside: list[_Aside] = []
-
-
 @contextmanager
 def for_other_code(path: list[str], vacated: Sequence[str], lent: Sequence[str]) -> Iterator[None]:
     """Arrange the imports for code that is not prunelab's. `import_own` still works in the block.
@@ -112,9 +103,24 @@ def for_other_code(path: list[str], vacated: Sequence[str], lent: Sequence[str])
         vacated: Top-level names that prunelab gives up, so that the other code finds its own.
         lent: Plain top-level names under which the other code finds prunelab's modules.
     """
-    _set_aside.append(_Aside([*vacated, *lent], {}, path, Aliases("", lent)))
+    modules: dict[str, ModuleType] = {}
+    aliases = Aliases("", lent)
+
+    def swap() -> None:
+        """Exchange the modules and the search path in force for those that were put aside."""
+        nonlocal modules, path
+        in_force = take_out([*vacated, *lent]), sys.path[:]
+        sys.modules.update(modules)
+        sys.path[:] = path
+        modules, path = in_force
+        if aliases in sys.meta_path:
+            sys.meta_path.remove(aliases)
+        else:
+            sys.meta_path.insert(0, aliases)
+
+    swap()
+    _swaps.append(swap)
     try:
-        with _set_aside[-1].exchanged():
-            yield
+        yield
     finally:
-        _set_aside.pop()
+        _swaps.pop()()

@@ -26,7 +26,7 @@ def generator_for(*position: int | str) -> torch.Generator:
 
 
 def reseed(seed: int, device: torch.device = CPU) -> None:
-    """Seed the generators that dropout uses; far cheaper than `torch.manual_seed`."""
+    """Seed the generators that dropout uses. This is far cheaper than `torch.manual_seed`."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -43,7 +43,7 @@ def reseed_all(seed: int) -> None:
 
 @contextmanager
 def all_forked() -> Iterator[None]:
-    """Like `forked`, for Python's and NumPy's generators too, and for every GPU that is in use."""
+    """Restore the generators of Python, NumPy, torch and every GPU in use after the block."""
     states = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
@@ -55,7 +55,7 @@ def all_forked() -> Iterator[None]:
 
 
 def forked(device: torch.device = CPU) -> AbstractContextManager[Any]:
-    """Whatever the block draws, the global generators are afterwards as they were."""
+    """Restore torch's generators for the CPU and `device` after the block."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 
 

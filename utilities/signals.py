@@ -1,14 +1,18 @@
-"""Ctrl-C and SIGTERM: stop at once, or at a point where a checkpoint can be taken."""
+"""Stopping work, on a signal or at a time limit: at once, or where a checkpoint can be taken."""
 
 import _thread
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+from typing import TypeVar
 
 from utilities.errors import Stopped
+
+T = TypeVar("T")
 
 # What `time_limit` pretends to receive. SIGALRM may be the caller's, while this one is seldom used.
 TIME_UP = signal.SIGURG
@@ -61,7 +65,7 @@ def postponed() -> Iterator[None]:
 
 
 def held_back() -> int:
-    """The signal that is waiting for the end of a `postponed` block, or 0."""
+    """Return the signal that is waiting for the end of a `postponed` block, or 0."""
     return _state.received or 0
 
 
@@ -87,3 +91,23 @@ def time_limit(seconds: float) -> Iterator[None]:
         if stop.signal_number != TIME_UP:
             raise
         raise OutOfTime from None
+
+
+def within(seconds: float, action: Callable[[], T]) -> T:
+    """Return the action's result, or raise TimeoutError and leave the action behind. It runs in
+    a daemon thread, because an executor's thread would delay the exit.
+    """
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not future.done():
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return future.result()

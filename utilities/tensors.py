@@ -14,7 +14,7 @@ Weights = dict[str, "Tensor"]
 
 
 def serialise(weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """The content of a safetensors file. Copying makes tensors contiguous and unties them."""
+    """Return the content of a safetensors file. Copying makes tensors contiguous and unties them."""
     import safetensors.torch
     import torch
 
@@ -36,7 +36,7 @@ def cloned(weights: Mapping[str, Tensor]) -> Weights:
 
 
 def is_sound(tensor: Tensor) -> Tensor:
-    """Finite, but for -inf, which is how a buffer masks attention."""
+    """Tell whether every value is finite or -inf, with which a buffer masks attention."""
     return (tensor.isfinite() | tensor.isneginf()).all()
 
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
-
 from utilities import distributed
 from utilities.settings.common import TrackingSettings
 from utilities.snapshots import Snapshot, flattened, lookup
@@ -13,30 +12,16 @@ from utilities.store import remote
 from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run
 from utilities.timeouts import within
+from typing import Any
+from utilities.metrics.snapshots import Snapshot, flattened, lookup
+from utilities.signals import within
 
 logger = logging.getLogger("prunelab")
 
 SUMMARISED = (
-    "trained",
-    "pruned",
-    "final",
-    "ema",
-    "best",
-    "quantization",
-    "probe",
-    "weights_sha256",
+    *("trained", "pruned", "final", "ema", "best"),
+    *("quantization", "probe", "weights_sha256"),
 )
-
-
-class Mirror(Protocol):
-    def open(self, earlier: Sequence[Snapshot]) -> None:
-        """`earlier` is what the run had logged at the checkpoint that it resumes from."""
-
-    def log(self, snapshot: Snapshot) -> None: ...
-
-    def summarise(self, summary: Snapshot) -> None: ...
-
-    def close(self, succeeded: bool) -> None: ...
 
 
 class WandbMirror:
@@ -125,8 +110,11 @@ class TensorBoardMirror:
             self._writer.add_scalar(key.replace(".", "/"), value, step)
 
 
+Mirror = WandbMirror | TensorBoardMirror
+
+
 class Tracker:
-    """The mirrors that the user turned on, for as long as they work."""
+    """Passes a run's metrics to the mirrors that the user turned on, for as long as they work."""
 
     def __init__(self, settings: TrackingSettings, run: Run) -> None:
         self._run = run
@@ -139,6 +127,7 @@ class Tracker:
             self._mirrors["TensorBoard"] = TensorBoardMirror(run)
 
     def open(self, earlier: Sequence[Snapshot]) -> None:
+        """Start with the `earlier` snapshots, which a resumed run had logged at its checkpoint."""
         self._each(lambda mirror: mirror.open(earlier))
 
     def log(self, snapshot: Snapshot) -> None:
@@ -167,7 +156,7 @@ class Tracker:
 
 
 def mirror_finished(settings: TrackingSettings, run: Run) -> None:
-    """A sweep agent expects every trial to report, also one that the store already had."""
+    """Mirror a run that the store already had, since a sweep agent expects a report of each."""
     if is_under_sweep_agent():
         tracker = Tracker(settings.without(["tensorboard"]), run)
         tracker.open([])

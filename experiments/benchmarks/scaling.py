@@ -13,12 +13,10 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
-
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
-
 from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
 from models.structure.cost import weight_metrics
@@ -35,6 +33,8 @@ from utilities.data.streaming import StreamedSplit
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
 from utilities.store.store import Store
+from utilities.environment import keep_freed_memory
+from utilities.metrics.weights import weight_metrics
 
 HEADER = ("Work", "Small", "Large", "Ratio", "Range")
 

@@ -19,9 +19,9 @@ from runners import pretrained, scratch
 from runners.api.dispatch import run_job
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.preparation import prepare
-from utilities.allocator import keep_freed_memory
 from utilities.data.loading import load_data
 from utilities.devices import select_device, set_determinism
+from utilities.environment import keep_freed_memory
 from utilities.store.run import Run
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from PIL import Image
 
 from runners.resolve import plugins
 from runners.resolve.kept_data import forgetting_data
-from utilities.keywords import naming_keywords
+from utilities.names import naming_keywords
 from utilities.seeding import all_forked
 from utilities.terminal.output import hide_notices, show_notices
 

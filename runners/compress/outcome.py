@@ -2,9 +2,7 @@
 
 import logging
 from typing import Any
-
 import torch
-
 from models.export.suffixes import SUFFIXES
 from runners.compress import instructions, wording
 from runners.compress.aims import PLANNED_RISK
@@ -22,6 +20,9 @@ from utilities.keywords import with_keywords
 from utilities.metrics.latency import Latency
 from utilities.seeding import CPU
 from utilities.snapshots import has_seen_validation
+from utilities.metrics.intervals import USUAL_RISK, share_interval
+from utilities.metrics.leakage import has_seen_validation
+from utilities.names import with_keywords
 
 logger = logging.getLogger("prunelab")
 

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
-
 from models.loading.user_file import portable_name
 from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, is_own
@@ -19,6 +18,8 @@ from utilities.names import listing, printable
 from utilities.snapshots import Snapshot, flattened
 from utilities.terminal.output import are_notices_shown, duration, is_in_notebook, percent
 from utilities.terminal.tables import Table, html_text
+from utilities.metrics.snapshots import Snapshot, flattened
+from utilities.names import listing, printable, with_keywords
 
 SPLIT_NAMES = {"val": "validation", "train": "training"}
 SPLIT_HEADINGS = {"val": "Val.", "test": "Test", "train": "Train"}

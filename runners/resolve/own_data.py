@@ -26,13 +26,12 @@ from utilities import distributed
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN, info_of
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnSplit
-from utilities.errors import InputError, RunError, memory_advice
+from utilities.errors import InputError, RunError, memory_advice, users_line
 from utilities.files import expanded_path, hash_value
 from utilities.names import suggestion
 from utilities.seeding import all_forked, reseed_all
 from utilities.settings.common import LAYOUT_SETTINGS
-from utilities.settings.recipe import AugmentationSettings
-from utilities.tracebacks import users_line
+from utilities.settings.training import AugmentationSettings
 
 # These say how to read and augment images, which the user's own data does by itself.
 IMAGE_SETTINGS = (

@@ -21,8 +21,8 @@ from runners.resolve.jobs import Job
 from runners.sweeps.assignments import Assignment, Completion, finished_before, in_waves, perform
 from strategies.registry import settings_class
 from utilities import signals
-from utilities.allocator import keep_freed_memory
 from utilities.devices import DEFAULT_THREADS
+from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped
 from utilities.files import expanded_path
 from utilities.names import counted

@@ -7,20 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
-
 from torch import Tensor, nn
-
 from models.kernels.choice import Fused
 from models.quantized.layers import FULL_BITS
-from models.quantized.model import (
-    NEWEST_VERSION,
-    RUINOUS,
-    Quantization,
-    QuantizedModel,
-    float_notices,
-    float_parts,
-    stored_bytes,
-)
+from models.quantized.model import NEWEST_VERSION, RUINOUS, Quantization, QuantizedModel, float_notices, float_parts, stored_bytes
 from models.structure.layers import is_large, layer_name, layer_weights, prunable_weights
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
@@ -52,6 +42,11 @@ from utilities.settings.presets import Preset
 from utilities.settings.recipe import AugmentationSettings
 from utilities.snapshots import Snapshot, nested
 from utilities.tensors import Weights, cloned
+from utilities.metrics.layers import is_large, layer_name, layer_weights, prunable_weights
+from utilities.metrics.reparametrizations import copy_of
+from utilities.metrics.snapshots import Snapshot, nested
+from utilities.settings.training import AugmentationSettings
+from utilities.training.recalibration import calibration_images, recalibrate
 
 logger = logging.getLogger("prunelab")
 

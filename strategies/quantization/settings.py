@@ -7,7 +7,7 @@ from pydantic import AfterValidator, model_validator
 from strategies.settings import DISTILLATION, OwnOptimizerSettings
 from utilities import distributed
 from utilities.settings.fields import Names, Settings, WholeNumbers, one_of, setting, some_of
-from utilities.settings.recipe import AugmentationSettings
+from utilities.settings.training import AugmentationSettings
 
 OBSERVERS = ("mean_minmax", "minmax", "std", "mse")
 LOSSES = ("kl", "cross_entropy", "error", "mse", "auto")

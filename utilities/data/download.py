@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from utilities.data.catalog import DatasetInfo
 from utilities.errors import InputError
-from utilities.timeouts import within
+from utilities.signals import within
 
 logger = logging.getLogger("prunelab")
 

@@ -13,7 +13,7 @@ import torch
 from numpy.random import Generator
 
 from utilities.data.batch import Batch, Mix
-from utilities.settings.recipe import AugmentationSettings
+from utilities.settings.training import AugmentationSettings
 
 INPUT = "input"
 

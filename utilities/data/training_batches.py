@@ -16,7 +16,7 @@ from utilities.data.mixing import mixed
 from utilities.data.own_split import OwnSplit
 from utilities.data.splits import Split
 from utilities.seeding import derive_seed
-from utilities.settings.recipe import AugmentationSettings
+from utilities.settings.training import AugmentationSettings
 
 N_PURPOSES = 3  # RandAugment, erasing and mixing each have their own generator
 

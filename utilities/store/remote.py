@@ -8,10 +8,10 @@ from typing import Any
 
 from utilities.errors import InputError
 from utilities.settings.common import TrackingSettings
+from utilities.signals import within
 from utilities.store.identity import Identity
 from utilities.store.run import Run
 from utilities.store.store import Store
-from utilities.timeouts import within
 
 logger = logging.getLogger("prunelab")
 

@@ -9,9 +9,9 @@ import pytest
 import wandb
 
 from tests.support import ROOT
+from utilities.signals import within
 from utilities.store import remote
 from utilities.store.store import Store
-from utilities.timeouts import within
 
 IMP = "--dataset digits --limit_train 64 --n_epochs 2 --strategy IMP --wandb_mode online"
 

@@ -1,4 +1,4 @@
-"""The training options that every strategy composes. All are off by default."""
+"""The training settings that every strategy composes. Each feature is off by default."""
 
 from typing import Annotated, ClassVar, Self
 
