@@ -14,7 +14,7 @@ Weights = dict[str, "Tensor"]
 
 
 def serialise(weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """Return the content of a safetensors file. Copying makes tensors contiguous and unties them."""
+    """Return a safetensors file's bytes. Copying makes tensors contiguous and unties them."""
     import safetensors.torch
     import torch
 

@@ -4,17 +4,15 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
+
 from utilities import distributed
 from utilities.settings.common import TrackingSettings
+from utilities.signals import within
 from utilities.snapshots import Snapshot, flattened, lookup
 from utilities.store import remote
 from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run
-from utilities.timeouts import within
-from typing import Any
-from utilities.metrics.snapshots import Snapshot, flattened, lookup
-from utilities.signals import within
 
 logger = logging.getLogger("prunelab")
 

@@ -13,10 +13,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+
 from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
 from models.structure.cost import weight_metrics
@@ -25,16 +27,14 @@ from runners.commands.runs import describe
 from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
 from strategies.pruning.masks import Masks
-from utilities.allocator import keep_freed_memory
 from utilities.data.catalog import DATASETS
 from utilities.data.raw import EncodedImages
 from utilities.data.splits import Normaliser
 from utilities.data.streaming import StreamedSplit
+from utilities.environment import keep_freed_memory
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
 from utilities.store.store import Store
-from utilities.environment import keep_freed_memory
-from utilities.metrics.weights import weight_metrics
 
 HEADER = ("Work", "Small", "Large", "Ratio", "Range")
 

@@ -6,19 +6,18 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
 from strategies.pruning.masks import unmasked_norm
 from strategies.pruning.own_loop.pruner import Pruner
 from strategies.pruning.own_loop.settings import PrunerSettings
 from strategies.pruning.own_loop.zeros import unwrapped
 from strategies.training.optimizers import optimized_parameters
 from utilities.errors import InputError, RunError
-from utilities.keywords import naming_keywords
-from utilities.names import suggestion
 from utilities.names import naming_keywords, suggestion
-from utilities.training.optimizers import optimized_parameters
 
 # Lightning is published under two names, and each one's Trainer takes only its own callbacks.
 PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}

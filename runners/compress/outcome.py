@@ -2,7 +2,9 @@
 
 import logging
 from typing import Any
+
 import torch
+
 from models.export.suffixes import SUFFIXES
 from runners.compress import instructions, wording
 from runners.compress.aims import PLANNED_RISK
@@ -16,13 +18,10 @@ from runners.report.summary import left_alone_lines
 from utilities.data.own_split import OwnSplit
 from utilities.devices import device_name
 from utilities.intervals import USUAL_RISK, share_interval
-from utilities.keywords import with_keywords
 from utilities.metrics.latency import Latency
+from utilities.names import with_keywords
 from utilities.seeding import CPU
 from utilities.snapshots import has_seen_validation
-from utilities.metrics.intervals import USUAL_RISK, share_interval
-from utilities.metrics.leakage import has_seen_validation
-from utilities.names import with_keywords
 
 logger = logging.getLogger("prunelab")
 

@@ -4,10 +4,12 @@ import math
 import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
 from models.kernels.choice import FusedPasses
 from models.kernels.stand_ins import fast_kernels, repeatable_pooling
 from models.quantized.layers import QuantizedLayer
@@ -23,12 +25,7 @@ from utilities.errors import InputError
 from utilities.modes import save_buffers
 from utilities.nesting import mapped
 from utilities.seeding import forked
-from utilities.settings.recipe import UpdateSettings
-from contextlib import nullcontext
 from utilities.settings.training import UpdateSettings
-from utilities.training.objectives import Outcome
-from utilities.training.optimizers import optimized_parameters, set_rate
-from utilities.training.wrapping import Wrapped
 
 
 def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:

@@ -9,17 +9,15 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
+
 from models.loading.user_file import portable_name
 from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, is_own
 from utilities.files import to_json
-from utilities.keywords import with_keywords
-from utilities.names import listing, printable
+from utilities.names import listing, printable, with_keywords
 from utilities.snapshots import Snapshot, flattened
 from utilities.terminal.output import are_notices_shown, duration, is_in_notebook, percent
 from utilities.terminal.tables import Table, html_text
-from utilities.metrics.snapshots import Snapshot, flattened
-from utilities.names import listing, printable, with_keywords
 
 SPLIT_NAMES = {"val": "validation", "train": "training"}
 SPLIT_HEADINGS = {"val": "Val.", "test": "Test", "train": "Train"}

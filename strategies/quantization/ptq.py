@@ -7,10 +7,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
+
 from torch import Tensor, nn
+
 from models.kernels.choice import Fused
 from models.quantized.layers import FULL_BITS
-from models.quantized.model import NEWEST_VERSION, RUINOUS, Quantization, QuantizedModel, float_notices, float_parts, stored_bytes
+from models.quantized.model import (
+    NEWEST_VERSION,
+    RUINOUS,
+    Quantization,
+    QuantizedModel,
+    float_notices,
+    float_parts,
+    stored_bytes,
+)
 from models.structure.layers import is_large, layer_name, layer_weights, prunable_weights
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
@@ -39,14 +49,9 @@ from utilities.data.splits import ResidentSplit, Split
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.presets import Preset
-from utilities.settings.recipe import AugmentationSettings
+from utilities.settings.training import AugmentationSettings
 from utilities.snapshots import Snapshot, nested
 from utilities.tensors import Weights, cloned
-from utilities.metrics.layers import is_large, layer_name, layer_weights, prunable_weights
-from utilities.metrics.reparametrizations import copy_of
-from utilities.metrics.snapshots import Snapshot, nested
-from utilities.settings.training import AugmentationSettings
-from utilities.training.recalibration import calibration_images, recalibrate
 
 logger = logging.getLogger("prunelab")
 

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
 import torch
 from torch import Tensor, nn
+
 from models.quantized.layers import Quantizer
 from models.quantized.model import QuantizedModel
 from models.structure.layers import select_parameters
@@ -13,18 +15,22 @@ from strategies.base import Context, Stage
 from strategies.quantization.calibration_set import CalibrationSet, main_output
 from strategies.quantization.settings import PTQSettings
 from strategies.tasks.base import Task
-from strategies.training.objectives import Classification, Forward, LiveTeacher, Objective, Outcome, RecordedTeacher, distillation, teacher_probabilities
+from strategies.training.objectives import (
+    Classification,
+    Forward,
+    LiveTeacher,
+    Objective,
+    Outcome,
+    RecordedTeacher,
+    distillation,
+    teacher_probabilities,
+)
 from utilities.data.batch import Batch
 from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError
 from utilities.schedules import Schedule
-from utilities.settings.recipe import LossSettings
-from utilities.tensors import Weights, cloned
 from utilities.settings.training import LossSettings
-from utilities.training.objectives import Classification, Forward, Objective, Outcome, distillation, teacher_probabilities
-from utilities.training.parameters import select_parameters
-from utilities.training.schedules import Schedule
-from utilities.training.teachers import LiveTeacher, RecordedTeacher
+from utilities.tensors import Weights, cloned
 
 STEPS_BETWEEN_CHECKS = 100
 # The rate falls tenfold at each of these: steps, or with weights passes over the calibration set.

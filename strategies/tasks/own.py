@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
+
 from models.loading.user_code import MODULE_NAME
 from models.loading.user_file import portable_name
 from models.structure.inputs import ModelInputs
@@ -30,32 +32,13 @@ from utilities.data.own_split import OwnSplit
 from utilities.data.set_aside import indexed_samples
 from utilities.data.splits import Split, TensorSplit
 from utilities.data.training_batches import OwnBatches
-from utilities.errors import InputError, memory_advice
+from utilities.errors import InputError, memory_advice, users_line
 from utilities.files import hash_value
 from utilities.modes import eagerly, evaluating, restoring_modes
 from utilities.names import listing
 from utilities.nesting import mapped
 from utilities.seeding import all_forked, derive_seed, reseed_all
 from utilities.snapshots import Snapshot
-from utilities.tracebacks import users_line
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from torch import nn
-from strategies.tasks.base import Task
-from strategies.tasks.own_loss import Loss, NoLoss, OwnLoss
-from utilities.calls import Arguments, Inputs
-from utilities.data.batch_roles import BatchInputs, label_keys, without_labels_of_padding
-from utilities.data.containers import mapped
-from utilities.data.own_split import OwnBatch, OwnSplit
-from utilities.data.padding import Markers
-from utilities.eager import eagerly
-from utilities.errors import InputError, memory_advice, users_line
-from utilities.metrics.evaluation import TRAINING_SAMPLE_SIZE, Evaluator
-from utilities.metrics.layers import evaluating, restoring_modes, tied_to_embeddings
-from utilities.metrics.snapshots import Snapshot
-from utilities.seeding import all_forked, reseed_all
-from utilities.training.objectives import Objective, Outcome
-from utilities.training.teachers import LiveTeacher, Teacher
 
 logger = logging.getLogger("prunelab")
 

@@ -3,26 +3,33 @@
 import contextlib
 from dataclasses import dataclass, field
 from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
 from strategies.tasks.base import Loss
-from strategies.tasks.batch_roles import IGNORED_LABEL, OWN_LOSS, BatchRoles, loss_in, named_entry, usual_call
-from strategies.training.objectives import Forward, Outcome, distillation, relative_error, teacher_probabilities
+from strategies.tasks.batch_roles import (
+    IGNORED_LABEL,
+    OWN_LOSS,
+    BatchRoles,
+    loss_in,
+    named_entry,
+    usual_call,
+)
+from strategies.training.objectives import (
+    Forward,
+    Outcome,
+    distillation,
+    relative_error,
+    teacher_probabilities,
+)
 from utilities.calls import Arguments, feed
 from utilities.data.batch import OwnBatch
 from utilities.errors import InputError
 from utilities.modes import evaluating
 from utilities.nesting import mapped, tensors_in
-from utilities.settings.recipe import LossSettings
-from collections.abc import Callable
-from utilities.data.batch_roles import IGNORED_LABEL, OWN_LOSS, Positions, loss_in, named_entry, usual_call
-from utilities.data.containers import mapped, tensors_in
-from utilities.data.own_split import OwnBatch
-from utilities.data.padding import Markers
-from utilities.metrics.layers import evaluating
 from utilities.settings.training import LossSettings
-from utilities.training.objectives import Forward, Outcome, distillation, relative_error, teacher_probabilities
 
 
 class NoLoss(InputError):

@@ -17,7 +17,7 @@ from utilities.data.batch import Batch, OwnBatch
 from utilities.data.loading import Data
 from utilities.modes import unfused_transformers
 from utilities.nesting import tensors_in
-from utilities.settings.recipe import LossSettings
+from utilities.settings.training import LossSettings
 
 LISTS = (nn.Sequential, nn.ModuleList)
 

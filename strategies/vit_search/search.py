@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
 from models.structure.layers import select_parameters
 from models.structure.vit_widths import EMBEDDING, subnet_of
 from strategies.training.objectives import Objective, Outcome
@@ -16,14 +18,8 @@ from strategies.vit_search.supernet import Costs, Dimension, Shape, Supernet, ca
 from utilities.data.batch import Batch
 from utilities.schedules import parse_policy, training_schedule
 from utilities.seeding import derive_seed, seeded
-from utilities.settings.recipe import OptimizerSettings
-from utilities.snapshots import Snapshot
-from utilities.metrics.snapshots import Snapshot
 from utilities.settings.training import OptimizerSettings
-from utilities.training.objectives import Objective, Outcome
-from utilities.training.optimizers import parameter_groups
-from utilities.training.parameters import select_parameters
-from utilities.training.schedules import parse_policy, training_schedule
+from utilities.snapshots import Snapshot
 
 FIRST_BLEND, LAST_BLEND = 0.99, 0.1
 # The one-hot loss rises between these shares of the search. At full weight from the start, it would

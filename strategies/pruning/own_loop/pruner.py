@@ -5,10 +5,12 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
 from models.structure.cost import n_to_prune, parameter_norm
 from strategies.pruning.masks import blank_weights, lost_class_warning
 from strategies.pruning.own_loop.restarts import Restarts
@@ -17,11 +19,7 @@ from strategies.pruning.own_loop.zeros import Averages, HeldZeros, unwrapped
 from strategies.pruning.selection import pruned_fraction
 from strategies.training.optimizers import optimized_parameters
 from utilities.errors import InputError
-from utilities.keywords import naming_keywords, with_keywords
-from utilities.names import listing
-from utilities.metrics.weights import n_to_prune, parameter_norm
 from utilities.names import listing, naming_keywords, with_keywords
-from utilities.training.optimizers import optimized_parameters
 
 logger = logging.getLogger("prunelab")
 

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+
 import prunelab
 from runners.resolve.jobs import resolve_job
 from strategies.tasks.own_loss import OwnLoss
 from tests.support.own_models import loader, net, samples, zero_share
 from utilities.data.batch import OwnBatch
-from utilities.settings.recipe import LossSettings
-from utilities.data.own_split import OwnBatch
 from utilities.settings.training import LossSettings
 
 DENSE = {"dataset": "cifar10"}

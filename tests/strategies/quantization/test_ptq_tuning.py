@@ -1,16 +1,15 @@
 """PTQ's last stage, which tunes the model on the source's outputs."""
 
 from types import SimpleNamespace
+
 import pytest
+
 from strategies.quantization import tuning
 from strategies.training.objectives import Classification, RecordedTeacher
 from tests.support.cli import snapshots
 from tests.support.quantized import NARROW, calibrated, changed
 from utilities.data.training_batches import TrainingBatches
-from utilities.settings.recipe import AugmentationSettings, LossSettings
 from utilities.settings.training import AugmentationSettings, LossSettings
-from utilities.training.objectives import Classification
-from utilities.training.teachers import RecordedTeacher
 
 ONLY_TUNING = f"{NARROW} --pipeline calibrate --tuning_steps 12 --tuning_batch_size 30"
 

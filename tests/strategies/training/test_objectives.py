@@ -1,16 +1,22 @@
 from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+
 from runners.resolve.preparation import prepare
-from strategies.training.objectives import Classification, LiveTeacher, RecordedTeacher, Renormalised, classification, make_teacher
+from strategies.training.objectives import (
+    Classification,
+    LiveTeacher,
+    RecordedTeacher,
+    Renormalised,
+    classification,
+    make_teacher,
+)
 from tests.support.steps import random_batch, settings_of, small_model
 from utilities.data.mixing import cutmix, mixup
-from utilities.settings.recipe import LossSettings
 from utilities.settings.training import LossSettings
-from utilities.training.objectives import Classification, classification
-from utilities.training.teachers import LiveTeacher, RecordedTeacher, Renormalised, make_teacher
 
 MODEL, TEACHER = small_model(), small_model(seed=1)
 

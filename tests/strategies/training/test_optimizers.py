@@ -1,17 +1,16 @@
 from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+
 from models.registry import ARCHITECTURES
 from models.structure.layers import levels_from_the_end
 from strategies.training.optimizers import build_optimizer, optimized_parameters, set_rate, training
 from tests.support.drills import drills_except
 from tests.support.steps import settings_of
-from utilities.settings.recipe import OPTIMIZERS
 from utilities.settings.training import OPTIMIZERS
-from utilities.training.optimizers import build_optimizer, optimized_parameters, set_rate, training
-from utilities.training.parameters import levels_from_the_end
 
 WEIGHT, GRADIENT = torch.tensor([[3.0, -4.0]]), torch.tensor([[0.6, 0.8]])
 
