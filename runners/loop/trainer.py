@@ -62,7 +62,7 @@ class Trainer:
             return None
         opening = self.strategy.begin_stage(self.at.stage)
         for trial in self.strategy.trials(self.at.stage):
-            self._try_out(trial)
+            self._train_trial(trial)
             self.journal.add_trial_cost(trial, opening)
         stage = self._enter_stage()
         if opening:
@@ -70,7 +70,7 @@ class Trainer:
         self._save(stage)
         return stage
 
-    def _try_out(self, trial: Stage) -> None:
+    def _train_trial(self, trial: Stage) -> None:
         self.updater, batches = Updater(self.strategy, trial, self.device), trial.batches
         with training(trial.module, trial.optimizer, trial.freezes_batch_norm):
             for epoch in range(trial.n_epochs):
@@ -121,9 +121,8 @@ class Trainer:
                 at.batch += 1
                 self.progress.advance()
                 if (n := self.settings.log_every) and at.batch % n == 0:
-                    logger.info(
-                        "%s, batch %d: %s", label, at.batch, step_summary(self.tally.recent(n))
-                    )
+                    recent = step_summary(self.tally.recent(n))
+                    logger.info("%s, batch %d: %s", label, at.batch, recent)
                 at.seconds = time.monotonic() - began
                 self._save_and_stop_as_needed(stage)
         self._end_epoch(stage, began)
@@ -170,21 +169,21 @@ class Trainer:
     def _check_skipped_steps(self, stage: Stage, n_skipped: int) -> None:
         """An adaptive loss scale recovers from an overflow by itself; a fixed one does not."""
         if n_skipped and self.settings.loss_scale:
-            finding = (
+            problem = (
                 f"The gradients overflowed in {n_skipped} of the epoch's steps. Lower --loss_scale."
             )
             if n_skipped == stage.batches.steps_per_epoch:
-                raise Diverged(finding)
-            logger.warning("%s", finding)
+                raise Diverged(problem)
+            logger.warning("%s", problem)
 
-    def _diverged(self, finding: str, stage: Stage | Procedure) -> NoReturn:
+    def _diverged(self, problem: str, stage: Stage | Procedure) -> NoReturn:
         raise Diverged(
-            f"{finding} ({stage.name}). {self.journal.run.after_failure()}A lower learning rate "
+            f"{problem} ({stage.name}). {self.journal.run.after_failure()}A lower learning rate "
             "usually helps."
         )
 
     def _stateful(self, stage: Stage | Procedure) -> dict[str, Any]:
-        """What a checkpoint holds, besides the position and the strategy."""
+        """Return what a checkpoint holds, besides the position and the strategy."""
         if isinstance(stage, Procedure):
             return {"module": stage.module}
         own = {"updater": self.updater, "monitor": self.monitor, "tally": self.tally}
@@ -196,9 +195,8 @@ class Trainer:
         checks = [parameter.isfinite().all() for parameter in stage.module.parameters()]
         if not torch.stack([*checks, *map(is_sound, stage.module.buffers())]).all():
             self._diverged("The weights are not finite any more", stage)
-        self.journal.save(
-            state | {"position": asdict(self.at), "strategy": self.strategy.state_dict()}
-        )
+        state |= {"position": asdict(self.at), "strategy": self.strategy.state_dict()}
+        self.journal.save(state)
         self._saved_at = time.monotonic()
 
     def _resume(self) -> Stage | Procedure | None:

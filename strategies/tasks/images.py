@@ -1,15 +1,13 @@
 """Image classification, on a built-in data set or a folder."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from models.description import ModelDescription
 from models.structure.inputs import ModelInputs, example_image
 from strategies.representation.features import BackboneEvaluator
 from strategies.settings import ModelSettings, RunSettings
@@ -35,14 +33,6 @@ class ImageTask(Task):
     data: Data
 
     is_classification = has_pixels = has_classes = True
-
-    @classmethod
-    def measured_by(cls, evaluator: Evaluator, data: Data) -> Self:
-        """For data and a model that were put together by hand."""
-        facts = {"input_shape": data.info.input_shape, "class_names": data.class_names}
-        description = ModelDescription.model_validate(facts | {"arch": "", "mean": (), "std": ()})
-        n_steps = math.ceil(len(data.train) / evaluator.batch_size)
-        return cls(evaluator.device, data, description, n_steps)
 
     @property
     def images(self) -> Data:

@@ -1,14 +1,17 @@
-"""A batch of images, a batch of the user's own, and their parts."""
+"""A batch of images, a batch of the user's own, and the hashes that identify such batches."""
 
+import hashlib
+import pickle
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from utilities.nesting import n_samples_in, sliced
+from utilities.nesting import leaves, n_samples_in, sliced, tensors_in
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
 _LABEL = re.compile(r"(?!input_)(\w+_)?labels?(_\w+)?|targets?|(start|end)_positions")
@@ -74,9 +77,7 @@ class Batch:
         if mix:
             # Only mixing inside the model uses `partners`, and it draws them within the chunks.
             partners = mix.partners[part] - first
-            mix = replace(
-                mix, partners=partners, targets=mix.targets[part], indices=mix.indices[part]
-            )
+            mix = Mix(mix.weight, partners, mix.targets[part], mix.indices[part], mix.site)
         images = self.images[first * self.n_copies : end * self.n_copies]
         return Batch(images, self.targets[part], self.indices[part], mix, self.share)
 
@@ -107,6 +108,46 @@ class OwnBatch:
         if size is None or size >= len(self):
             return [self]
         return [self.part(first, first + size) for first in range(0, len(self), size)]
+
+
+class Census(NamedTuple):
+    """What one pass over the user's batches shows."""
+
+    digest: str  # of the samples, whatever the size of their batches
+    layout: str  # a hash of each batch's shapes and number types
+    n_samples: int
+    n_batches: int
+    n_classes: int  # the highest label and one; 0 without labels
+
+    @classmethod
+    def of(cls, batches: Iterable[OwnBatch]) -> Self:
+        fields: dict[int, Any] = defaultdict(hashlib.sha256)
+        layout, sizes, n_classes = hashlib.sha256(), [], 0
+        for batch in batches:
+            for number, leaf in enumerate(leaves(batch.content)):
+                fields[number].update(_bytes_of(leaf))
+            layout.update(_shapes_of(batch.content))
+            sizes.append(len(batch))
+            n_classes = max(n_classes, 0 if batch.labels is None else int(batch.labels.max()) + 1)
+        digest = hashlib.sha256(b"".join(field.digest() for field in fields.values()))
+        return cls(digest.hexdigest(), layout.hexdigest(), sum(sizes), len(sizes), n_classes)
+
+
+def digest_of(content: Any) -> bytes:
+    digest = hashlib.sha256(_shapes_of(content))
+    for leaf in leaves(content):
+        digest.update(_bytes_of(leaf))
+    return digest.digest()
+
+
+def _shapes_of(content: Any) -> bytes:
+    return str([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors_in(content)]).encode()
+
+
+def _bytes_of(leaf: Any) -> bytes | memoryview:
+    if not isinstance(leaf, Tensor):
+        return pickle.dumps(leaf)
+    return leaf.detach().cpu().to_dense().flatten().clone().view(torch.uint8).numpy().data
 
 
 def is_label(key: str) -> bool:

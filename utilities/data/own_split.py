@@ -1,16 +1,14 @@
 """The user's own data as a split: a loader, a data set, tensors, or any batches."""
 
-import hashlib
 import itertools
 import math
-import pickle
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,7 +22,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from utilities.data.batch import OwnBatch
+from utilities.data.batch import Census, OwnBatch, digest_of
 from utilities.errors import InputError
 from utilities.nesting import leaves, mapped, n_samples_in, tensors_in
 from utilities.seeding import CPU, derive_seed, generator_for, reseed_all
@@ -39,14 +37,6 @@ LOADER_OPTIONS = (
     "pin_memory",
     "multiprocessing_context",
 )
-
-
-class Census(NamedTuple):
-    digest: str  # of the samples, whatever the size of their batches
-    layout: str  # a hash of each batch's shapes and number types
-    n_samples: int
-    n_batches: int
-    n_classes: int  # the highest label and one; 0 without labels
 
 
 @dataclass(frozen=True)
@@ -83,13 +73,13 @@ class OwnSplit:
 
     def __len__(self) -> int:
         n_samples = self._counts[0]
-        return (
-            min(n_samples, self.most_batches * self.batch_size) if self.most_batches else n_samples
-        )
+        if self.most_batches:
+            return min(n_samples, self.most_batches * self.batch_size)
+        return n_samples
 
     @property
     def n_batches(self) -> int:
-        """Of a training pass."""
+        """The number of batches in a training pass."""
         return min(self._counts[1], self.most_batches or self._counts[1])
 
     @cached_property
@@ -100,16 +90,7 @@ class OwnSplit:
 
     @cached_property
     def census(self) -> Census:
-        fields: dict[int, Any] = defaultdict(hashlib.sha256)
-        layout, sizes, n_classes = hashlib.sha256(), [], 0
-        for batch in replace(self, device=CPU)._batches(0, shuffled=False):
-            for number, leaf in enumerate(leaves(batch.content)):
-                fields[number].update(_bytes_of(leaf))
-            layout.update(_layout_of(batch.content))
-            sizes.append(len(batch))
-            n_classes = max(n_classes, 0 if batch.labels is None else int(batch.labels.max()) + 1)
-        digest = hashlib.sha256(b"".join(field.digest() for field in fields.values()))
-        return Census(digest.hexdigest(), layout.hexdigest(), sum(sizes), len(sizes), n_classes)
+        return Census.of(replace(self, device=CPU)._batches(0, shuffled=False))
 
     @property
     def is_repeatable(self) -> bool:
@@ -125,23 +106,22 @@ class OwnSplit:
         return self
 
     def balanced_subset(self, size: int | None, *seed: int) -> Self:
-        """About this many samples, in whole batches. Unknown classes cannot be balanced."""
+        """Take about this many samples, in whole batches. Unknown classes cannot be balanced."""
         if size is None or size >= len(self):
             return self
-        n_batches = math.ceil(size / self.batch_size)
-        subset = replace(self, most_batches=n_batches, subset_seed=derive_seed("subset", *seed))
-        # Each of these may take a pass over the data.
-        vars(subset).update(_counts=self._counts, _class_runs=self._class_runs)
-        return subset
+        return self._limited(size, subset_seed=derive_seed("subset", *seed))
 
     def sampled(self, size: int, seed: int) -> Iterator[OwnBatch]:
         """Yield about this many samples from all over the data, whatever it is sorted by."""
         if size >= len(self):
             return self._batches(0, shuffled=False)
-        n_batches = math.ceil(size / self.batch_size)
-        subset = replace(self, most_batches=n_batches, subset_seed=seed, may_be_sorted=True)
+        return self._limited(size, subset_seed=seed, may_be_sorted=True)._subset()
+
+    def _limited(self, size: int, **changes: Any) -> Self:
+        subset = replace(self, most_batches=math.ceil(size / self.batch_size), **changes)
+        # Each of these may take a pass over the data.
         vars(subset).update(_counts=self._counts, _class_runs=self._class_runs)
-        return subset._subset()
+        return subset
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[OwnBatch]:
         for batch in self._subset() if self.most_batches else self._batches(0, shuffled=False):
@@ -158,7 +138,7 @@ class OwnSplit:
         return (batch for number, batch in enumerate(batches) if number in wanted)
 
     def training_batches(self, batch_size: int, seed: int, start: int = 0) -> Iterator[OwnBatch]:
-        """One epoch, from its batch number `start` on."""
+        """Yield one epoch, from its batch number `start` on."""
         batches = self._batches(seed, shuffled=True)
         for number in range(self.n_batches):
             if (batch := next(batches, None)) is None:
@@ -240,7 +220,7 @@ class OwnSplit:
 
     @cached_property
     def _counts(self) -> tuple[int, int]:
-        """The samples, and the batches of a training pass."""
+        """The number of samples, and that of the batches in a training pass."""
         source = self.source
         if isinstance(source, DataLoader) and source.batch_size and _has_indices(source.dataset):
             return len(source.sampler), len(source)  # type: ignore[arg-type]
@@ -295,29 +275,12 @@ def _joined(batches: Sequence[Any]) -> Any:
     return mapped(lambda _: next(joined), batches[0])
 
 
-def digest_of(content: Any) -> bytes:
-    digest = hashlib.sha256(_layout_of(content))
-    for leaf in leaves(content):
-        digest.update(_bytes_of(leaf))
-    return digest.digest()
-
-
-def _layout_of(content: Any) -> bytes:
-    return str([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors_in(content)]).encode()
-
-
-def _bytes_of(leaf: Any) -> bytes | memoryview:
-    if not isinstance(leaf, Tensor):
-        return pickle.dumps(leaf)
-    return leaf.detach().cpu().to_dense().flatten().clone().view(torch.uint8).numpy().data
-
-
 def _has_indices(source: Any) -> bool:
     return isinstance(source, Dataset) and not isinstance(source, IterableDataset)
 
 
 def _in_usual_form(data: Any) -> Any:
-    """Arrays as tensors, `[inputs, targets]` as a tuple, and a list of samples as a Dataset."""
+    """Make tensors of arrays, a tuple of `[inputs, targets]`, and a Dataset of listed samples."""
     if isinstance(data, np.ndarray) and data.dtype.kind in "biuf":
         tensor = torch.tensor(data.copy())  # a copy has no negative strides
         return tensor.float() if data.dtype == np.float64 else tensor
