@@ -5,8 +5,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from models.loading.user_code import forgetting_data
 from runners.commands.parsing import COMMANDS, DEFAULT_COMMAND
-from runners.resolve.kept_data import forgetting_data
 from utilities import signals
 from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped, memory_advice

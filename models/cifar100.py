@@ -2,4 +2,4 @@
 
 from utilities.own_modules import deferred
 
-ARCHITECTURES = {"WideResNet": deferred("models.families.wide_resnet:WideResNet")}
+ARCHITECTURES = {"WideResNet": deferred("models.families:WideResNet")}

@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import nn
 
-from models.loading import hubs, user_file
+from models.loading import hubs, user_code
 from models.loading.fitting import fitted
 from models.quantized.model import Quantization, QuantizedModel
 from models.registry import ARCHITECTURES, LIVE, canonical_arch
@@ -62,8 +62,8 @@ def build_model(
     device: torch.device = CPU,
     pretrained: bool = False,
 ) -> nn.Module:
-    """A freshly initialised model, or with `pretrained` the hub's. Its weights depend on the seed
-    and not on the device.
+    """Build a freshly initialised model, or with `pretrained` the hub's. Its weights depend on the
+    seed and not on the device.
     """
     arch, seed = canonical_arch(description.arch), derive_seed(seed, "initialisation")
     with seeded(seed):
@@ -81,8 +81,8 @@ def _stock_model(
             f"This is a {arch.removeprefix(LIVE)} that was passed in from Python, and no code is "
             "stored with it. Pass prunelab.load a model=, or a command --arch FILE.py:FACTORY."
         )
-    if user_file.is_from_file(arch):
-        model = user_file.build(arch, shape, n_classes, seed)
+    if user_code.is_from_file(arch):
+        model = user_code.build_from_file(arch, shape, n_classes, seed)
         return model if description.has_own_data else fitted(model, arch, shape, n_classes)
     if len(shape) != 3 or not n_classes:
         raise InputError(
@@ -95,7 +95,7 @@ def _stock_model(
 
 
 def changed_to_fit(model: nn.Module, description: ModelDescription) -> nn.Module:
-    """Make of a stock model what the runs made of theirs. It may be changed in place."""
+    """Apply the description's changes to a stock model, possibly in place."""
     _narrow(model, description)
     if plan := description.quantization:
         model = QuantizedModel(model, plan.input_shape or description.input_shape, plan)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from models import cifar10, cifar100, imagenet, mnist
-from models.loading import hubs, user_file
+from models.loading import hubs, user_code
 from utilities.errors import InputError
 from utilities.names import canonical
 
@@ -34,8 +34,8 @@ def canonical_arch(name: object) -> str:
     text = str(name).strip()
     if text.startswith(LIVE):
         return text
-    if user_file.is_from_file(text):
-        return user_file.canonical_name(text)
+    if user_code.is_from_file(text):
+        return user_code.canonical_file_name(text)
     if text.lower().endswith(".py"):
         raise InputError(f"Name the function or class that builds the model, as in {text}:build.")
     if hubs.is_from_hub(text):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, model_validator
 
 from models.loading.hubs import is_from_hub
-from models.loading.user_file import identifying_name
+from models.loading.user_code import identifying_name
 from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
 from strategies.registry import PLUGIN_CODE
 from utilities.names import printable

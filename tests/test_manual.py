@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from runners.resolve import preparation
+from runners.resolve import tasks
 from tests.support import ROOT, datasets
 from tests.support.drills import drill
 from utilities.metrics import latency
@@ -60,14 +60,14 @@ def commands(page):
     ids=lambda page: page.stem,
 )
 def test_commands_on_digits_run_and_the_others_are_accepted(cli, monkeypatch, page):
-    load_data = preparation.load_data
+    load_data = tasks.load_data
 
     def only_digits(settings, *arguments):
         if settings.dataset != "digits":
             raise NeedsOtherData
         return load_data(settings, *arguments)
 
-    monkeypatch.setattr(preparation, "load_data", only_digits)
+    monkeypatch.setattr(tasks, "load_data", only_digits)
     monkeypatch.setattr(latency, "SECONDS", 0)
     Path("resnet20.th").touch()
     Path("grid.yaml").write_text("".join(blocks(page, "yaml")))

@@ -40,12 +40,12 @@ def test_each_name_is_what_a_type_checker_takes_it_for():
 
 
 def test_a_clone_offers_its_modules_under_the_installed_names():
-    from models.families import resnet
+    from models.loading import hubs
 
-    assert importlib.import_module("prunelab.models.families.resnet") is resnet
-    assert resnet.__spec__.name == "models.families.resnet"
-    with pytest.raises(ImportError, match="cannot import name 'resent'"):
-        exec("from prunelab.models.families import resent")
+    assert importlib.import_module("prunelab.models.loading.hubs") is hubs
+    assert hubs.__spec__.name == "models.loading.hubs"
+    with pytest.raises(ImportError, match="cannot import name 'hbus'"):
+        exec("from prunelab.models.loading import hbus")
 
 
 def test_launch_runs_the_command_line(monkeypatch):
@@ -150,7 +150,7 @@ import prunelab
 from models import WIDTH
 from strategies.dense import Dense
 from prunelab.strategies import dense
-from prunelab.models.families.wide_resnet import WideResNet
+from prunelab.models.families import WideResNet
 
 assert Dense is dense.Dense and issubclass(prunelab.InputError, ValueError)
 

@@ -90,7 +90,7 @@ def test_a_strategys_help_has_its_flags_with_the_main_ones_first(cli):
 
 
 def test_the_examples_in_the_help_are_accepted(cli, monkeypatch):
-    from runners.api import dispatch
+    from runners import dispatch
     from runners.report import summary
     from runners.resolve import jobs
 

@@ -21,8 +21,7 @@ from torchvision.datasets import VisionDataset
 from experiments.common import run_parser, run_program
 from models.registry import ARCHITECTURES
 from models.structure.layers import prunable_weights
-from runners.resolve.jobs import resolve_job
-from runners.resolve.lengths import total_epochs
+from runners.resolve.jobs import resolve_job, total_epochs
 from strategies.pruning.retraining import Retraining
 from strategies.settings import RunSettings
 from strategies.tasks.evaluation import TRAINING_SAMPLE_SIZE

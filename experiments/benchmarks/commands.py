@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
+
 from experiments.common import ratio_cells
 from utilities.own_modules import ROOT
 

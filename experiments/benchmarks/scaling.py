@@ -22,8 +22,8 @@ from torch import nn
 from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
 from models.structure.cost import weight_metrics
-from runners.api.dispatch import run_job
 from runners.commands.runs import describe
+from runners.dispatch import run_job
 from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
 from strategies.pruning.masks import Masks

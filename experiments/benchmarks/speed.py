@@ -15,10 +15,9 @@ import torch
 
 from experiments.benchmarks.baseline import PlainRun
 from experiments.common import ratio_cells
-from runners import pretrained, scratch
-from runners.api.dispatch import run_job
-from runners.resolve.jobs import Job, resolve_job
-from runners.resolve.preparation import prepare
+from runners.dispatch import run_job
+from runners.resolve.jobs import resolve_job
+from runners.resolve.tasks import prepare
 from utilities.data.loading import load_data
 from utilities.devices import select_device, set_determinism
 from utilities.environment import keep_freed_memory
@@ -99,8 +98,8 @@ def _cells(trials: list[tuple[Trial, Trial]]) -> list[str]:
 
 def train_source(given: dict[str, Any]) -> Path | None:
     logging.getLogger("prunelab").setLevel(logging.ERROR)
-    source = resolve_job(given).source
-    return Path(run_job(source)["run_dir"]) if isinstance(source, Job) else None
+    source = resolve_job(given).source_job
+    return Path(run_job(source)["run_dir"]) if source else None
 
 
 def plain_trial(given: dict[str, Any], source: Path | None) -> Trial:
@@ -114,6 +113,6 @@ def plain_trial(given: dict[str, Any], source: Path | None) -> Trial:
 def own_trial(given: dict[str, Any]) -> Trial:
     job = resolve_job(given)
     keep_freed_memory()  # as every command does
-    task, runner = prepare(job.settings), scratch if job.source is None else pretrained
-    seconds, result = timed(lambda: runner.complete(job, task, force=False, wait=False))
+    task = prepare(job.settings)
+    seconds, result = timed(lambda: run_job(job, task=task))
     return Trial(seconds, result["final"]["test"]["accuracy"])

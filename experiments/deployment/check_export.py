@@ -6,11 +6,10 @@ from pathlib import Path
 
 from experiments.common import run_program
 from models.export.metadata import read_metadata
-from models.loading.weights import load_model
+from models.loading.weights import load_model, read_weights
 from runners.api.evaluation import evaluate
 from utilities.seeding import CPU
 from utilities.store.run import MODEL, Run
-from utilities.store.weights import read_weights
 
 
 def main(arguments: Sequence[str]) -> None:

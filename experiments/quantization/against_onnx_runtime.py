@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from experiments.common import hardware, run_parser, run_program
 from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
-from runners.api.dispatch import prepare_job, run_job
 from runners.api.exporting import export_run
+from runners.dispatch import run_job
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.stored_sources import RunSource
+from runners.resolve.tasks import prepare_job
 from strategies.quantization.ptq import calibration_split
 from strategies.quantization.settings import PTQSettings
 from utilities.calls import Arguments
@@ -63,13 +64,12 @@ def quantized_by_runtime(float_file: Path, calibration: Split, weight_type: str)
 
 
 def all_models(job: Job, run: Run, calibration: Split, directory: Path) -> dict[str, nn.Module]:
-    assert job.source is not None and not isinstance(job.source, Job)
     description, float_file = (
         ModelDescription.model_validate(run.description()),
         directory / "f.onnx",
     )
-    assert job.existing_source
-    source = job.existing_source.model(prepare_job(job))
+    assert job.source
+    source = job.source.model(prepare_job(job))
     float_file.write_bytes(to_onnx(source, description.input_shape, {}))
     models = {
         "float": OnnxModel(float_file.read_bytes()),
@@ -114,7 +114,7 @@ def main(arguments: Sequence[str]) -> None:
     show_notices()
     logging.getLogger().addHandler(logging.NullHandler())  # quantize_static logs to the root
     job = resolve_job(parser.read(arguments)[1] | {"strategy": "PTQ", "device": "cpu"})
-    if isinstance(job.source, Job):
+    if job.source is None:
         raise InputError("Name the float model with --checkpoint or --pretrained.")
     assert isinstance(job.settings, PTQSettings)
     run, data = Run(Path(run_job(job)["run_dir"])), prepare_job(job).images

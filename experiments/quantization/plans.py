@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from experiments.common import run_parser, run_program
-from runners import pretrained
-from runners.api.dispatch import prepare_job
+from runners import dispatch
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config
+from runners.resolve.tasks import prepare_job
 from strategies.base import Procedure
 from strategies.quantization.allocation import Choice, total
 from strategies.quantization.calibration_set import CalibrationSet
@@ -44,9 +44,9 @@ def narrowed_in_order(
 
 
 def measured_candidates(job: Job) -> PTQ:
-    if job.source is None or isinstance(job.source, Job):
+    if job.source is None:
         raise InputError("Name the float model with --checkpoint.")
-    strategy = pretrained.runner_for(job, prepare_job(job), job.source).strategy
+    strategy = dispatch.runner_for(job, prepare_job(job), job.source).strategy
     assert isinstance(strategy, PTQ)
     for index in range(len(strategy.steps)):
         strategy.begin_stage(index)

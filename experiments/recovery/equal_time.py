@@ -18,9 +18,10 @@ import prunelab
 from experiments.common import run_parser, run_program
 from experiments.recovery.candidates import GROUPS, Settings
 from experiments.recovery.equal_time_report import Row, read_rows, write_report
-from runners.api.dispatch import prepare_job, run_job
+from runners.dispatch import run_job
 from runners.resolve.jobs import resolve_job
 from runners.resolve.known_settings import read_config
+from runners.resolve.tasks import prepare_job
 from strategies.pruning.one_shot.strategy import N_SMALL_BATCHES, SMALL_BATCH_SIZE
 from strategies.pruning.rate_search import MOST_SCORED_SAMPLES, steps_per_trial
 from utilities.errors import InputError

@@ -78,7 +78,7 @@ def trials(cases: Sequence[str], n_kills: int, seed: int, directory: Path) -> It
 def _start(command: str, store: Path) -> BaseProcess:
     """Return only when a run has begun, so that no kill is spent on Python's start-up."""
     context = multiprocessing.get_context("forkserver")
-    preloaded = ["main", "runners.commands.sweep", "runners.api.dispatch", "torch._dynamo"]
+    preloaded = ["main", "runners.commands.sweep", "runners.dispatch", "torch._dynamo"]
     context.set_forkserver_preload(preloaded)
     process = context.Process(target=_work, args=(command, store))
     process.start()

@@ -15,10 +15,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from experiments.common import hardware, run_parser, run_program
-from runners import pretrained
-from runners.api.dispatch import prepare_job
-from runners.resolve.jobs import Job, resolve_job
+from runners import dispatch
+from runners.resolve.jobs import resolve_job
 from runners.resolve.known_settings import read_config
+from runners.resolve.tasks import prepare_job
 from strategies.representation.probe import LinearProbe
 from utilities.data.splits import ResidentSplit
 from utilities.errors import InputError
@@ -32,12 +32,12 @@ def main(arguments: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         fixed = {"strategy": "LinearProbe", "out_dir": scratch, "device": "cpu"}
         job = resolve_job(read_config(options.config) | flags | fixed)
-        if job.source is None or isinstance(job.source, Job):
+        if job.source is None:
             raise InputError("Name the backbone with --checkpoint or --pretrained.")
         task = prepare_job(job)
         os.environ["PRUNELAB_CACHE"] = scratch
         started = time.perf_counter()
-        runner = pretrained.runner_for(job, task, job.source)
+        runner = dispatch.runner_for(job, task, job.source)
         result, probe = runner.complete(Progress(0)), runner.strategy
         probe_seconds = time.perf_counter() - started
     assert isinstance(probe, LinearProbe)

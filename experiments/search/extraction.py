@@ -14,10 +14,10 @@ from experiments.common import run_parser, run_program
 from experiments.search import google_vit
 from experiments.search.masked import masked_model
 from models.description import ModelDescription
-from runners import pretrained
-from runners.api.dispatch import prepare_job
-from runners.resolve.jobs import Job, resolve_job
+from runners import dispatch
+from runners.resolve.jobs import resolve_job
 from runners.resolve.stored_sources import RunSource
+from runners.resolve.tasks import prepare_job
 from strategies.vit_search.ofb import OFB
 from utilities.errors import InputError
 from utilities.terminal.output import show_notices
@@ -36,10 +36,10 @@ def main(arguments: Sequence[str]) -> None:
             converted = google_vit.write_converted(Path(store))
             flags |= {"arch": google_vit.ARCH, "checkpoint": str(converted)}
         job = resolve_job(flags | {"strategy": "OFB", "finetune_epochs": 0, "out_dir": store})
-        if job.source is None or isinstance(job.source, Job):
+        if job.source is None:
             raise InputError("Name a trained transformer, with --pretrained or --checkpoint.")
         task = prepare_job(job)
-        runner = pretrained.runner_for(job, task, job.source)
+        runner = dispatch.runner_for(job, task, job.source)
         result, strategy, run = runner.complete(Progress(0)), runner.strategy, runner.run
         subnet = RunSource(run).load(ModelDescription(**run.description()), task.device).eval()
     assert isinstance(strategy, OFB) and strategy.search is not None

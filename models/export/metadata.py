@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from models.description import ModelDescription
 from models.export import checksums
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from utilities.errors import InputError
 
 METADATA_KEY = "prunelab"

@@ -13,9 +13,8 @@ from models.runtime import acceleration
 from models.runtime.acceleration import Accelerated
 from runners.api.loading import load
 from runners.api.process import borrowed_process
-from runners.resolve.locating import locate
 from runners.resolve.sources import LiveSource
-from runners.resolve.stored_sources import RunSource
+from runners.resolve.stored_sources import RunSource, locate
 from strategies.pruning.own_loop.zeros import unwrapped
 from utilities.errors import InputError
 from utilities.names import counted

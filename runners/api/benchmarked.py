@@ -10,7 +10,7 @@ from torch import nn
 
 from models.description import ModelDescription, build_model
 from models.export.onnx_file import OnnxModel
-from models.loading.user_file import is_from_file
+from models.loading.user_code import is_from_file
 from models.registry import LIVE
 from models.structure.cost import share_of_zeros
 from runners.api.evaluation import named_or_hub, task_for

@@ -1,17 +1,41 @@
 """`prune`, `quantize` and `run`. Each resolves a job and runs it, as the command line does."""
 
+import os
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
-from runners.api.call_jobs import finished, given_in, job_for
+from models.quantized.model import QuantizedModel
+from models.structure.layers import prunable
+from runners.api.handover import confirm_own_weights, confirm_scores, confirm_zeros
 from runners.api.process import borrowed_process
 from runners.api.result import Result
+from runners.dispatch import run_job
+from runners.earlier_runs import has_former_loss
 from runners.report.summary import close_call
-from runners.resolve.known_settings import strategy_named
+from runners.resolve import plugins
+from runners.resolve.jobs import Job, resolve_job
+from runners.resolve.known_settings import read_config, refuse_unknown, strategy_named
 from runners.resolve.own_data import OwnData
+from runners.resolve.sources import LiveSource
+from runners.resolve.stored_sources import RunSource
+from runners.resolve.tasks import prepare_job
+from strategies.pruning.masks import included_weights
+from strategies.pruning.options import layers_of
+from strategies.pruning.own_loop.zeros import unwrapped
+from strategies.pruning.recipes import recipe_for_call
 from strategies.tasks.base import Loss, Metric
+from utilities.data.catalog import OWN
 from utilities.errors import InputError
+from utilities.modes import eagerly
+from utilities.seeding import CPU
+from utilities.settings.flags import normalise
+from utilities.store.store import MemoryStore
+
+# The arguments `model` and `data` take the place of these.
+NAMING_MODEL_OR_DATA = ("arch", "checkpoint", "use_pretrained", "pretrained", "dataset", "data_dir")
 
 
 def prune(
@@ -57,7 +81,7 @@ def prune(
     if str(getattr(strategy, "__name__", strategy)).strip().upper() == "PTQ":
         raise InputError("PTQ prunes nothing. Call prunelab.quantize.")
     own = OwnData(data, validation, test, loss, metric)
-    return _on_live_model(model, own, settings | {"strategy": strategy})
+    return _call(settings | {"strategy": strategy}, (model, own))
 
 
 def quantize(
@@ -89,7 +113,7 @@ def quantize(
     if strategy_named({"strategy": settings.pop("strategy", "PTQ")}) != "PTQ":
         raise InputError("prunelab.quantize runs PTQ. Leave strategy out, or call prunelab.prune.")
     own = OwnData(data, validation, test, loss, metric)
-    return _on_live_model(model, own, settings | {"strategy": "PTQ"})
+    return _call(settings | {"strategy": "PTQ"}, (model, own))
 
 
 def run(**settings: Any) -> Result:
@@ -103,17 +127,96 @@ def run(**settings: Any) -> Result:
         result = prunelab.run(dataset="cifar10", strategy="IMP", preset="quick")
         result.metrics["final"]["test"]["accuracy"]
     """
-    with borrowed_process(settings.pop("verbose", True)):
-        force, given = settings.pop("force", False), given_in(settings)
-        return _shown(finished(job_for(given), force))
+    return _call(settings)
 
 
-def _on_live_model(model: nn.Module, own: OwnData, settings: dict[str, Any]) -> Result:
-    with borrowed_process(settings.pop("verbose", True)):
-        force, given = settings.pop("force", False), given_in(settings)
-        return _shown(finished(job_for(given, (model, own)), force))
+def _call(keywords: dict[str, Any], live: tuple[nn.Module, OwnData] | None = None) -> Result:
+    with borrowed_process(keywords.pop("verbose", True)):
+        force, given = keywords.pop("force", False), plain_keywords(keywords)
+        from_file = read_config(given.pop("config", None))
+        refuse_unknown(given, "the call")
+        result = finished(job_for(from_file | given, live), force)
+        close_call(result.metrics)
+        return result
 
 
-def _shown(result: Result) -> Result:
-    close_call(result.metrics)
-    return result
+def plain_keywords(settings: dict[str, Any]) -> dict[str, Any]:
+    """Load the plugins that a call needs, and return its keywords as the flags would give them."""
+    if isinstance(settings.get("optimizer"), torch.optim.Optimizer):
+        raise InputError(
+            'optimizer takes a name, such as "adamw", since prunelab trains a copy of the model. '
+            "To keep your own optimizer and loop, use prunelab.Pruner."
+        )
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in plugins.for_call(settings).items()
+    }
+    plain |= {"device": str(plain["device"])} if plain.get("device") else {}
+    return normalise(plain, "the call")
+
+
+def job_for(given: dict[str, Any], live: tuple[nn.Module, OwnData] | None = None) -> Job:
+    """Resolve a call's job. `live` has the model and the data, if they were passed."""
+    job = _live_job(dict(given), *live) if live else resolve_job(given)
+    if job.settings.machine.threads is None:  # the caller may have chosen a count for the process
+        job = job.updated({"threads": torch.get_num_threads()})
+    if given.get("out_dir") is not None:
+        return job
+    if job.settings.tracking.tensorboard or job.settings.tracking.wandb_mode != "disabled":
+        raise InputError("A tracker mirrors a stored run. Give an out_dir.")
+    return job.kept_in(MemoryStore())
+
+
+def finished(job: Job, force: bool = False) -> Result:
+    """Run the job, and check the model that it gives against the run's record.
+
+    That model is in evaluation mode, on the device of the one passed in, or else on the CPU.
+    """
+    with nullcontext() if job.settings.update.compile else eagerly():
+        task, live = prepare_job(job), job.source if isinstance(job.source, LiveSource) else None
+        if live:  # before the run too, so that a refusal costs no training
+            task.check(copy := live.model(task), job.settings, trains=False)
+            layers = layers_of(job.settings)
+            pruned = included_weights(copy, layers.exclude) if layers and prunable(copy) else {}
+            confirm_own_weights(copy, live.original, task, pruned)
+            del copy
+        metrics = run_job(job, force, task=task)
+        record = RunSource(job.store.run_of(metrics))
+        # Loaded from the record, the model is the same whether it was trained now or found.
+        model = record.load(record.described(), task.device, live.copy() if live else None)
+        model.eval()
+        if live:
+            confirm_own_weights(model, live.original, task, pruned)
+            if not has_former_loss(record.run):
+                confirm_scores(model, metrics["final"], task.evaluator(job.settings))
+        inputs, stock = task.model_inputs(model), live.copy().cpu() if live else None
+        model = model.to(device := live.device if live else CPU)
+        # The masks come from their file in an order that changes from one reading to the next.
+        stored, places = record.run.masks(), {key: n for n, key in enumerate(model.state_dict())}
+        keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
+        masks = {key: stored[key].to(device) for key in keys}
+        confirm_zeros(model, masks, metrics["final"])
+        return Result(model, masks, metrics, record.run, inputs, stock)
+
+
+def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:
+    for key in (key for key in NAMING_MODEL_OR_DATA if given.get(key) is not None):
+        raise InputError(f"The model and the data are arguments here. Leave {key} out.")
+    if strategy_named(given) in ("IMP", "BIMP"):
+        given["recipe"] = recipe_for_call(given)
+    source = LiveSource(_checked(model))
+    device = given.get("device") or (str(source.device) if source.device.type == "cuda" else "cpu")
+    return resolve_job(given | {"arch": source.name, "dataset": OWN, "device": device}, source, own)
+
+
+def _checked(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is of type {type(model).__name__}, not a torch.nn.Module.")
+    model = unwrapped(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("This model is TorchScript. Pass the module that it was made from.")
+    if isinstance(model, QuantizedModel):
+        raise InputError("This model is quantized. Pass the float model that it was made from.")
+    if next(model.parameters(), None) is None:
+        raise InputError(f"{type(model).__name__} has no parameters.")
+    return model

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from runners.api.call_jobs import plain_keywords
+from runners.api.calls import plain_keywords
 from runners.api.exporting import refuse_a_runs_file
 from runners.api.handover import confirm_zeros
 from runners.api.process import borrowed_process

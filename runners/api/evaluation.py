@@ -6,11 +6,11 @@ from typing import Any
 
 from models.export.metadata import is_onnx
 from models.loading import hubs
-from runners.resolve.locating import named_source
 from runners.resolve.own_data import naming_users_line
 from runners.resolve.precedence import resolve_settings, stated_values
-from runners.resolve.preparation import prepare
 from runners.resolve.sources import Hub, Source
+from runners.resolve.stored_sources import named_source
+from runners.resolve.tasks import prepare
 from strategies.settings import EvaluateSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import DATASETS, FOLDER

@@ -11,7 +11,7 @@ from torch import nn
 from models.export.formats import FORMATS, ONNX_WITH_INT8_WEIGHTS, Format
 from models.export.onnx_writing import onnx_bytes, refuse_if_too_large
 from models.export.suffixes import SUFFIXES
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from models.quantized.model import QuantizedModel, float_notices, float_parts
 from models.registry import LIVE
 from models.structure.inputs import ModelInputs

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from models.description import ModelDescription, build_model
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from models.structure.inputs import ModelInputs
 from runners.api.loading import described_as
 from runners.api.readback import Subject

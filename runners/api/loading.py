@@ -12,22 +12,20 @@ from torch.nn.parameter import is_lazy
 
 from models.description import ModelDescription
 from models.export.metadata import is_onnx, read_metadata
-from models.loading.user_file import is_from_file, portable_name
-from models.loading.weights import load_into, load_model
+from models.loading.user_code import is_from_file, portable_name
+from models.loading.weights import load_into, load_model, read_weights
 from models.quantized.model import QuantizedModel
 from models.registry import LIVE, canonical_arch
 from models.structure.widths import Widths, layer_widths, makes_channels
 from runners.api.process import borrowed_process
-from runners.resolve.locating import locate
 from runners.resolve.sources import LiveSource
-from runners.resolve.stored_sources import RunSource
+from runners.resolve.stored_sources import RunSource, locate
 from runners.resolve.trust import refuse_unnamed_file
 from strategies.pruning.own_loop.zeros import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
 from utilities.store import compact
 from utilities.store.run import Run
-from utilities.store.weights import read_weights
 from utilities.tensors import Weights
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+from models.loading.user_code import forgetting_data
 from runners.resolve import plugins
-from runners.resolve.kept_data import forgetting_data
 from utilities.names import naming_keywords
 from utilities.seeding import all_forked
 from utilities.terminal.output import hide_notices, show_notices

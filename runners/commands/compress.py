@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from runners.commands.parsing import program
 from runners.compress.settings import HANDED_ON, CompressSettings, divided
 from runners.resolve.known_settings import read_config
-from runners.resolve.plugin_requests import for_command_line
+from runners.resolve.plugins import for_command_line
 from strategies.registry import settings_class
 from utilities.files import to_json
 from utilities.settings.flags import Parser

@@ -56,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _run(reference: str, out_dir: str | None) -> Run:
-    from runners.resolve.locating import locate
+    from runners.resolve.stored_sources import locate
 
     run = locate(reference, out_dir)
     if not isinstance(run, Run):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runners.resolve.plugin_requests import for_command_line
+from runners.resolve.plugins import for_command_line
 from utilities import distributed
 from utilities.settings.flags import Parser
 

@@ -88,7 +88,7 @@ def main(arguments: Sequence[str]) -> None:
     given = read_config(options.config) | flags
     refuse_plain_mistakes(given)
     # Only now, since these import torch.
-    from runners.api.dispatch import run_job
+    from runners.dispatch import run_job
     from runners.report.summary import print_result
     from runners.resolve.jobs import resolve_job
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from models.registry import LIVE
 from runners.commands.parsing import program
 from runners.report.summary import (

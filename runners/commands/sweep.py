@@ -89,7 +89,7 @@ def main(arguments: Sequence[str]) -> None:
     report = None if options.report is None else report_directory(options.report)
     points = read_grid(expanded_path(options.grid))
     # Only now, since these import torch.
-    from runners.resolve.preprocessing import without_data
+    from runners.resolve.precedence import without_data
     from runners.sweeps.assignments import mention_stale, plan_assignments, set_stale_aside
     from runners.sweeps.dry_run import print_plan
     from runners.sweeps.executors import perform_all

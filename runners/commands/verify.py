@@ -14,7 +14,7 @@ from typing import Any
 from models.registry import LIVE
 from runners.commands.parsing import program, with_plugins
 from runners.resolve.known_settings import all_settings, strategies_using
-from runners.resolve.plugin_requests import load_for_run
+from runners.resolve.plugins import load_for_run
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
@@ -63,7 +63,7 @@ def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
 
 
 def _verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    from runners.api.dispatch import run_job
+    from runners.dispatch import run_job
     from runners.earlier_runs import knows_all_layers
     from runners.resolve.jobs import resolve_job
 
@@ -92,7 +92,8 @@ def _compare(run: Run, repeat: Run) -> dict[str, Any]:
     difference = next(_differences(run, repeat), None)
     old, new = (
         flattened({k: v for k, v in r.provenance().items() if k in ENVIRONMENT})
-        | {k: v for k, v in r.recipe()["settings"].items() if k.endswith("_code")}  # of plugins
+        # The hashes of the plugins' code are among the settings.
+        | {k: v for k, v in r.unseeded_identity()["settings"].items() if k.endswith("_code")}
         for r in (run, repeat)
     )
     return {

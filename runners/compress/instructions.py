@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from models.export.onnx_file import OnnxModel
-from models.loading.user_file import is_from_file
+from models.loading.user_code import is_from_file
 from models.registry import LIVE
 from runners.commands.parsing import program
 from runners.compress.bench import Exported

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from models.structure.layers import prunable_weights
-from runners.api.call_jobs import finished, job_for
+from runners.api.calls import finished, job_for
 from runners.api.result import Result
 from runners.compress.candidates import Candidate, Pace
 from runners.compress.planning import CHANNEL, UNSTRUCTURED
@@ -20,16 +20,14 @@ from runners.compress.settings import (
     LATENCY,
     CompressSettings,
 )
-from runners.resolve.intake import intake_of
 from runners.resolve.jobs import Job
-from runners.resolve.locating import named_source
 from runners.resolve.own_data import OwnData
-from strategies.pruning.imp import IMP
+from runners.resolve.stored_sources import named_source
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
 from utilities.snapshots import lookup
-from utilities.store.memory import MemoryStore
+from utilities.store.store import MemoryStore
 
 Flags = dict[str, Any]
 
@@ -79,7 +77,7 @@ class Maker:
                 "and --pretrained."
             )
         if not self.live and (source := named_source(self.given)):
-            intake_of(IMP).refuse_unfit(source, "compress")
+            source.require_float_classifier("compress")
         job = job_for(self._flags(UNCHANGED, "exclude"), self.live)
         if job.source_job:  # which would train a new head for a hub's model, outside the budget
             self.given = self.given | {"keep_head": True}

@@ -11,7 +11,6 @@ from torch import nn
 
 from models.export.runtime_names import PRUNELAB
 from models.runtime.native import kernels
-from runners.api.dispatch import prepare_job
 from runners.compress import wording
 from runners.compress.aims import PLANNED_RISK, Aim
 from runners.compress.bench import Bench, Exported
@@ -31,6 +30,7 @@ from runners.compress.unseen import TrainingInputs, deciding_and_final, deciding
 from runners.resolve.jobs import Job
 from runners.resolve.own_data import OwnData
 from runners.resolve.sources import LiveSource
+from runners.resolve.tasks import prepare_job
 from strategies.tasks.base import Metric
 from strategies.tasks.own import OwnTask
 from utilities.calls import feed

@@ -72,14 +72,14 @@ def _splits_cut_from_its_training_images(job: Job, task: Task) -> set[str]:
     """prunelab cuts missing splits from the training images, all of which a model from elsewhere
     may have learnt. A hub's model has not learnt a folder of the user's own.
     """
-    source, data = job.existing_source, job.settings.data
+    source, data = job.source, job.settings.data
     if not (
         source and isinstance(task.data.train, Split) and source.may_have_seen_validation(task)
     ):
         return set()
     if data.dataset != FOLDER:
         return {"val"}
-    recipe = source.run.recipe() if isinstance(source, RunSource) else {}
+    recipe = source.run.unseeded_identity() if isinstance(source, RunSource) else {}
     while recipe.get("data") == task.data.fingerprint and "pretrained" not in recipe["settings"]:
         recipe = recipe["source"]
     if job.settings.pretrained or recipe.get("data") == task.data.fingerprint:

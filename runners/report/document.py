@@ -34,7 +34,7 @@ from utilities.errors import InputError
 from utilities.files import write_bytes, write_text
 from utilities.names import canonical, counted, listing
 from utilities.snapshots import flattened
-from utilities.store.code import SHOWN_LENGTH
+from utilities.store.provenance import SHOWN_LENGTH
 from utilities.store.run import Run
 from utilities.terminal.tables import (
     LATEX_PREAMBLE,

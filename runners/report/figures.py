@@ -17,6 +17,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from models.export.suffixes import SUFFIXES
+from runners.identity import respelt_identity
 from runners.report.drawing import (
     DENSE_LOOK,
     GREY,
@@ -44,7 +45,6 @@ from runners.report.replicates import (
     spread_of,
 )
 from runners.report.summary import TEST_ACCURACY, Score, deciding
-from strategies.spellings import usual_recipe
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import flattened, lookup
@@ -282,7 +282,7 @@ def _channel_line(group: Replicates) -> str:
 
 
 def _source_hash(group: Replicates) -> str:
-    return hash_value(usual_recipe(group.identity.get("source", {})))
+    return hash_value(respelt_identity(group.identity.get("source", {})))
 
 
 def _mean_costs(groups: list[Replicates]) -> dict[str, dict[Replicates, list[float]]]:

@@ -3,10 +3,9 @@
 import logging
 
 from models.loading.hubs import card
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from runners.report.summary import data_name
-from runners.resolve.jobs import Job
-from runners.resolve.lengths import stages_of, total_steps
+from runners.resolve.jobs import Job, stages_of, total_steps
 from runners.resolve.sources import Source
 from strategies.registry import STRATEGIES
 from strategies.settings import RunSettings

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from runners.identity import respelt_identity
 from runners.report.summary import (
     TEST_ACCURACY,
     Score,
@@ -24,12 +25,11 @@ from runners.report.summary import (
 )
 from runners.sweeps.aiming import AIM_TOLERANCE, miss
 from strategies.pruning.retraining import DERIVED_SCHEDULES
-from strategies.spellings import usual_recipe
 from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import Snapshot, flattened
-from utilities.store.code import input_code, training_code
+from utilities.store.provenance import input_code, training_code
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
@@ -106,7 +106,7 @@ class FinishedRun:
         """All seeds share this hash. Unlike the run's name, it is also the same on another
         processor, where the source's training ends in other weights.
         """
-        return hash_value([usual_recipe(self.provenance["recipe"]), self.goal])
+        return hash_value([respelt_identity(self.provenance["recipe"]), self.goal])
 
 
 @dataclass(eq=False)

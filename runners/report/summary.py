@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from models.loading.user_file import portable_name
+from models.loading.user_code import portable_name
 from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, is_own
 from utilities.files import to_json

@@ -29,7 +29,7 @@ ELSEWHERE_CALLED = {
 
 
 def settings_by_group() -> dict[str, dict[str, FieldInfo]]:
-    """Every setting once, under its subject or under the strategies that take it."""
+    """List every setting once, under its subject or under the strategies that take it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
     for name, field in all_settings().items():
         users = strategies_using(name)
@@ -91,7 +91,7 @@ def strategy_named(given: Mapping[str, Any]) -> str:
 
 
 def refuse_plain_mistakes(given: Mapping[str, Any]) -> None:
-    """What `resolve_job` would refuse whatever the source and the data are."""
+    """Refuse what `resolve_job` would refuse, whatever the source and the data are."""
     name = strategy_named(given)
     cls, users = settings_class(name), [name]
     if issubclass(cls, PretrainedSettings) and given.get("checkpoint") is None:

@@ -10,24 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from models.description import CHANGES, ModelDescription
-from models.loading import user_file
-from models.registry import LIVE
-from runners.resolve.kept_data import KEPT
-from runners.resolve.plugin_code import hash_of_file, hash_of_object
+from models.loading import user_code
+from models.loading.user_code import FACTORY_DATA
 from strategies.planning import Planning, Values
-from strategies.settings import ModelSettings
 from strategies.tasks.base import Loss, Metric
-from strategies.tasks.own import OwnTask
 from utilities import distributed
-from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN, info_of
-from utilities.data.loading import Data
+from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN
 from utilities.data.own_split import OwnSplit
 from utilities.errors import InputError, RunError, memory_advice, users_line
-from utilities.files import expanded_path, hash_value
+from utilities.files import expanded_path
 from utilities.names import suggestion
 from utilities.seeding import all_forked, reseed_all
 from utilities.settings.common import LAYOUT_SETTINGS
@@ -73,7 +66,7 @@ class OwnData:
         return {}
 
     def splits(self, batch_size: int, device: torch.device) -> list[OwnSplit]:
-        """The same objects for every run, as counting and hashing a split takes a pass over it."""
+        """Return the same objects for every run, since counting or hashing one takes a pass."""
         if (batch_size, device) not in self._known_splits:
             named = {"training": self.train, "validation": self.validation, "test": self.test}
             self._known_splits[batch_size, device] = [
@@ -83,7 +76,7 @@ class OwnData:
         return self._known_splits[batch_size, device]
 
     def own_batch_size(self, given: int | None) -> int | None:
-        """None for data that holds samples, which `--batch_size` then groups."""
+        """Return the size of the data's batches, or None if `--batch_size` groups its samples."""
         split = self.training_split
         size = len(split.first_batch)
         if isinstance(self.train, DataLoader) and self.train.batch_size and split.n_batches == 1:
@@ -94,6 +87,14 @@ class OwnData:
                 "effect. Leave it out, or pass a Dataset."
             )
         return size if split.is_batched else None
+
+    def code_hashes(self, dataset: str) -> list[str]:
+        """Hash the loss and the metric with what they use. A plugin's hash is in the settings."""
+        if user_code.is_from_file(dataset):
+            return [user_code.hash_of_file(Path(dataset.rpartition(":")[0]))]
+        return list(
+            map(user_code.hash_of_object, (self.loss, self.metric) if dataset == OWN else ())
+        )
 
 
 def _check_function(name: str, function: Any, arguments: tuple[str, ...]) -> None:
@@ -130,28 +131,29 @@ def refuse_unfit_settings(strategy: type[Planning[Any]], given: Values) -> None:
 
 
 def open_data(dataset: str, data_dir: str, batch_size: int) -> OwnData:
+    """Call the data set's factory, unless this command has called it before."""
     if dataset == OWN:
         raise InputError(
             "This run's data was passed in from Python, and is not stored with it. Pass --dataset "
             "FILE.py:FACTORY."
         )
-    if user_file.is_from_file(dataset):
-        user_file.canonical_name(dataset, "dataset")
-    version = DATASET_FACTORIES.get(dataset) or user_file.identifying_name(dataset)
+    if user_code.is_from_file(dataset):
+        user_code.canonical_file_name(dataset, "dataset")
+    version = DATASET_FACTORIES.get(dataset) or user_code.identifying_name(dataset)
     place = (dataset, version, str(expanded_path(data_dir).absolute()))
-    if (*place, batch_size) not in KEPT:
-        KEPT.clear()
+    if (*place, batch_size) not in FACTORY_DATA:
+        FACTORY_DATA.clear()
         own = _opened(dataset, {"data_dir": place[-1], "batch_size": batch_size})
         with naming_users_line(dataset, InputError):
             # A loader's own size becomes the setting, by which the data is then asked for.
             sizes = {batch_size, own.own_batch_size(None) or batch_size}
-        KEPT.update({(*place, size): own for size in sizes})
-    return KEPT[*place, batch_size]
+        FACTORY_DATA.update({(*place, size): own for size in sizes})
+    return FACTORY_DATA[*place, batch_size]
 
 
 @contextmanager
 def naming_users_line(dataset: str, kind: type[Exception] = RunError) -> Iterator[None]:
-    """The loss, the metric and the samples of a factory run long after it has returned."""
+    """Name the failing line of a factory's loss, metric or samples, which run after it returns."""
     try:
         yield
     except Exception as error:
@@ -165,10 +167,10 @@ def _opened(dataset: str, offered: dict[str, object]) -> OwnData:
     if factory := DATASET_FACTORIES.get(dataset):
         with all_forked():
             reseed_all(0)
-            made = factory(**user_file.wanted_arguments(factory, offered, dataset))
+            made = factory(**user_code.wanted_arguments(factory, offered, dataset))
     else:
-        made = user_file.call_factory(dataset, offered, seed=0)
-    name, keys = user_file.portable_name(dataset), [field.name for field in fields(OwnData)]
+        made = user_code.call_factory(dataset, offered, seed=0)
+    name, keys = user_code.portable_name(dataset), [field.name for field in fields(OwnData)]
     if not isinstance(made, Mapping) or made.get("train") is None:
         found = (
             f"the keys {list(made)}" if isinstance(made, Mapping) else f"a {type(made).__name__}"
@@ -183,51 +185,3 @@ def _opened(dataset: str, offered: dict[str, object]) -> OwnData:
             f"{', '.join(keys)}."
         )
     return OwnData(**made)
-
-
-def own_task(
-    own: OwnData,
-    settings: ModelSettings,
-    source: ModelDescription | None,
-    device: torch.device,
-    is_stored: bool,
-) -> OwnTask:
-    """A stored run is named by its data, which takes one pass over it."""
-    splits = own.splits(settings.data.batch_size, device)
-    train, val, test = splits
-    n_classes = own.num_classes or 0
-    if not (n_classes or source or settings.arch.startswith(LIVE)):  # a new model needs to know
-        n_classes = max(split.census.n_classes for split in splits)
-    description = ModelDescription(
-        arch=settings.arch,
-        input_shape=_input_shape(train.first_batch.content),
-        class_names=source.class_names if source else tuple(map(str, range(n_classes))),
-        mean=(),
-        std=(),
-        has_own_data=True,
-        **{key: getattr(source, key) for key in (CHANGES if source else ())},
-    )
-    digest, directory = "", expanded_path(settings.data.data_dir)
-    if is_stored:
-        code = _hash_of_code(own, settings.data.dataset)
-        digest = hash_value([*(split.census.digest for split in splits), code])
-    # Recorded, so that a later command finds it from another working directory.
-    place = directory if settings.data.dataset != OWN and directory.is_dir() else None
-    # The identity is empty, so that a run measures its source anew, under the present loss.
-    data = Data(train, val, test, info_of(OWN), description.class_names, digest, place, "")
-    return OwnTask(device, data, description, train.n_batches, own.loss, own.metric)
-
-
-def _hash_of_code(own: OwnData, dataset: str) -> list[str]:
-    """Of the loss and the metric, with what they use. A plugin's code is part of the settings."""
-    if user_file.is_from_file(dataset):
-        return [hash_of_file(Path(dataset.rpartition(":")[0]))]
-    return [hash_of_object(own.loss), hash_of_object(own.metric)] if dataset == OWN else []
-
-
-def _input_shape(content: Any) -> tuple[int, ...]:
-    """Of one sample; empty unless the input is one tensor of floats."""
-    inputs = content[0] if isinstance(content, list | tuple) else content
-    return (
-        tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) and inputs.is_floating_point() else ()
-    )

@@ -1,23 +1,31 @@
 """Adding criteria, strategies and data sets from outside, and loading the plugins that do so.
 
-The `register_` functions run while a user's file is imported. An import statement might then find
-the user's own `models` or `utilities`, so they have none.
+Plugins load before the settings are read, since they may add some. The `register_` functions run
+while a user's file is imported, when an import statement might find the user's own `models` or
+`utilities`. So they and their helpers import through `resolve`.
 """
 
+import argparse
 import functools
 import inspect
 import logging
+import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from models.loading.user_code import explaining_errors, imported
-from runners.resolve.plugin_checks import check_addition
-from runners.resolve.plugin_code import hash_of_file, hash_of_object, hash_of_package
+from models.loading.user_code import (
+    explaining_errors,
+    hash_of_file,
+    hash_of_object,
+    hash_of_package,
+    imported,
+    wanted_arguments,
+)
 from strategies.pruning.options import CRITERIA
 from strategies.registry import PLUGIN_CODE, SCORERS, STRATEGIES
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN
@@ -25,6 +33,9 @@ from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import suggestion
 from utilities.own_modules import resolve
+from utilities.settings.flags import normalise
+from utilities.settings.yaml_file import read_yaml
+from utilities.store.run import CONFIG, Run
 
 logger = logging.getLogger("prunelab")
 
@@ -37,16 +48,20 @@ TABLES: dict[str, tuple[MutableMapping[str, Any], tuple[str, ...]]] = {
     "criterion": (SCORERS, CRITERIA),
     "dataset": (DATASET_FACTORIES, (*DATASETS, OWN)),
 }
+# The settings whose value a plugin may have added, each with the table that the value is in.
+NAMING = {"strategy": "strategy", "use_pretrained": "strategy"} | {k: k for k in TABLES}
+CRITERION_ARGUMENTS = ("model", "weights", "batches", "loss", "example")
+# The commands' own flags, which a strategy's setting cannot be called.
+COMMAND_FLAGS = (
+    *("help", "config", "force", "json", "verbose", "run_id", "tolerance", "max_trials", "aim"),
+    *("grid", "jobs", "executor", "slurm", "report", "select", "retrain_stale", "dry_run"),
+)
 
 
 @dataclass(frozen=True)
 class Plugin:
     name: str  # a file's absolute path, or the name of an entry point
     code: str  # a hash
-
-    @property
-    def is_file(self) -> bool:
-        return is_file_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -129,73 +144,14 @@ def register_dataset(factory: Any = None, name: str | None = None) -> Any:
     return _registered("dataset", factory, name)
 
 
-def is_known(setting: str, name: object) -> bool:
-    return str(name).strip().lower() in map(str.lower, _names(setting))
-
-
-def is_file_name(plugin: str) -> bool:
-    return plugin.lower().endswith(".py")
-
-
-def load(name: str) -> None:
-    """Import a plugin's file, or the installed plugin of this name. A second call does nothing."""
-    if not is_file_name(name):
-        _load_entry_point(_entry_point_named(name))
-        return
-    path = expanded_path(name).resolve()
-    if not path.is_file():
-        raise InputError(f"{path} is not there. Pass --plugin with the file's present place.")
-    if all(plugin.name != str(path) for plugin in loaded):
-        with _loading_of(Plugin(str(path), hash_of_file(path))), imported(path, name):
-            pass
-
-
-def load_installed() -> None:
-    """A plugin that cannot be imported costs a warning, since another may have what is wanted."""
-    for entry in _entry_points():
-        try:
-            _load_entry_point(entry)
-        except _ImportFailed as error:
-            logger.warning("%s", error)
-
-
-@contextmanager
-def temporary() -> Iterator[None]:
-    """What the block registers ends with it. Python imports an installed plugin only once, so
-    what that adds stays.
-    """
-    before, loaded_before = dict(additions), list(loaded)
-    for addition in before.values():
-        _enter(addition)  # hashes it anew, since a variable that it reads may have changed
-    try:
-        yield
-    finally:
-        loaded[:] = [plugin for plugin in loaded if plugin in loaded_before or not plugin.is_file]
-        for key, addition in list(additions.items()):
-            if addition.plugin is None or addition.plugin.is_file:
-                _remove(key)
-        for addition in before.values():
-            _enter(addition)
-
-
-def name_for(setting: str, value: Callable[..., Any]) -> str:
-    """The name of a function or class that was passed as a setting; it is registered if need be."""
-    for addition in additions.values():
-        if addition.setting == setting and addition.value is value:
-            return addition.name
-    own = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
-    name = re.sub(r"\W", "", own, flags=re.ASCII).lstrip("_0123456789") or "unnamed"
-    while is_known(setting, name):
-        name = f"own_{name}"
-    _registered(setting, value, name)
-    return name
+# Registering
 
 
 def _registered(setting: str, value: Any, name: str | None) -> Any:
     if value is None or isinstance(value, str):  # a decorator with a name
         return functools.partial(_registered, setting, name=value or name)
     name = name or str(getattr(value, "__name__", ""))
-    check_addition(setting, name, value)
+    _check_addition(setting, name, value)
     addition = Addition(setting, name, value, _loading[-1] if _loading else _installed_with(value))
     for taken in (taken for taken in _names(setting) if taken.lower() == name.lower()):
         earlier = additions.get((setting, taken))
@@ -211,7 +167,7 @@ def _registered(setting: str, value: Any, name: str | None) -> Any:
 
 
 def _is_redefinition(earlier: Addition, later: Addition) -> bool:
-    """As when a notebook's cell runs again, or a file is both imported and named as a plugin."""
+    """A notebook's cell may run again, and a file may be both imported and named as a plugin."""
     if earlier.plugin is not None and earlier.plugin == later.plugin:
         return earlier.value is later.value
     qualified = {getattr(addition.value, "__qualname__", None) for addition in (earlier, later)}
@@ -219,7 +175,7 @@ def _is_redefinition(earlier: Addition, later: Addition) -> bool:
 
 
 def _home(value: object) -> Path:
-    """The file that defines a function or class; in a notebook, the module's name."""
+    """Return the file that defines a function or class, or in a notebook the module's name."""
     module = getattr(value, "__module__", None) or "unknown"
     return Path(getattr(sys.modules.get(module), "__file__", None) or module).resolve()
 
@@ -227,6 +183,10 @@ def _home(value: object) -> Path:
 def _names(setting: str) -> list[str]:
     table, others = TABLES[setting]
     return [*others, *table]
+
+
+def _is_known(setting: str, name: object) -> bool:
+    return str(name).strip().lower() in map(str.lower, _names(setting))
 
 
 def _enter(addition: Addition) -> None:
@@ -242,7 +202,7 @@ def _remove(key: tuple[str, str]) -> None:
 
 
 def _guarded(dataset: Addition) -> Callable[..., object]:
-    """The factory, with its errors and its printing treated as those of a `FILE.py:FACTORY`."""
+    """Wrap the factory, to treat its errors and its printing as those of a `FILE.py:FACTORY`."""
     label, file = f"--dataset {dataset.name}", _home(dataset.value)
 
     @functools.wraps(dataset.value)
@@ -251,6 +211,103 @@ def _guarded(dataset: Addition) -> Callable[..., object]:
             return dataset.value(**arguments)
 
     return factory
+
+
+def _check_addition(setting: str, name: str, value: Any) -> None:
+    """Refuse a name or a value that cannot become a choice for this setting."""
+    if not re.fullmatch(r"[A-Za-z][\w-]*", str(name), re.ASCII) or name.lower() == "none":
+        raise InputError(
+            f"{name!r} cannot name a {setting}. Pass a name of letters, digits, _ and -, as in "
+            f'register_{setting}(..., name="mine").'
+        )
+    if not callable(value):
+        raise InputError(f"The {setting} {name} is of type {type(value).__name__}, not a function.")
+    if setting != "strategy":
+        offered = CRITERION_ARGUMENTS if setting == "criterion" else ("data_dir", "batch_size")
+        wanted_arguments(value, dict.fromkeys(offered), f"The {setting} {name}")
+        return
+    if not (inspect.isclass(value) and issubclass(value, resolve("strategies.base:Strategy"))):
+        raise InputError(f"{name} has to be a subclass of prunelab.strategies.base.Strategy.")
+    if inspect.isabstract(value) or not hasattr(value, "settings_class"):
+        raise InputError(f"The strategy {name} needs a settings_class and a method `stage`.")
+    strategy: Any = value
+    for key, field in strategy.settings_class.model_fields.items():
+        if "role" not in (field.json_schema_extra or ()):
+            raise InputError(
+                f'Declare {name}\'s {key} as prunelab.setting("Its meaning.", DEFAULT).'
+            )
+        if key in COMMAND_FLAGS or key != key.lower():
+            raise InputError(
+                f"{name} cannot have the setting {key}. Choose a name in lower case that is no "
+                "flag of a command."
+            )
+
+
+def _name_for(setting: str, value: Callable[..., Any]) -> str:
+    """Name a function or class that was passed as a setting, and register it if need be."""
+    for addition in additions.values():
+        if addition.setting == setting and addition.value is value:
+            return addition.name
+    own = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+    name = re.sub(r"\W", "", own, flags=re.ASCII).lstrip("_0123456789") or "unnamed"
+    while _is_known(setting, name):
+        name = f"own_{name}"
+    _registered(setting, value, name)
+    return name
+
+
+@contextmanager
+def temporary() -> Iterator[None]:
+    """What the block registers ends with it. Python imports an installed plugin only once, so
+    what that adds stays.
+    """
+    before, loaded_before = dict(additions), list(loaded)
+    for addition in before.values():
+        _enter(addition)  # hashes it anew, since a variable that it reads may have changed
+    try:
+        yield
+    finally:
+        loaded[:] = [p for p in loaded if p in loaded_before or not _is_file(p.name)]
+        for key, addition in list(additions.items()):
+            if addition.plugin is None or _is_file(addition.plugin.name):
+                _remove(key)
+        for addition in before.values():
+            _enter(addition)
+
+
+# Loading
+
+
+def load(name: str) -> None:
+    """Import a plugin's file, or the installed plugin of this name. A second call does nothing."""
+    if not _is_file(name):
+        entries = {entry.name: entry for entry in _entry_points()}
+        if name not in entries:
+            raise InputError(
+                f"--plugin {name} is neither a FILE.py nor an installed plugin."
+                f"{suggestion(name, entries)}"
+            )
+        _load_entry_point(entries[name])
+        return
+    path = expanded_path(name).resolve()
+    if not path.is_file():
+        raise InputError(f"{path} is not there. Pass --plugin with the file's present place.")
+    if all(plugin.name != str(path) for plugin in loaded):
+        with _loading_of(Plugin(str(path), hash_of_file(path))), imported(path, name):
+            pass
+
+
+def _is_file(plugin: str) -> bool:
+    return plugin.lower().endswith(".py")
+
+
+def _load_installed() -> None:
+    """A plugin that cannot be imported costs a warning, since another may have what is wanted."""
+    for entry in _entry_points():
+        try:
+            _load_entry_point(entry)
+        except _ImportFailed as error:
+            logger.warning("%s", error)
 
 
 @contextmanager
@@ -271,23 +328,16 @@ def _entry_points() -> Iterable[Any]:
     return resolve("importlib.metadata:entry_points")(group=ENTRY_POINT_GROUP)
 
 
-def _entry_point_named(name: str) -> Any:
-    entries = {entry.name: entry for entry in _entry_points()}
-    if name not in entries:
-        raise InputError(
-            f"--plugin {name} is neither a FILE.py nor an installed plugin."
-            f"{suggestion(name, entries)}"
-        )
-    return entries[name]
-
-
 def _load_entry_point(entry: Any) -> None:
-    """It names a module, or a function that registers."""
+    """An entry point names a module, or a function that registers."""
     if any(plugin.name == entry.name for plugin in loaded):
         return
     try:
         with _loading_of(_plugin_of(entry)), redirect_stdout(sys.stderr):
-            if inspect.isfunction(target := entry.load()) and not _is_registered(target):
+            target = entry.load()
+            if inspect.isfunction(target) and all(
+                a.value is not target for a in additions.values()
+            ):
                 target()
     except InputError:
         raise
@@ -296,10 +346,6 @@ def _load_entry_point(entry: Any) -> None:
             f"The installed plugin {entry.name} failed: {type(error).__name__}: {error}. Repair "
             "or uninstall it."
         ) from error
-
-
-def _is_registered(value: object) -> bool:
-    return any(addition.value is value for addition in additions.values())
 
 
 def _plugin_of(entry: Any) -> Plugin:
@@ -311,3 +357,134 @@ def _installed_with(value: object) -> Plugin | None:
     package = str(getattr(value, "__module__", "")).partition(".")[0]
     entries = () if package == "__main__" else _entry_points()
     return next((_plugin_of(e) for e in entries if e.module.partition(".")[0] == package), None)
+
+
+# Finding out which plugins a command, a call or a stored run needs
+
+
+@contextmanager
+def for_command_line(arguments: Sequence[str], takes_grid: bool = False) -> Iterator[None]:
+    """Load, for the block, the plugins that the flags and their files ask for."""
+    flags, positional = _skimmed(arguments)
+    with temporary():
+        if takes_grid and positional and expanded_path(positional[0]).is_file():
+            grid = read_yaml(expanded_path(positional[0]))
+            files = flags.get("plugin") or list(_all_under("plugin", grid))
+            names = {key: flags.get(key) or list(_all_under(key, grid)) for key in NAMING}
+            _load_for(names | {"plugin": files})
+        else:
+            _load_for(flags | {"config": flags.get("config", [None])[-1]})
+        yield
+
+
+def for_call(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Load what a call asks for, and return its keywords with names for functions and classes."""
+    _load_for(keywords)
+    passed = {key: value for key, value in keywords.items() if key in NAMING and callable(value)}
+    names = {key: _name_for(NAMING[key], value) for key, value in passed.items()}
+    return {key: value for key, value in keywords.items() if key != "plugin"} | names
+
+
+def _load_for(given: Mapping[str, Any]) -> None:
+    """`given` are settings as they were typed, with any `config` file. A value may be a list."""
+    values, run = dict(given), None
+    if configs := _texts(given.get("config")):
+        file = expanded_path(configs[-1])
+        from_file = normalise(read_yaml(file), configs[-1])
+        if file.name == CONFIG and Run(file.parent).started:
+            run = Run(file.parent)
+            from_file.pop("plugin", None)  # the run named it, and not the user
+        values = from_file | values
+    for text in _texts(values.get("plugin")):
+        for name in _listed(text):
+            load(name)
+    if run:
+        load_for_run(run, values)
+    elif _unknown(values):
+        _load_installed()
+
+
+def load_for_run(run: Run, values: Mapping[str, Any]) -> None:
+    """Load what adds these values of a run's settings, but no file that the user has not named."""
+    if not _unknown(values):
+        return
+    from runners.resolve.trust import is_named_plugin  # it imports NumPy
+
+    recorded = _texts(run.config().get("plugin"))
+    for file in filter(_is_file, recorded):
+        if _unknown(values) and is_named_plugin(file):
+            load(file)
+    if _unknown(values):
+        _load_installed()
+    for key, name in _unknown(values):
+        absent = [p for p in recorded if all(p != plugin.name for plugin in loaded)]
+        raise InputError(f"{run.name} has --{key} {name}, {_how_to_get(absent)}")
+
+
+def used_by(values: Mapping[str, Any]) -> list[str]:
+    """List the plugins that these resolved settings take something from."""
+    found = (additions.get((table, values.get(key, ""))) for key, table in NAMING.items())
+    return sorted({addition.plugin.name for addition in found if addition and addition.plugin})
+
+
+def _how_to_get(absent: Sequence[str]) -> str:
+    if not absent:
+        return "which no plugin adds now. Pass --plugin with a file that registers it."
+    if not _is_file(absent[0]):
+        return f"from the plugin {absent[0]}, which is not installed. Install it."
+    if not Path(absent[0]).is_file():
+        return f"from {absent[0]}, which is not there. Pass --plugin with the file's present place."
+    flags = " ".join(f"--plugin {file}" for file in absent)
+    return f"from a file that you have not named before. If you trust its code, pass {flags}."
+
+
+def _unknown(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (key, name)
+        for key, table in NAMING.items()
+        for name in _texts(values.get(key))
+        if not _is_known(table, name) and ".py" not in name.lower()
+    ]
+
+
+def _texts(value: object) -> list[str]:
+    """List the strings and paths in a value, however it is nested, without the text `None`."""
+    if isinstance(value, Mapping):  # a parameter of a W&B sweep
+        return _texts([value.get("value"), value.get("values")])
+    if isinstance(value, list | tuple):
+        return [text for part in value for text in _texts(part)]
+    text = str(value) if isinstance(value, str | os.PathLike) else "None"
+    return [] if text.strip().lower() == "none" else [text]
+
+
+def _listed(text: str) -> list[str]:
+    """`a.py,b.py` and `[a.py, b.py]` are two plugins, unless a file has that very name."""
+    if expanded_path(text).is_file():
+        return [text]
+    return [part.strip(" '\"") for part in text.strip(" []").split(",") if part.strip(" '\"")]
+
+
+def _all_under(key: str, document: object) -> Iterator[object]:
+    """Yield the values of a key, wherever in a grid it stands."""
+    parts: Iterable[object] = document if isinstance(document, list) else ()
+    if isinstance(document, dict):
+        yield from (value for name, value in document.items() if _as_key(name) == key)
+        parts = document.values()
+    for part in parts:
+        yield from _all_under(key, part)
+
+
+def _skimmed(arguments: Sequence[str]) -> tuple[dict[str, list[Any]], list[str]]:
+    """Return all values of each flag, known or not, and the arguments that belong to no flag."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags = {argument.partition("=")[0] for argument in arguments if argument.startswith("--")}
+    for flag in (flag for flag in flags if flag.strip("-")):
+        parser.add_argument(
+            flag, dest=_as_key(flag[2:]), nargs="?", action="append", default=argparse.SUPPRESS
+        )
+    found, rest = parser.parse_known_args(arguments)
+    return vars(found), [argument for argument in rest if not argument.startswith("-")]
+
+
+def _as_key(name: str) -> str:
+    return name.strip().lower().replace("-", "_")

@@ -32,7 +32,7 @@ from utilities.tensors import Weights, weights_sha256
 
 
 class Source(ABC):
-    """The methods come in the order of their use. Their defaults suit bare weights."""
+    """The methods come in the order of their use. Their defaults suit weights without a record."""
 
     name: str
 
@@ -40,23 +40,34 @@ class Source(ABC):
         return None
 
     def made_by(self) -> str | None:
-        """The strategy that made the model, if that is known."""
+        """Return the strategy that made the model, if that is known."""
         return None
 
     def n_outputs(self) -> int | None:
-        """Of a model that has no description, if that is known without building it."""
+        """Count the outputs of a model without a description, if that needs no building."""
         return None
 
     def data_dir(self) -> str | None:
-        """Where the data that the model was trained on is, if that is known."""
+        """Return the place of the data that the model was trained on, if that is known."""
         return None
 
     def reference(self, out_dir: str | Path | None) -> str | None:
-        """The value of `--checkpoint` that finds this source again."""
+        """Return the value of `--checkpoint` that finds this source again."""
         return None
 
+    def require_float_classifier(self, user: str) -> None:
+        """Refuse a quantized model or a bare backbone. `user` names what would start from it."""
+        if not (description := self.described()):
+            return
+        if description.quantization:
+            raise InputError(
+                f"{self.name} is quantized, and {user} starts from a float model. Name the run "
+                "that it was made from."
+            )
+        refuse_backbone(self.name, description, user)
+
     def handed_on(self, strategy: type[Planning[Any]], given: Values) -> dict[str, Any]:
-        """The settings that follow from the source, unless others are given."""
+        """Return the settings that follow from the source, unless others are given."""
         return {}
 
     def refuse_contradictions(self, strategy: type[Planning[Any]], stated: Values) -> None:
@@ -64,20 +75,20 @@ class Source(ABC):
 
     @abstractmethod
     def model(self, task: Task) -> nn.Module:
-        """A model of its own for the caller, on the task's device."""
+        """Return a model that the caller may change, on the task's device."""
 
     def backbone(self, task: Task) -> tuple[nn.Module, bool]:
-        """The model with a head for the task's classes, and whether that head is the source's."""
+        """Return the model with a head for the task's classes, and whether that is its own head."""
         return self.model(task), self.n_outputs() in (None, len(task.description.class_names))
 
     def runnable(self, task: Task) -> nn.Module:
-        """What `evaluate` scores."""
+        """Return the module that `evaluate` scores."""
         return self.model(task)
 
     def weighed(
         self, model: nn.Module, settings: ModelSettings, task: Task
     ) -> tuple[str, Snapshot]:
-        """The hash and the metrics of the `runnable` model's weights."""
+        """Return the hash and the metrics of the `runnable` model's weights."""
         return weights_sha256(model.state_dict()), task.evaluator(settings).snapshot(model)
 
     def facts(self, model: nn.Module, settings: RunSettings, task: Task) -> SourceFacts:
@@ -97,10 +108,10 @@ class Source(ABC):
 
     @abstractmethod
     def place(self) -> dict[str, str]:
-        """Where the source lay, for the provenance."""
+        """Say where the source lies, for the provenance."""
 
-    def recipe(self, digest: str, history: RateHistory | None) -> dict[str, Any]:
-        """What determines the weights, whose hash is `digest`. Reports group runs by it."""
+    def unseeded_identity(self, digest: str, history: RateHistory | None) -> dict[str, Any]:
+        """Return what determines the weights, apart from seeds. `digest` is their hash."""
         return {"weights_sha256": digest, "history": history and hash_value(vars(history))}
 
     def may_have_seen_validation(self, task: Task) -> bool:
@@ -109,7 +120,7 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Hub(Source):
-    """The weights that `--pretrained` stands for."""
+    """These are the published weights that `--pretrained` loads."""
 
     name: str
 
@@ -124,7 +135,7 @@ class Hub(Source):
 
 
 class LiveSource(Source):
-    """A model that was passed to a function. Only copies of it are ever run or changed."""
+    """This model was passed to a function. Only copies of it are ever run or changed."""
 
     def __init__(self, model: nn.Module) -> None:
         self.name, self.original = f"{LIVE}{type(model).__qualname__}", model

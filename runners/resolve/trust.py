@@ -1,26 +1,30 @@
-"""A stored run may be a stranger's, so it only gets to import a file that the user has named."""
+"""A stored run may be a stranger's, so it only gets to import a file that the user has named.
+
+A mark in the cache says that the user has named a `FILE.py:FACTORY` or a plugin's file before.
+"""
 
 import contextlib
 import shlex
 from pathlib import Path
 
-from models.loading import user_file
+from models.loading.user_code import canonical_file_name, is_from_file
 from utilities.data import cache
 from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.store.run import Run
 
 
-def remember(arch: str) -> None:
-    """If the cache cannot keep it, the user is asked to name the file again."""
-    if user_file.is_from_file(arch):
-        with contextlib.suppress(OSError):
-            _mark(arch).parent.mkdir(parents=True, exist_ok=True)
-            _mark(arch).touch()
+def remember(*names: str) -> None:
+    """Mark those of the names that are files. If the cache fails, the user is asked again."""
+    for name in names:
+        if is_from_file(name):
+            with contextlib.suppress(OSError):
+                _mark(name).parent.mkdir(parents=True, exist_ok=True)
+                _mark(name).touch()
 
 
-def remember_plugin(plugin: str) -> None:
-    remember(f"{plugin}:plugin")
+def remember_plugins(plugins: list[str]) -> None:
+    remember(*(f"{plugin}:plugin" for plugin in plugins))
 
 
 def is_named_plugin(file: str) -> bool:
@@ -28,11 +32,11 @@ def is_named_plugin(file: str) -> bool:
 
 
 def refuse_unnamed_file(arch: str | None, run: Run, flag: str = "arch") -> None:
-    """`arch` is the value of that flag in the run's record."""
-    if arch and user_file.is_from_file(arch) and not _mark(arch, flag).exists():
+    """Refuse `arch`, the value of that flag in the run's record, if it is an unmarked file."""
+    if arch and is_from_file(arch) and not _mark(arch, flag).exists():
         # The command has to name all the run's files, or it would be refused for the next one.
         named = {key: run.config()[key] for key in ("arch", "dataset")} | {flag: arch}
-        flags = [f"--{k} {shlex.quote(v)}" for k, v in named.items() if user_file.is_from_file(v)]
+        flags = [f"--{k} {shlex.quote(v)}" for k, v in named.items() if is_from_file(v)]
         raise InputError(
             f"{run.name} would run the code in {arch}, which you have not named before. If you "
             f"trust it, name it once: evaluate --checkpoint {shlex.quote(str(run.path))} "
@@ -41,4 +45,4 @@ def refuse_unnamed_file(arch: str | None, run: Run, flag: str = "arch") -> None:
 
 
 def _mark(arch: str, flag: str = "arch") -> Path:
-    return cache.directory() / "named" / hash_value(user_file.canonical_name(arch, flag))
+    return cache.directory() / "named" / hash_value(canonical_file_name(arch, flag))

@@ -69,7 +69,7 @@ def with_knob(job: Job, value: float) -> Job:
 
 def aim(job: Job, tolerance: float = AIM_TOLERANCE, max_trials: int = MAX_TRIALS) -> list[Trial]:
     """Train until the sparsity is near the goal. Return the trials, the closest first."""
-    from runners.api.dispatch import run_job
+    from runners.dispatch import run_job
 
     knob, goal = knob_of(job), job.settings.goal_sparsity or 0.0
     value = getattr(job.settings, knob)

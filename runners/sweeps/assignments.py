@@ -8,20 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from runners import pretrained, scratch
-from runners.api.dispatch import finished_result, prepare_job, run_job
+from runners.dispatch import finished_result, run_job, runner_for
 from runners.report.summary import brief_of, folder_names
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import strategies_using
 from runners.resolve.stored_sources import RunSource
+from runners.resolve.tasks import prepare_job
 from runners.sweeps.aiming import aim, check_hit, knob_of, resolve_aimed_job, with_knob
 from runners.sweeps.grids import Point
 from strategies.tasks.base import Task
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.files import hash_value
 from utilities.names import counted
-from utilities.store.code import training_code
-from utilities.store.provenance import code_version
+from utilities.store.provenance import code_version, training_code
 from utilities.store.run import Run
 from utilities.store.store import Store
 
@@ -204,16 +203,14 @@ def _stored_runs(assignment: Assignment, candidates: Sequence[Run]) -> Iterator[
 
 
 def _with_sources(job: Job, task: Task) -> Iterator[Run]:
-    if named := job.existing_source:  # an input, like the data
-        yield pretrained.runner_for(job, task, named).run
-    elif job.source_job is None:
-        yield scratch.runner_for(job, task).run
+    if job.source_job is None:  # a source that was named is an input, like the data
+        yield runner_for(job, task, job.source).run
     else:
-        training = scratch.runner_for(job.source_job, task)
+        training = runner_for(job.source_job, task)
         # A run that trained the same weights, and measured other things, serves as a source too.
         for source in training.store.runs(training.identity.prefix):
             with contextlib.suppress(InputError):
                 if source.provenance()["training_digest"] == training.identity.training_digest:
                     yield source
                     if source.finished:
-                        yield pretrained.runner_for(job, task, RunSource(source)).run
+                        yield runner_for(job, task, RunSource(source)).run

@@ -16,8 +16,7 @@ from models.description import ModelDescription, build_model
 from models.kernels.choice import Fused, kernels_for
 from models.kernels.stand_ins import PYTORCH, using_kernels
 from runners.loop.update import autocast_dtype, can_fuse
-from runners.resolve.jobs import Job
-from runners.resolve.lengths import stages_of, total_epochs
+from runners.resolve.jobs import Job, stages_of, total_epochs
 from runners.sweeps.aiming import MAX_TRIALS
 from runners.sweeps.assignments import Assignment, source_key
 from utilities.data.catalog import FOLDER, is_own, training_size

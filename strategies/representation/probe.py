@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.loading.user_file import identifying_name
+from models.loading.user_code import identifying_name
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.structure.backbone import backbone_of, head_of

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from models.loading.user_code import MODULE_NAME
-from models.loading.user_file import portable_name
+from models.loading.user_code import MODULE_NAME, portable_name
 from models.structure.inputs import ModelInputs
 from models.structure.layers import tied_to_embeddings
 from strategies.settings import ModelSettings, RunSettings

@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.description import ModelDescription, build_model
-from models.families.resnet import PaddedShortcut
+from models.families import PaddedShortcut
 from models.registry import ARCHITECTURES
 from models.structure.cost import weight_metrics
 from models.structure.layers import prunable_weights

@@ -116,7 +116,7 @@ def test_a_flipped_bit_in_a_checkpoint_is_noticed(cli, n_damaged):
     command = f"{DENSE} --checkpoint_minutes 0"
     run_until_signal(command, STEP, 3, signal.SIGTERM)
     (run,) = Store("runs").runs()
-    for path in run.checkpoints.paths[:n_damaged]:
+    for path in run.checkpoints[:n_damaged]:
         content = bytearray(path.read_bytes())
         content[len(content) // 2] ^= 1
         path.write_bytes(content)

@@ -75,5 +75,5 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli,
     assert "not finite" in outcome.err
     (run,) = Store("runs").runs()
     assert not run.finished
-    weights = run.checkpoints.load()["training"]["module"]
+    weights = run.load_checkpoint()["training"]["module"]
     assert all(tensor.isfinite().all() for tensor in weights.values())

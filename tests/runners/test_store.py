@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from runners.identity import Identity
 from runners.resolve.jobs import resolve_job
 from tests.support import ROOT
 from tests.support.cli import snapshots, without_timings
-from utilities.store.identity import Identity
 from utilities.store.run import Run
 from utilities.store.store import Store
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from models.description import build_model
 from runners.resolve.jobs import resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from tests.support.cli import interrupted
 from utilities import snapshots
 from utilities.snapshots import has_seen_validation

@@ -10,7 +10,7 @@ from torch import nn
 
 from models.description import ModelDescription, build_model
 from runners.resolve.jobs import resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted, snapshots, without_timings
 from tests.support.drills import drill, drills_except

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import pytest
 
-from runners.api.dispatch import run_job
+from runners.dispatch import run_job
 from runners.resolve.jobs import Job, resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.base import Context
 from strategies.planning import PlannedStage
 from strategies.pruning.reweighted import ReweightedTraining

@@ -18,7 +18,7 @@ from utilities.snapshots import is_timing
 
 # A run imports these late. The fork server has them ready, or each process would import them anew.
 RUN_MODULES = [
-    *("runners.commands.run", "runners.api.dispatch", "runners.report.summary"),
+    *("runners.commands.run", "runners.dispatch", "runners.report.summary"),
     *("strategies.dense", "strategies.pruning.imp", "torch._dynamo"),
 ]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from runners.api.dispatch import run_job
 from runners.commands.run import build_parser
+from runners.dispatch import run_job
 from runners.loop.trainer import Trainer
 from runners.resolve.jobs import resolve_job
 from tests.support.contrast import loss_and_gradient

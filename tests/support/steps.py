@@ -5,7 +5,7 @@ from torch import nn
 
 from runners.loop.update import Updater
 from runners.resolve.jobs import resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.base import Context
 from strategies.registry import STRATEGIES
 from utilities.data.batch import Batch

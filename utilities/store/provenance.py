@@ -1,5 +1,8 @@
 """The code, packages and hardware that a run was made with."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
 import logging
 import os
@@ -11,26 +14,33 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from utilities import distributed
-from utilities.devices import device_name
+from utilities.errors import InputError
 from utilities.files import hash_value, sha256
 from utilities.own_modules import ROOT, SOURCE_FOLDERS
+from utilities.store.run import Run
+
+if TYPE_CHECKING:
+    import torch
 
 logger = logging.getLogger("prunelab")
 
 PACKAGES = ("torch", "torchvision", "numpy", "pillow", "scikit-learn", "safetensors")
+SHOWN_LENGTH = 8  # of a hash of the code
 
 
 def environment(device: torch.device, is_compiled: bool, kernels: str) -> dict[str, Any]:
+    import torch
+
+    from utilities.devices import device_name
+
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(sys.argv),
         "code": code_version(),
-        "packages": _package_versions(),
+        "packages": _package_versions() | {"cuda": torch.version.cuda},
         "hardware": {
             "device": device.type,
             "device_name": device_name(device),
@@ -49,7 +59,7 @@ def environment(device: torch.device, is_compiled: bool, kernels: str) -> dict[s
 
 @functools.cache
 def code_version() -> dict[str, Any]:
-    """The commit where there is a clone, and a hash of the source that needs none."""
+    """Return a hash of the source, and in a clone the commit."""
     files = [ROOT / "main.py", *(p for f in SOURCE_FOLDERS for p in (ROOT / f).rglob("*.py"))]
     files += (ROOT / "models").rglob("*.[ch]")
     hashes = {path.relative_to(ROOT).as_posix(): _source_hash(path) for path in files}
@@ -59,14 +69,14 @@ def code_version() -> dict[str, Any]:
 
 
 def _source_hash(path: Path) -> str:
-    """The same in a clone and in the wheel, whose imports have a prefix."""
+    """The hash is the same in a clone and in the wheel, whose imports have a prefix."""
     return sha256(path.read_bytes().replace(b"from prunelab.", b"from "))
 
 
 @functools.cache
 def _package_versions() -> dict[str, str | None]:
     versions = {name: metadata.version(name) for name in PACKAGES}
-    return {"python": platform.python_version(), **versions, "cuda": torch.version.cuda}
+    return {"python": platform.python_version(), **versions}
 
 
 def _git(*arguments: str) -> str | None:
@@ -80,8 +90,16 @@ def _git(*arguments: str) -> str | None:
         return None
 
 
+def warn_of_other_code(run: Run) -> None:
+    code = run.provenance()["code"]
+    if code["sha256"] != code_version()["sha256"]:
+        changed = ", with changes" if code["dirty"] else ""
+        commit = f" (commit {code['commit'][:10]}{changed})" if code["commit"] else ""
+        logger.warning("%s was made by other code%s.", run.name, commit)
+
+
 def warn_of_other_conditions(began: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Both are records of `environment`."""
+    """Warn if a resumed run will round differently. Both arguments come from `environment`."""
     for key in ("processes", "compiled", "kernels"):
         if began.get(key, now[key]) != now[key]:
             logger.warning(
@@ -101,3 +119,43 @@ def warn_of_other_conditions(began: Mapping[str, Any], now: Mapping[str, Any]) -
 def _processor(hardware: Mapping[str, Any]) -> str:
     instructions = f", {hardware['cpu_capability']}" if hardware["device"] == "cpu" else ""
     return f"{hardware['device']} ({hardware['device_name']}{instructions})"
+
+
+def training_code(run: Run) -> frozenset[str]:
+    """Return the hashes of the code that trained the run, and a source that it found or trained."""
+    with contextlib.suppress(InputError):  # a damaged source says nothing about this run
+        if not run.config().get("checkpoint") and (source := _source_as_it_was(run)):
+            return _own_code(run) | _own_code(source)
+    return _own_code(run)
+
+
+def input_code(run: Run) -> frozenset[str]:
+    """Return the hashes of the code behind the runs that `--checkpoint` and `--teacher` named."""
+    versions: frozenset[str] = frozenset()
+    with contextlib.suppress(InputError):
+        config = run.config()
+        if config.get("checkpoint") and (source := _source_as_it_was(run)):
+            versions |= training_code(source)
+        if config.get("teacher") and (teacher := Run(run.store_path / config["teacher"])).started:
+            versions |= training_code(teacher)
+    return versions
+
+
+def _source_as_it_was(run: Run) -> Run | None:
+    """The source may have been trained anew since, to other weights under the same name."""
+    record = run.provenance()["source"] or {}
+    if "run" not in record:
+        return None
+    present = run.source_run()
+    if present and present.result()["weights_sha256"] == record["weights_sha256"]:
+        return present
+    for earlier in map(Run, sorted(run.store_path.glob(f".replaced/*/{record['run']}"))):
+        if earlier.finished and earlier.result()["weights_sha256"] == record["weights_sha256"]:
+            return earlier
+    return present  # a probe, for one, records the weights with its own head
+
+
+def _own_code(run: Run) -> frozenset[str]:
+    """A run has more than one version if the code changed before it was resumed."""
+    provenance = run.provenance()
+    return frozenset(start["code"]["sha256"] for start in (provenance, *provenance["resumes"]))

@@ -9,7 +9,6 @@ from typing import Any
 from utilities.errors import InputError
 from utilities.settings.common import TrackingSettings
 from utilities.signals import within
-from utilities.store.identity import Identity
 from utilities.store.run import Run
 from utilities.store.store import Store
 
@@ -29,7 +28,7 @@ def artifact_name(training_digest: str) -> str:
 
 
 def as_artifact(run: Run) -> Any:
-    """The model, its rate history and the rest of the record."""
+    """Pack the model, its rate history and the rest of the record."""
     import wandb
 
     name = artifact_name(run.provenance()["training_digest"])
@@ -40,23 +39,23 @@ def as_artifact(run: Run) -> Any:
     return artifact
 
 
-def fetch_run(settings: TrackingSettings, identity: Identity, store: Store) -> None:
-    """Put the project's run with these weights into the store, if the project has one."""
+def fetch_run(settings: TrackingSettings, prefix: str, training_digest: str, store: Store) -> None:
+    """Put the project's run with these weights into the store, under a name with that prefix."""
     entity, project = settings.wandb_entity, settings.wandb_project
     if is_under_sweep_agent():  # whose own project the runs go to, whatever the settings say
         entity, project = os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT", project)
     project = "/".join(filter(None, (entity, project)))
-    name = f"{project}/{artifact_name(identity.training_digest)}:latest"
+    name = f"{project}/{artifact_name(training_digest)}:latest"
     try:
         artifact = within(2 * ANSWER_SECONDS, lambda: _look_up(name))
         # The name comes from outside, and must not lead out of the store.
-        target = store.run(identity.prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])
+        target = store.run(prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])
         store.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".download-", dir=store.path) as staging:
             place = within(TRANSFER_SECONDS, lambda: artifact.download(root=f"{staging}/run"))
             arrived = Run(Path(place))
             arrived.weights()  # checks their hash
-            if arrived.provenance()["training_digest"] != identity.training_digest:
+            if arrived.provenance()["training_digest"] != training_digest:
                 raise InputError("it holds another run")
             with store.locked(target, wait=True):
                 if target.finished:

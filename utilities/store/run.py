@@ -1,8 +1,13 @@
-"""One run's directory. This module alone knows its file names and formats."""
+"""One run's directory: the names of its files, and how they are read and written."""
 
 from __future__ import annotations
 
+import contextlib
+import io
+import itertools
 import json
+import logging
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,15 +18,16 @@ from safetensors import SafetensorError
 
 from utilities import distributed
 from utilities.errors import InputError
-from utilities.files import PARTIAL_SUFFIX, sha256, to_json, write_bytes
+from utilities.files import PARTIAL_SUFFIX, atomic_file, sha256, to_json, write_bytes
 from utilities.schedules import RateHistory
 from utilities.settings.yaml_file import to_yaml
 from utilities.snapshots import Snapshot
-from utilities.store.checkpoints import Checkpoints
 from utilities.tensors import Weights, deserialise, serialise
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+logger = logging.getLogger("prunelab")
 
 FORMAT_VERSION = 1
 
@@ -36,7 +42,11 @@ RESULT = "result.json"
 IMAGE_SPLITS = "image_splits.json"
 TEACHER_LOGITS = "teacher_logits.safetensors"
 VARIANTS = {"ema.safetensors": "ema", "best.safetensors": "best"}
+# The newest three, so that a damaged one is not the end of the run.
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.1.pt", "checkpoint.2.pt")
+DAMAGED = ".damaged"
 
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 T = TypeVar("T")
 
 
@@ -45,9 +55,8 @@ class Run:
 
     def __init__(self, path: Path, variant: str | None = None) -> None:
         """With a `variant`, the run stands for those weights instead of its final ones."""
-        self.path = path
-        self.variant = variant
-        self.checkpoints = Checkpoints(path)
+        self.path, self.variant = path, variant
+        self.checkpoints = [path / name for name in CHECKPOINTS]
 
     @property
     def name(self) -> str:
@@ -66,7 +75,7 @@ class Run:
         return self._has(RESULT)
 
     def owns(self, name: str) -> bool:
-        """Whether the run has a file of this name, or may still write one."""
+        """Tell whether the run has a file of this name, or may still write one."""
         fixed = (CONFIG, PROVENANCE, METRICS, DESCRIPTION, MODEL, MASKS, RATES, RESULT, *VARIANTS)
         others = (TEACHER_LOGITS, "initial.safetensors", "epoch-*.safetensors", "checkpoint*.pt*")
         names = (*fixed, IMAGE_SPLITS, *others)
@@ -81,25 +90,26 @@ class Run:
             )
         return {"kernels": "pytorch"} | provenance  # a run that names none had no others
 
-    def recipe(self) -> dict[str, Any]:
-        """What determines the weights, apart from seeds."""
-        recipe: dict[str, Any] = self.provenance()["recipe"]
+    def unseeded_identity(self) -> dict[str, Any]:
+        """Return what determines the weights, apart from seeds. Replicates share it."""
+        identity: dict[str, Any] = self.provenance()["recipe"]
         if self.variant is None:
-            return recipe
+            return identity
         measuring = {k: self.config()[k] for k in ("ema_decay", "test_interval", "test_duplicates")}
-        return recipe | {"settings": recipe["settings"] | {"weights": self.variant, **measuring}}
+        settings = identity["settings"] | {"weights": self.variant, **measuring}
+        return identity | {"settings": settings}
 
     def config(self) -> dict[str, Any]:
         return self._read(CONFIG, lambda content: dict(yaml.load(content, _YAML_LOADER)))
 
     def data_dir(self) -> str | None:
-        """Where the run's data is now, if it is still in a recorded place."""
+        """Return the place of the run's data, if it is still in a recorded one."""
         # A relative path is lost in another directory, and an absolute one on another machine.
         places = (self.provenance()["data"]["directory"], self.config()["data_dir"])
         return next((place for place in places if place and Path(place).is_dir()), None)
 
     def source_run(self) -> Run | None:
-        """The run that this one started from, if it is in the same store."""
+        """Return the run that this one started from, if it is in the same store."""
         name = (self.provenance()["source"] or {}).get("run")
         source = name and Run(self.store_path / name)
         return source if source and source.finished else None
@@ -141,17 +151,17 @@ class Run:
         return self._read(self.epoch_weights_path(epoch).name, deserialise)
 
     def masks(self) -> Weights:
-        """True where a weight is kept; empty for a model that was never pruned."""
+        """A mask is True where a weight is kept. A model that was never pruned has none."""
         return self._read(MASKS, deserialise)
 
     def stage_rates(self) -> dict[str, list[float]]:
-        """The rate of every step that this run took, by stage."""
+        """Return the rate of every step that this run took, by stage."""
         tensors = self._read(RATES, deserialise)
         keys = sorted(key for key in tensors if key.startswith("stages/"))
         return {key.split("/", 2)[2]: tensors[key].tolist() for key in keys}
 
     def history(self) -> RateHistory | None:
-        """The training from scratch behind this model, in this run or in one before it."""
+        """Return the rates of the training from scratch, in this run or in one before it."""
         tensors = self._read(RATES, deserialise)
         if "training/rates" not in tensors:
             return None
@@ -161,7 +171,6 @@ class Run:
             int(tensors["training/n_epochs_warmup"]),
         )
 
-    @distributed.only_on_main
     def start(
         self, config: dict[str, Any], description: dict[str, Any], provenance: dict[str, Any]
     ) -> None:
@@ -169,15 +178,12 @@ class Run:
         self.write_description(description)
         self.write_provenance(provenance)
 
-    @distributed.only_on_main
     def write_description(self, description: dict[str, Any]) -> None:
         self._write_json(DESCRIPTION, description)
 
-    @distributed.only_on_main
     def write_provenance(self, provenance: dict[str, Any]) -> None:
         self._write_json(PROVENANCE, {"format_version": FORMAT_VERSION, **provenance})
 
-    @distributed.only_on_main
     def write_image_splits(self, splits: Mapping[str, list[str]]) -> None:
         self._write(IMAGE_SPLITS, to_json(splits).encode())
 
@@ -186,24 +192,40 @@ class Run:
         self._write(self.epoch_weights_path(epoch).name, serialise(weights))
 
     def write_variant(self, variant: str, weights: Mapping[str, Tensor]) -> str:
-        """Returns the file's hash."""
+        """Write the best or the averaged weights, and return the file's hash."""
         content = serialise(weights)
-        if distributed.is_main():
-            self._write(f"{variant}.safetensors", content)
+        self._write(f"{variant}.safetensors", content)
         return sha256(content)
 
     @distributed.only_on_main
     def write_snapshots(self, snapshots: Sequence[Snapshot]) -> None:
         self._write(METRICS, "".join(f"{to_json(s)}\n" for s in snapshots).encode())
 
+    @distributed.only_on_main
     def save_checkpoint(self, state: dict[str, Any]) -> None:
-        self.checkpoints.save(state)
+        import torch
+
+        if not self.is_stored:
+            return
+        # Through memory, since torch.save reports a full disk as an obscure RuntimeError.
+        torch.save(state, content := io.BytesIO())
+        for older, newer in itertools.pairwise(reversed(self.checkpoints)):
+            if newer.exists():
+                newer.replace(older)
+        with atomic_file(self.checkpoints[0]) as file:
+            file.write(content.getbuffer())
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        return self.checkpoints.load()
+        """A file that cannot be read at all is an error, since it may well be whole."""
+        for path in (path for path in self.checkpoints if self._has(path.name)):
+            if state := _checkpoint_if_whole(path.read_bytes()):
+                return state
+            logger.warning("%s is damaged, so the run goes on from an earlier point.", path)
+            path.replace(path.with_suffix(DAMAGED))
+        return None
 
     def after_failure(self) -> str:
-        return f"The last good checkpoint stays in {self.path}. "
+        return f"The last good checkpoint stays in {self.path}. " if self.is_stored else ""
 
     @distributed.only_on_main
     def write_rates(
@@ -231,12 +253,10 @@ class Run:
         head = {"run_dir": str(self.path.absolute()), "config": self.config()}
         # Last, since its presence marks the run as finished.
         self._write_json(RESULT, head | {"weights_sha256": sha256(content)} | summary)
-        self._tidy()
-
-    def _tidy(self) -> None:
-        self.checkpoints.remove()
-        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        if self.is_stored:
+            damaged = [path.with_suffix(DAMAGED) for path in self.checkpoints]
+            for path in (*self.checkpoints, *damaged, *self.path.glob(f".*{PARTIAL_SUFFIX}")):
+                path.unlink(missing_ok=True)
 
     def _has(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -244,6 +264,7 @@ class Run:
     def _content(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
+    @distributed.only_on_main
     def _write(self, name: str, content: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_bytes(self.path / name, content)
@@ -264,7 +285,40 @@ class Run:
             ) from None
 
 
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+class MemoryRun(Run):
+    """This run holds a stored run's files as bytes, but no checkpoints: nothing could resume it."""
+
+    is_stored = False
+
+    def __init__(self, name: str = "unnamed") -> None:
+        super().__init__(Path(name))
+        self.files: dict[str, bytes] = {}
+
+    def result(self) -> dict[str, Any]:
+        return super().result() | {"run_dir": None}
+
+    def source_run(self) -> None:
+        return None
+
+    def _has(self, name: str) -> bool:
+        return name in self.files
+
+    def _content(self, name: str) -> bytes:
+        return self.files[name]
+
+    @distributed.only_on_main
+    def _write(self, name: str, content: bytes) -> None:
+        self.files[name] = content
+
+
+def _checkpoint_if_whole(content: bytes) -> dict[str, Any] | None:
+    import torch
+
+    with contextlib.suppress(Exception):  # damaged bytes can raise nearly anything
+        # torch.load does not check the archive's checksums.
+        if zipfile.ZipFile(io.BytesIO(content)).testzip() is None:
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    return None
 
 
 def _json_object(content: bytes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The directory that holds runs."""
+"""The directory that holds runs, and a stand-in for it that writes nothing."""
 
 import glob
 import logging
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import listing, suggestion
-from utilities.store.run import Run
+from utilities.store.run import MemoryRun, Run
 
 logger = logging.getLogger("prunelab")
 
@@ -40,12 +40,11 @@ class Store:
         runs = map(Run, sorted(self.path.glob(f"{glob.escape(prefix)}*")))
         return [run for run in runs if run.started]
 
-    def holding(self, result: dict[str, Any]) -> Run:
-        """The run that this result came from."""
+    def run_of(self, result: dict[str, Any]) -> Run:
         return Run(Path(result["run_dir"]))
 
     def find(self, reference: str) -> Run:
-        """A run by its directory, its name, or the first characters of its hash."""
+        """Find a run by its directory, its name, or the first characters of its hash."""
         for run in (Run(expanded_path(reference)), self.run(reference)):
             if run.started:
                 return run
@@ -103,3 +102,25 @@ class Store:
 
     def _lock_path(self, run: Run) -> Path:
         return self.path / ".locks" / f"{run.name}.lock"
+
+
+class MemoryStore(Store):
+    """A call from Python without an `out_dir` keeps its runs here."""
+
+    is_stored = False
+
+    def __init__(self) -> None:
+        self._runs: dict[str, MemoryRun] = {}
+
+    def run(self, name: str) -> Run:
+        return self._runs.setdefault(name, MemoryRun(name))
+
+    def runs(self, prefix: str = "") -> list[Run]:
+        return [run for name, run in self._runs.items() if name.startswith(prefix) and run.started]
+
+    def run_of(self, result: dict[str, Any]) -> Run:
+        return next(run for run in self.runs() if run.config() == result["config"])
+
+    @contextmanager
+    def locked(self, run: Run, wait: bool = False) -> Iterator[None]:
+        yield

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from runners.resolve.precedence import resolve_settings
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.settings import EvaluateSettings
 from tests.support import datasets
 from utilities.seeding import seeded

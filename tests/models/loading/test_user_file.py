@@ -35,14 +35,14 @@ def test_it_imports_its_own_models_and_utilities(cli, is_package):
         write(f"{project}/utilities.py", f"WIDTH = {width}")
         write(f"{project}/helper.py", "from utilities import WIDTH")
         write(
-            f"{project}/models/families/resnet.py",
+            f"{project}/models/loading/hubs.py",
             "from torch.nn import Flatten, Linear, Sequential",
         )
         if is_package:
             write(f"{project}/models/__init__.py", "")
         write(
             f"{project}/my net.py",
-            "from models.families.resnet import *\n"
+            "from models.loading.hubs import *\n"
             "def build(n_classes):\n"
             "    from helper import WIDTH\n"
             "    return Sequential(Flatten(), Linear(64, WIDTH), Linear(WIDTH, n_classes))",

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import prunelab
-from models.families.resnet import ResNet
+from models.families import ResNet
 from models.kernels import build
 from models.runtime import attention as attention_module
 from models.runtime import program, rewriting, tuning

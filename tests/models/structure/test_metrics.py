@@ -10,7 +10,7 @@ from torch.nn import functional
 from models.description import build_model
 from models.structure.cost import weight_metrics
 from runners.resolve.jobs import resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.tasks.evaluation import Stopwatch, Tally
 from utilities.seeding import CPU, generator_for
 from utilities.snapshots import flattened, nested

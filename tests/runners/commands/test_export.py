@@ -15,7 +15,7 @@ from torch import nn
 
 from runners.commands import export
 from runners.resolve.jobs import resolve_job
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from tests.support.drills import drill
 from utilities.calls import Arguments
 from utilities.metrics import latency

@@ -196,7 +196,7 @@ def test_a_dry_run_or_a_busy_run_moves_nothing(cli):
     write_grid([0])
     with old_code():
         cli.json("sweep grid.yaml")
-    with mock.patch("runners.resolve.preparation.load_data", side_effect=AssertionError):
+    with mock.patch("runners.resolve.tasks.load_data", side_effect=AssertionError):
         assert "Other code made 2 runs" in cli("sweep grid.yaml --retrain_stale --dry_run").err
     store = Store("runs")
     with store.locked(store.runs("imp")[0]):

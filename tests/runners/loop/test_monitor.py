@@ -49,7 +49,7 @@ def test_the_best_epoch_is_kept_when_evaluating_and_saving_are_out_of_step(cli):
     command += " --test_interval 2 --save_every 3"
     run_until_signal(command, "runners.loop.trainer:Trainer._step", 8 * 4 + 1, signal.SIGKILL)
     (run,) = Store("runs").runs()
-    saved = [torch.load(path)["training"]["position"]["epoch"] for path in run.checkpoints.paths]
+    saved = [torch.load(path)["training"]["position"]["epoch"] for path in run.checkpoints]
     assert saved == [6, 3, 0]
 
     result = cli.json(command)

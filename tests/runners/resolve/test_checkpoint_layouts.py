@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from models.families.simple import Simple
+from models.families import Simple
+from models.loading.weights import read_weights
 from utilities.errors import InputError
-from utilities.store.weights import read_weights
 from utilities.tensors import weights_sha256
 
 EVALUATE = "evaluate --dataset digits --limit_test 10 --checkpoint w.pt"

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import prunelab
+from models.loading.user_code import hash_of_file, hash_of_object
 from runners.resolve import plugins
-from runners.resolve.plugin_code import hash_of_file, hash_of_object
-from runners.resolve.plugin_requests import for_command_line
+from runners.resolve.plugins import for_command_line
 from strategies.registry import SCORERS, STRATEGIES
 from tests.support import ROOT
 from tests.support.own_models import loader, net

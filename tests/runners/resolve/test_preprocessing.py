@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runners.resolve import preprocessing
+from runners.resolve import precedence
 from runners.resolve.jobs import resolve_job
 from tests.support.image_folders import write
 from utilities.data.formats import stamps
@@ -24,7 +24,7 @@ def test_constants_for_bytes_are_refused_with_the_right_ones(cli, flags, advice)
 
 
 def test_an_image_size_that_cannot_fit_is_refused_in_one_line(cli, monkeypatch):
-    monkeypatch.setattr("runners.resolve.memory.memory_bytes", lambda device: 16 * 10**9)
+    monkeypatch.setattr("runners.resolve.tasks.memory_bytes", lambda device: 16 * 10**9)
     message = cli.refusal("--dataset digits --arch Simple --batch_size 10 --image_size 3000")
     # 3000 * 3000 * 512 weights three times, and ten images, at four bytes each.
     assert "over 56 GB, and cpu has 16 GB. Lower --image_size" in message
@@ -47,5 +47,5 @@ def test_a_grid_lists_its_folder_once_and_again_after_a_change(monkeypatch):
 @pytest.mark.parametrize("strategy", ["Dense", "STR", "IMP"])
 def test_a_plan_can_be_made_without_the_folder(strategy):
     given = {"dataset": "folder", "data_dir": "absent", "strategy": strategy, "n_epochs": 7}
-    with preprocessing.without_data():
+    with precedence.without_data():
         assert resolve_job(given).settings.n_epochs == 7

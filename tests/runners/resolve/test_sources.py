@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.utils import prune
 
-from models.families.simple import Simple, SimpleCNN
+from models.families import Simple, SimpleCNN
 from utilities.store.run import Run
 
 EVALUATE = "evaluate --dataset digits --checkpoint w.pt"

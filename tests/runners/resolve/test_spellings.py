@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from runners.identity import Identity, usual_spelling
 from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
-from strategies.spellings import usual_spelling
-from utilities.store.identity import Identity
 from utilities.store.store import Store
 
 DENSE = "--dataset digits --n_epochs 2 --limit_train 64 --limit_test 20"

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import prunelab
-from models.families.resnet import ResNet
+from models.families import ResNet
 from strategies.training.objectives import LiveTeacher, Outcome, block_names, with_blocks
 
 

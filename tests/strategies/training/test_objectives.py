@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from runners.resolve.preparation import prepare
+from runners.resolve.tasks import prepare
 from strategies.training.objectives import (
     Classification,
     LiveTeacher,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from utilities.store.weight_sets import find_weight_sets
+from models.loading.weights import find_weight_sets
 
 TRAINED = {"fc.weight": torch.zeros(2, 3), "fc.bias": torch.zeros(2)}
 AVERAGE = {key: tensor + 1 for key, tensor in TRAINED.items()}

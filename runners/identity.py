@@ -1,17 +1,55 @@
-"""Settings that say the same thing in different ways, so that they name one run."""
+"""A run's identity: a hash of what determines its result, whichever way the settings are spelt."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 from strategies.pruning.options import usual_rounds
 from strategies.pruning.retraining import TUNED_SCHEDULES
 from utilities.data.catalog import FOLDER, info_of
+from utilities.files import hash_value
 from utilities.schedules import Policy, parse_policy
+from utilities.settings.fields import Role, Settings
+
+HASH_LENGTH = 12
+READABLE_SETTINGS = ("strategy", "dataset", "arch")
+
+
+@dataclass(frozen=True)
+class Identity:
+    prefix: str
+    digest: str
+    # Equal for runs that train the same weights and differ only in what they measure.
+    training_digest: str
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        data_fingerprint: str,
+        source_fingerprint: str | None,
+        respell: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> Self:
+        """`respell` brings settings that say the same thing to one spelling."""
+
+        def digest(*roles: Role) -> str:
+            values = respell(settings.identifying(*roles))
+            return hash_value([values, data_fingerprint, source_fingerprint])[:HASH_LENGTH]
+
+        values = settings.identifying(Role.WEIGHTS)
+        words = [re.sub(r"[^a-z0-9]+", "_", values[key].lower())[:40] for key in READABLE_SETTINGS]
+        prefix = f"{'-'.join(words)}-seed{values['seed']}-"
+        return cls(prefix, digest(Role.WEIGHTS, Role.METRICS), digest(Role.WEIGHTS))
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.digest
 
 
 def usual_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that identify a run, in the spelling that the defaults give. So a command that
-    spells out a default names the same run as one that leaves it out.
+    """Bring a run's values to the spelling that the defaults give, so that a command which spells
+    out a default names the same run as one which leaves it out.
     """
     usual = {key: _plain_zero(value) for key, value in values.items()}
     for key, value in _implied(usual).items():
@@ -32,7 +70,7 @@ def usual_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def other_budget(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The usual spelling, but with the retraining budget in the other of its two forms."""
+    """Return the usual spelling, but with the retraining budget in the other of its two forms."""
     other = usual_spelling(values)
     if "n_epochs_per_phase" in other:
         other["n_epochs_to_split"] = other.pop("n_epochs_per_phase") * other["n_phases"]
@@ -41,18 +79,13 @@ def other_budget(values: Mapping[str, Any]) -> dict[str, Any]:
     return other
 
 
-# A stored run may be named in any of these, and a new one is named in the first. Release 0.1 named
-# a run by its settings as they were spelt.
-SPELLINGS = (usual_spelling, other_budget, dict)
-
-
-def usual_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's recipe with the settings in their usual spelling, its source's and teacher's too."""
-    usual = {key: usual_recipe(recipe[key]) for key in ("source", "teacher") if key in recipe}
-    if "settings" in recipe:  # a weights file has none
-        is_per_phase = "n_epochs_per_phase" in recipe["settings"]
-        usual["settings"] = (other_budget if is_per_phase else usual_spelling)(recipe["settings"])
-    return {**recipe, **usual}
+def respelt_identity(unseeded: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring an unseeded identity to the usual spelling, with its source's and its teacher's."""
+    usual = {k: respelt_identity(unseeded[k]) for k in ("source", "teacher") if k in unseeded}
+    if settings := unseeded.get("settings"):  # a weights file has none
+        respell = other_budget if "n_epochs_per_phase" in settings else usual_spelling
+        usual["settings"] = respell(settings)
+    return {**unseeded, **usual}
 
 
 def _plain_zero(value: Any) -> Any:
@@ -63,7 +96,7 @@ def _plain_zero(value: Any) -> Any:
 
 
 def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What these settings mean when they are left out."""
+    """Return what these settings mean when they are left out."""
     is_nesterov = "optimizer" not in values and values["momentum"] * values["weight_decay"] > 0
     implied: dict[str, Any] = {"nesterov": str(is_nesterov), "keep_epochs": []}
     implied["criterion_rounds"] = usual_rounds(values.get("criterion", "magnitude"))

@@ -1,1 +1,0 @@
-"""The built-in architectures, a file for each family."""
