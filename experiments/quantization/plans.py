@@ -16,7 +16,7 @@ from runners.resolve.known_settings import read_config
 from runners.resolve.tasks import prepare_job
 from strategies.base import Procedure
 from strategies.quantization.allocation import Choice, total
-from strategies.quantization.calibration_set import CalibrationSet
+from strategies.quantization.calibration import CalibrationSet
 from strategies.quantization.ptq import PTQ
 from utilities.errors import InputError
 from utilities.terminal.tables import Table

@@ -31,8 +31,10 @@ from models.structure.operators import (
     kind,
     node_values,
 )
+from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.errors import InputError
+from utilities.names import listing
 from utilities.nesting import compared
 
 # What the model's code learns of sizes while it is traced: nothing, as in plain torch.fx; the
@@ -74,6 +76,33 @@ def capture(model: nn.Module, inputs: Tensor, version: int, sizes: Sizes) -> fx.
         if depends and kind(node) is not Kind.SHAPE:
             from_input.add(node)
     return network
+
+
+def only_input(model: nn.Module, arguments: Arguments) -> Tensor:
+    """Return the one tensor that a graph can take. Other arguments stay at their defaults."""
+    name, signature = type(model).__name__, inspect.signature(model.forward)
+    if arguments.through:
+        raise InputError(f"Quantization traces {name}'s forward, and the loss never calls that.")
+    first = next(iter(signature.parameters), None)
+    given = [*arguments.positional, *arguments.keywords.values()]
+    if len(given) != 1 or not isinstance(given[0], Tensor) or arguments.keywords.keys() - {first}:
+        found = [f"a {type(value).__name__}" for value in arguments.positional]
+        raise InputError(
+            f"Quantization needs a model that takes one tensor, as its first argument, and {name} "
+            f"gets {listing([*found, *arguments.keywords])}. Wrap it in a module that takes one, "
+            "or quantize a part of it."
+        )
+    (tensor,) = given
+    weights = {p.dtype for p in model.parameters() if p.is_floating_point()}
+    if others := sorted(map(str, {tensor.dtype, *weights} - {torch.float32})):
+        remedy = "Convert both with .float()."
+        if not tensor.is_floating_point():
+            remedy = "If these are tokens, quantize the part that follows the embedding."
+        raise InputError(
+            f"Quantization needs inputs and weights of float32, and {name} or its input has "
+            f"{listing(others)}. {remedy}"
+        )
+    return tensor
 
 
 def most_general_sizes(model: nn.Module, samples: Tensor, version: int) -> Sizes:

@@ -30,14 +30,14 @@ from models.structure.widths import (
     mixes_channels,
     sizes_following,
 )
-from utilities.calls import Arguments, Example, Inputs, copied, feed
+from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.modes import execution_order, return_all_outputs, training_only_layers
 from utilities.nesting import tensors_in
 from utilities.seeding import seeded
 
-N_TRIAL_IMAGES = 4
+N_TRIAL_SAMPLES = 4
 ARE_OUTPUTS = "the model returns them"
 DROPOUTS = {function for name, function in vars(functional).items() if "dropout" in name}
 
@@ -125,14 +125,14 @@ class ChannelTracer:
     it tries both modes.
     """
 
-    def __init__(self, model: nn.Module, input_shape: Example) -> None:
+    def __init__(self, model: nn.Module, example: Arguments) -> None:
         self.fixed = [name for name, layer in model.named_modules() if has_fixed_shape(layer)]
         self.model = plain_copy(model).cpu().float().eval()
         self.makers = [name for name, layer in self.model.named_modules() if makes_channels(layer)]
         self.causes: dict[str, str] = {}  # by layer, why its channels have to stay whole
         return_all_outputs(self.model)
+        self.inputs = example.mapped(lambda t: (t.float() if t.is_floating_point() else t).cpu())
         with seeded(0), torch.no_grad():
-            self.inputs = _trial_inputs(input_shape)
             for name, parameter in self.model.named_parameters():
                 if not parameter.is_floating_point():
                     continue
@@ -155,7 +155,7 @@ class ChannelTracer:
         try:
             return bool(training_only_layers(self.model, self.inputs))
         except Exception as error:  # the model's own code can raise anything
-            called = execution_order(self.model, copied(self.inputs), makes_channels)
+            called = execution_order(self.model, self.inputs.copy(), makes_channels)
             if unused := set(self.makers).difference(called):
                 raise InputError(
                     f"The channels that {min(unused)} reads cannot be followed: evaluation skips "
@@ -257,15 +257,9 @@ class _WithoutDropout(TorchFunctionMode):
         return args[0] if func in DROPOUTS else func(*args, **(kwargs or {}))
 
 
-def _trial_inputs(example: Example) -> Inputs:
-    if not isinstance(example, Arguments):
-        return torch.randn(N_TRIAL_IMAGES, *example)
-    return example.mapped(lambda t: t.cpu().float() if t.is_floating_point() else t.cpu())
-
-
-def _run(model: nn.Module, images: Inputs, training: bool) -> list[Tensor]:
+def _run(model: nn.Module, inputs: Arguments, training: bool) -> list[Tensor]:
     with seeded(0), _WithoutDropout() if training else nullcontext():
-        outputs = tensors_in(feed(model.train(training), copied(images)))
+        outputs = tensors_in(inputs.copy()(model.train(training)))
     return [output for output in outputs if output.is_floating_point()]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from models.structure.channel_flow import OUTPUTS
 from models.structure.channel_groups import (
-    N_TRIAL_IMAGES,
+    N_TRIAL_SAMPLES,
     ChannelGroup,
     ChannelTracer,
     Removal,
@@ -82,7 +82,7 @@ class Channels(Pattern):
 
     def _trace(self) -> None:
         """Find the groups. Positions shift with every removal, so each phase needs its own."""
-        self.tracer = ChannelTracer(self.model, self.task.example(self.model, N_TRIAL_IMAGES))
+        self.tracer = ChannelTracer(self.model, self.task.example(self.model, N_TRIAL_SAMPLES))
         groups, _ = self.tracer.groups()
         self.groups = [
             group

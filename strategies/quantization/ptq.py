@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,28 +24,34 @@ from models.quantized.model import (
 from models.structure.layers import is_large, layer_name, layer_weights, prunable_weights
 from strategies.base import Context, Procedure, Stage, Strategy
 from strategies.planning import PlannedStage, Values, WithOwnOptimizers
-from strategies.quantization import corrections
-from strategies.quantization.adaquant import adaquant
-from strategies.quantization.calibration_set import CalibrationSet
-from strategies.quantization.candidates import Candidates, layer_bits, pinned_layers
-from strategies.quantization.capture import Capture
-from strategies.quantization.damage import Damage
-from strategies.quantization.losses import chosen_loss
-from strategies.quantization.noise import layer_errors
-from strategies.quantization.observers import Bounds, calibrate, calibrate_weights
-from strategies.quantization.own_samples import own_samples, usual_and_outliers
-from strategies.quantization.powell import GridVector, powell_search
-from strategies.quantization.repair import MOST_FOR_ALL, PREDATES_REPAIRS, Repair
+from strategies.quantization.adaquant import LayerData, adaquant
+from strategies.quantization.allocation import Candidates, layer_bits, pinned_layers
+from strategies.quantization.calibration import (
+    Bounds,
+    CalibrationSet,
+    calibrate,
+    calibrate_weights,
+    chosen_loss,
+    layer_errors,
+)
+from strategies.quantization.repair import PREDATES_REPAIRS, Repair, usual_and_outliers
 from strategies.quantization.settings import PIPELINES, PTQSettings, Step
-from strategies.quantization.tuning import Tuning
+from strategies.quantization.tuning import (
+    NORM_BATCH_SIZE,
+    GridVector,
+    Tuning,
+    correct_biases,
+    measured_norms,
+    powell_search,
+    tune_norms,
+)
 from strategies.settings import SOURCE_OPTIMIZER
 from strategies.tasks.images import calibration_images
-from strategies.tasks.own import OwnTask
 from strategies.training.recalibration import recalibrate
 from utilities.copying import copy_of
 from utilities.data.catalog import is_own
 from utilities.data.loading import Data
-from utilities.data.splits import ResidentSplit, Split
+from utilities.data.splits import Split
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.presets import Preset
@@ -65,7 +71,7 @@ def calibration_split(data: Data, settings: PTQSettings) -> Split:
 
 
 def _nonzero_weights(source: nn.Module, keys: Iterable[str]) -> Weights:
-    """Before folding. A key may name a parameter of the source, or a weight that it computes."""
+    """Find the zeros before folding. A key may name a parameter, or a weight that is computed."""
     weights: Weights = dict(source.named_parameters(remove_duplicate=False))
     weights |= {weight.name: weight.form.value() for weight in layer_weights(source).values()}
     return {key: weights[key] != 0 for key in keys}
@@ -117,17 +123,9 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
     def bits(self, bits: dict[str, tuple[int, int]]) -> None:
         self.model.set_bits(bits)
 
-    @cached_property
-    def damages(self) -> list[Damage]:
-        """The usual samples come first. Outliers are too few to show among them."""
-        usual = Damage.on(self.calibration, self.source)
-        if not len(self.outliers):
-            return [usual]
-        return [usual, Damage(self.source, self.outliers, usual.batch_size, usual)]
-
     def notices(self) -> list[str]:
         lines = [*filter(None, [self.loss_notice]), *float_notices(float_parts(self.model))]
-        n_outliers = len(self.outliers)
+        n_outliers = len(self.repair.outliers)
         if n_broken := self.n_unfit - n_outliers:
             lines.append(
                 f"Calibration leaves out {counted(n_broken, 'sample')} with values that are not "
@@ -158,9 +156,10 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
     def stage(self, index: int) -> Stage | Procedure:
         step = self.steps[index]
         if step.kind == "tuning":
-            return self.tuning.stage(step.name, self.context)
+            return self.tuning.stage(step.name, self.context.task)
         parts = self._parts(step)
-        return Procedure(step.name, self.model, parts and [*parts, partial(self._judge, step)])
+        ending = [partial(self._keep_or_undo, step)] if parts else []
+        return Procedure(step.name, self.model, [*parts, *ending])
 
     def after_step(self, step: int) -> None:
         self.tuning.after_step(step)
@@ -170,11 +169,12 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
 
     def end_stage(self, index: int, snapshot: Snapshot) -> None:
         if self.steps[index].kind == "tuning":
-            self._judge(self.steps[index])
+            self._keep_or_undo(self.steps[index])
 
     def finish(self) -> None:
         model, errors = self.model.snap_weights(), layer_errors(self.model, self.calibration)
-        widths = self.summary["quantization"].get("allocation", {}).get("widths", {})
+        summary = self.summary["quantization"]
+        widths = summary.get("allocation", {}).get("widths", {})
         n_masked = {layer_name(key): int((~mask).sum()) for key, mask in self.masks.items()}
         layers = {}
         for name, layer in model.quantized_layers().items():
@@ -190,28 +190,26 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
             }
         in_float = float_parts(model)
         self.summary["left_alone"] = [asdict(p) for p in in_float if is_large(p.n_values, model)]
-        self.summary["quantization"] |= {
+        summary |= {
             "stored_bytes": stored_bytes(model),
             "float_bytes": stored_bytes(self.context.model),
             "mask_sparsity": sum(n_masked.values()) / sum(m.numel() for m in self.masks.values()),
             "calibration_loss": self.loss,
-            "relative_error": math.sqrt(max(damage.of(model) for damage in self.damages)),
+            "relative_error": math.sqrt(max(damage.of(model) for damage in self.repair.damages)),
             "n_calibration_images": len(self.calibration),
             "n_unfit_samples": self.n_unfit,
             "repairs": self.repair.summary(),
             "left_in_float": {part.name: part.reason for part in in_float},
             "layers": layers,
         }
-        if self.context.task.description.has_own_data:
-            self.summary["quantization"]["calibration_loss_name"] = (
-                self.settings.grids.calibration_loss
-            )
+        if not self.context.task.has_pixels:  # then the default is auto
+            summary["calibration_loss_name"] = self.settings.grids.calibration_loss
 
     def current_model(self) -> nn.Module:
         return copy.deepcopy(self.model).snap_weights()
 
     def final_masks(self) -> dict[str, Tensor]:
-        """Under the effective weights' names, where the source computes them."""
+        """Return the source's masks, under the effective weight's name where one is computed."""
         names = {key: weight.name for key, weight in layer_weights(self.context.model).items()}
         masks = self.context.source.masks.items()
         renamed = {key if key in self.masks else names.get(key, key): mask for key, mask in masks}
@@ -233,43 +231,34 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         self.candidates.count_costs()
 
     def _build(self, version: int) -> None:
-        """The quantized model by the rules of that version, and all that works on it."""
+        """Make the quantized model by the rules of that version, and all that works on it."""
         settings, task, source = self.settings, self.context.task, self.context.model
-        plan = settings.grids.model_dump(include={"placement", "per_channel"})
-        images: Split
-        if isinstance(task, OwnTask):
-            images = own_samples(task, source, settings.grids.calibration_size, settings.seed)
-            plan["input_shape"] = images.info.input_shape
-        else:
-            images = calibration_split(task.images, settings)
-        plan["version"], self.repairs = version, settings.grids.repair and version > 2
-        first = next(images.evaluation_batches(3)).images
-        model = QuantizedModel(source, images.info.input_shape, Quantization(**plan), first)
-        n_samples, self.outliers = len(images), first[:0]
-        if self.repairs and isinstance(task, OwnTask):  # an image's pixels are bounded
-            assert isinstance(images, ResidentSplit)
-            images, self.outliers = usual_and_outliers(images, model.in_float())
-        self.n_unfit = n_samples - len(images)
-        if settings.recalibration.recalibrate_batches:
-            source, size = copy_of(source), settings.data.forward_size
-            batches = calibration_images(
-                images, size, settings.recalibration.recalibrate_batches, settings.seed
-            )
+        grids, batch_size = settings.grids, settings.data.forward_size
+        samples = task.calibration_samples(source, grids.calibration_size, settings.seed)
+        shape, first = samples.info.input_shape, next(samples.evaluation_batches(3)).images
+        plan = Quantization.model_validate(
+            grids.model_dump(include={"placement", "per_channel"})
+            | {"version": version, "input_shape": None if task.has_pixels else shape}
+        )
+        model = QuantizedModel(source, shape, plan, first)
+        self.repairs = grids.repair and version > 2
+        n_samples, outliers = len(samples), first[:0]
+        if self.repairs and not task.has_pixels:  # pixels are bounded
+            samples, outliers = usual_and_outliers(samples, model.in_float())
+        self.n_unfit = n_samples - len(samples)
+        if n_batches := settings.recalibration.recalibrate_batches:
+            source = copy_of(source)
+            batches = calibration_images(samples, batch_size, n_batches, settings.seed)
             recalibrate(Fused(source), batches, settings.recalibration.recalibrate_momentum)
-            model = QuantizedModel(source, images.info.input_shape, model.quantization)
-        self.model, self.source = model, source
-        self.calibration = CalibrationSet(images, settings.data.forward_size, model.in_float())
-        self.capture, self.repair = (
-            Capture(model, self.calibration),
-            Repair(model, self.calibration),
-        )
-        if isinstance(task, OwnTask):  # the user's loss may need more of the class than its forward
-            task.check(self.calibration.reference, settings, trains=False)
-        kind, self.loss_notice = chosen_loss(
-            settings.grids.calibration_loss, task, self.calibration
-        )
+            model = QuantizedModel(source, shape, model.quantization)
+        self.model, reference = model, model.in_float()
+        task.check(reference, settings, trains=False)  # a loss may need more than the `forward`
+        self.calibration = CalibrationSet(samples, batch_size, reference)
+        kind, self.loss_notice = chosen_loss(grids.calibration_loss, task, self.calibration)
         self.settings = settings = settings.model_copy(update={"calibration_loss": kind})
         self.masks = _nonzero_weights(source, prunable_weights(model))
+        self.layer_data = LayerData(model, self.calibration)
+        self.repair = Repair(model, self.calibration, source, outliers)
         self.candidates = Candidates(model, settings, self.calibration)
         self.tuning = Tuning(model, settings, self.calibration, self.masks)
 
@@ -284,7 +273,7 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
                 fitted = names if step.width in (None, settings.widths[0]) else free
                 return [partial(self._fit, name, step.width or 0) for name in fitted]
             case "allocation":
-                measuring = [partial(self._measure_sensitivity, name) for name in free]
+                measuring = [partial(self.candidates.measure_sensitivity, name) for name in free]
                 tries = range(1 + settings.budget.plan_tries)
                 return [*measuring, *(partial(self.candidates.try_plan, n) for n in tries)]
             case "BatchNorm tuning":
@@ -299,9 +288,7 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         model, settings = self.model, self.settings
         is_repaired_now = self.repairs and not self.repair.is_done
         if is_repaired_now:  # at 8 bits: what narrower widths cost, the user has asked for
-            is_own_data = self.context.task.description.has_own_data  # or the size never changes
-            larger = is_own_data and self.damages[0].when_enlarged(self.calibration.reference)
-            self.repair.run([*self.damages, larger] if larger else self.damages, self._lay_grids)
+            self.repair.run(self._lay_grids, sizes_vary=not self.context.task.has_pixels)
             self.candidates.count_costs()
             left_out = [part for part in float_parts(model) if part.reason == RUINOUS]
             for notice in (*self.repair.notices(), *float_notices(left_out)):
@@ -322,31 +309,22 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
     def _fit(self, name: str, width: int) -> Snapshot:
         generator = generator_for(self.settings.seed, "AdaQuant", name)
         mask = self.masks[f"{name}.weight"]
-        fit = adaquant(
-            self.model, name, self.calibration, mask, self.settings.fitting, generator, self.capture
-        )
+        fit = adaquant(self.layer_data, name, mask, self.settings.fitting, generator)
         self.fits.setdefault(width, {})[name] = fit
         return {"layer": name, **fit}
 
-    def _measure_sensitivity(self, name: str) -> Snapshot:
-        added = self.candidates.measure_sensitivity(name)
-        return {"layer": name} | {f"added_loss_at_{w}": added[w] for w in self.settings.widths[1:]}
-
     def _tune_norms(self) -> Snapshot:
         split, settings = self.calibration.split, self.settings
-        size = min(corrections.NORM_BATCH_SIZE, settings.data.chunk_size or len(split), len(split))
+        size = min(NORM_BATCH_SIZE, settings.data.chunk_size or len(split), len(split))
         size = max(size, 2)  # one sample has no variance
         n_batches = settings.tuning.bn_tuning_passes * (len(split) // size)
         is_stored = settings.tuning.bn_tuning_target == "stored"
-        targets = (
-            self.model.folded_norms if is_stored else corrections.measured_norms(self.calibration)
-        )
-        batches = calibration_images(split, size, n_batches, settings.seed)
-        corrections.tune_norms(self.model, batches, targets)
+        targets = self.model.folded_norms if is_stored else measured_norms(self.calibration)
+        tune_norms(self.model, calibration_images(split, size, n_batches, settings.seed), targets)
         return {}
 
     def _correct(self, names: list[str], share: float) -> Snapshot:
-        corrections.correct_biases(self.model, self.calibration, names, share)
+        correct_biases(self.model, self.calibration, names, share)
         return {"layer": names[0]} if len(names) == 1 else {}
 
     def _search(self) -> Snapshot:
@@ -356,21 +334,13 @@ class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
         values = powell_search(vector, objective, settings.tuning.powell_evaluations)
         return {"n_evaluations": len(values), "evaluations": values}
 
-    def _has_harmed_outliers(self) -> bool:
-        """A stage fits only the usual samples, and may narrow a grid that the outliers need."""
-        if not len(self.outliers):
-            return False
-        earlier, damage = copy.deepcopy(self.model), self.damages[1]
-        earlier.load_state_dict(self.before)
-        return damage.of(self.model) > max(MOST_FOR_ALL, 2 * damage.of(earlier))
-
-    def _judge(self, step: Step) -> Snapshot:
+    def _keep_or_undo(self, step: Step) -> Snapshot:
         """Validation and test accuracy are only reported; the calibration loss decides."""
         if step.kind == "allocation":
             self.summary["quantization"]["allocation"] = self.candidates.adopt_best_plan()
         loss = self.calibration.loss(self.model, self.settings.grids.calibration_loss)
         is_undone = step.kind not in ("calibration", "allocation") and (
-            not loss <= self.loss or self._has_harmed_outliers()
+            not loss <= self.loss or self.repair.has_harmed_outliers(self.before)
         )
         snapshot = self.context.evaluator.snapshot(self.current_model(), "val", "test")
         snapshot |= {"calibration_loss": loss, "stored_bytes": stored_bytes(self.model)}

@@ -238,22 +238,16 @@ class PTQSettings(OwnOptimizerSettings):
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """The widest first."""
-        return (
-            self.budget.candidate_bits
-            if self.grids.weight_bits is None
-            else (self.grids.weight_bits,)
-        )
+        """The candidate widths of the weights, with the widest first."""
+        bits = self.grids.weight_bits
+        return self.budget.candidate_bits if bits is None else (bits,)
 
     def augments(self) -> bool:
         return any(map(self.is_set, AugmentationSettings.model_fields))
 
     def steps(self) -> list[Step]:
-        effort = (
-            "ranges only"
-            if self.fitting.ranges_only
-            else f"{self.fitting.adaquant_steps:,} steps a layer"
-        )
+        tuning, effort = self.tuning, f"{self.fitting.adaquant_steps:,} steps a layer"
+        effort = "ranges only" if self.fitting.ranges_only else effort
         fitting = Step("AdaQuant", f"{self.fitting.adaquant}, {effort}")
         first = [Step("calibration", f"on up to {self.grids.calibration_size:,} training samples")]
         if self.fitting.adaquant == "parallel":
@@ -262,16 +256,13 @@ class PTQSettings(OwnOptimizerSettings):
             first = [step._replace(width=width) for width in self.widths for step in first]
             first.append(Step("allocation", "by each layer's sensitivity"))
         later = [fitting] if self.fitting.adaquant == "sequential" else []
-        if self.tuning.bn_tuning_passes:
-            later.append(Step("BatchNorm tuning", f"{self.tuning.bn_tuning_passes} passes"))
-        if self.tuning.bias_correction != "skip":
-            later.append(Step("bias correction", self.tuning.bias_correction))
-        if self.tuning.tuning_steps:
-            later.append(
-                Step(
-                    "tuning", f"{self.tuning.tuning_steps:,} steps on {', '.join(self.tuning.tune)}"
-                )
-            )
-        if self.tuning.powell_evaluations:
-            later.append(Step("Powell search", f"{self.tuning.powell_evaluations:,} passes"))
+        if tuning.bn_tuning_passes:
+            later.append(Step("BatchNorm tuning", f"{tuning.bn_tuning_passes} passes"))
+        if tuning.bias_correction != "skip":
+            later.append(Step("bias correction", tuning.bias_correction))
+        if tuning.tuning_steps:
+            note = f"{tuning.tuning_steps:,} steps on {', '.join(tuning.tune)}"
+            later.append(Step("tuning", note))
+        if tuning.powell_evaluations:
+            later.append(Step("Powell search", f"{tuning.powell_evaluations:,} passes"))
         return first + later

@@ -16,6 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from models.loading.user_code import MODULE_NAME, portable_name
+from models.structure.capture import only_input
 from models.structure.inputs import ModelInputs
 from models.structure.layers import tied_to_embeddings
 from strategies.settings import ModelSettings, RunSettings
@@ -110,7 +111,7 @@ class OwnTask(Task):
         inputs: list[Tensor] = []
         labels: list[Tensor] = []
         for batch in self.data.train.sampled(size, derive_seed(seed, "calibration")):
-            inputs.append(self.arguments(model, batch).tensors[0].detach().clone())
+            inputs.append(only_input(model, self.arguments(model, batch)).detach().clone())
             if len(inputs[-1]) != len(batch):
                 raise InputError(
                     "Quantization needs the samples on the input's first axis, and a batch of "

@@ -6,8 +6,7 @@ from torch import nn
 from models.description import ModelDescription
 from models.export.metadata import FileMetadata
 from models.quantized.model import NEWEST_VERSION, Quantization, QuantizedModel
-from strategies.quantization.calibration_set import CalibrationSet
-from strategies.quantization.observers import calibrate
+from strategies.quantization.calibration import CalibrationSet, calibrate
 from tests.support.residual import Residual
 from utilities.data.catalog import DATASETS
 from utilities.data.splits import Normaliser, ResidentSplit

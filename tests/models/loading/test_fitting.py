@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from models.loading.fitting import fitted, fitting_notices
-from models.structure.channel_groups import ChannelTracer, remove_channels
+from models.structure.channel_groups import N_TRIAL_SAMPLES, ChannelTracer, remove_channels
+from models.structure.inputs import example_image
 from tests.support import weight_layers
 from tests.support.cli import interrupted
 from tests.support.weight_layers import JOINS, NORMS, Conv1D, SideHead, used_weights
@@ -22,6 +23,10 @@ TINY = (
 )
 CHANNELS = "--strategy IMP --pattern channel --target_flops 0.4"
 SHAPE = (1, 8, 8)
+
+
+def channel_groups(model):
+    return ChannelTracer(model, example_image(model, SHAPE, N_TRIAL_SAMPLES)).groups()
 
 
 def test_several_outputs_train_as_the_first_alone_does(cli):
@@ -85,7 +90,7 @@ def test_removing_channels_leaves_the_other_effective_weights_as_they_are():
     model, images = weight_layers.normed_convolutions(), torch.randn(2, *SHAPE)
     model(images)
     names = ["2", "4", "6", "8"]
-    groups, whole = ChannelTracer(model, SHAPE).groups()
+    groups, whole = channel_groups(model)
     before = used_weights(model, images, names)
     remove_channels(model, [(group, torch.arange(5)) for group in groups])
     assert (len(groups), whole) == (5, [])
@@ -96,5 +101,5 @@ def test_removing_channels_leaves_the_other_effective_weights_as_they_are():
 def test_an_orthogonal_layer_keeps_its_channels():
     turn = parametrizations.orthogonal(nn.Linear(8, 8))
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), turn, nn.Linear(8, 8), nn.Linear(8, 10))
-    groups, whole = ChannelTracer(model, SHAPE).groups()
+    groups, whole = channel_groups(model)
     assert ([group.name for group in groups], whole) == (["3"], ["1", "2"])

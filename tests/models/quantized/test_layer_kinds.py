@@ -16,9 +16,9 @@ from models.quantized.model import (
     float_parts,
     with_codes,
 )
-from strategies.quantization.adaquant import adaquant
-from strategies.quantization.corrections import tune_norms
+from strategies.quantization.adaquant import LayerData, adaquant
 from strategies.quantization.settings import AdaQuantSettings
+from strategies.quantization.tuning import tune_norms
 from tests.support import hard_to_quantize as networks
 from tests.support.quantized import (
     SHAPE,
@@ -143,7 +143,7 @@ def test_adaquant_fits_a_layer_whose_input_has_the_steps_first():
     source = float_model(StepsFirst)
     model, calibration = calibrated(3, model=source, batch_size=40)
     settings, mask = AdaQuantSettings(adaquant="parallel", adaquant_steps=5), torch.ones(6, 8) > 0
-    fit = adaquant(model, "rows", calibration, mask, settings, torch.Generator())
+    fit = adaquant(LayerData(model, calibration), "rows", mask, settings, torch.Generator())
     rows = images()[:, 0]
     error = (model.rows(model.rows.site.quantizer(rows)) - source.rows(rows)).square().mean()
     assert fit["error_after"] == pytest.approx(error.item(), rel=1e-4)

@@ -11,12 +11,17 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import prunelab
 from models.description import ModelDescription, build_model
-from models.structure.channel_groups import ChannelTracer, remove_channels
+from models.structure.channel_groups import N_TRIAL_SAMPLES, ChannelTracer, remove_channels
+from models.structure.inputs import example_image
 from models.structure.widths import layer_widths
 from tests.support.drills import drill
 from utilities.seeding import seeded
 
 SHAPE = (3, 16, 16)
+
+
+def channel_groups(model):
+    return ChannelTracer(model, example_image(model, SHAPE, N_TRIAL_SAMPLES)).groups()
 
 
 def build(arch):
@@ -35,7 +40,7 @@ def build(arch):
 
 
 def test_zero_padded_shortcuts_make_rings_of_the_residual_stream():
-    groups, whole = ChannelTracer(build("ResNet20"), SHAPE).groups()
+    groups, whole = channel_groups(build("ResNet20"))
     stream = {g.name: g for g in groups if not g.name.endswith(".conv1")}
     assert (len(groups), whole) == (9 + 3, [])
     read_by_head = {
@@ -51,7 +56,7 @@ def test_zero_padded_shortcuts_make_rings_of_the_residual_stream():
 
 @pytest.mark.drill
 def test_projection_shortcuts_let_the_trunk_go_too():
-    groups, whole = ChannelTracer(build("ResNet18"), SHAPE).groups()
+    groups, whole = channel_groups(build("ResNet18"))
     assert (len(groups), whole) == (8 + 4, [])
 
 
@@ -67,7 +72,7 @@ def assert_removal_equals_silencing(model):
     """Unlike the masks of the trial, this silences outputs as they are produced."""
     with seeded(2):
         images = torch.randn(3, *SHAPE).double()
-        groups = ChannelTracer(model, SHAPE).groups()[0]
+        groups = channel_groups(model)[0]
         removal = [(g, g.balanced(torch.randperm(g.width))[: g.width // 2]) for g in groups]
     narrowed, whole_logits = copy.deepcopy(model), model(images)
     remove_channels(narrowed, removal)
@@ -191,7 +196,7 @@ def test_each_layer_that_stays_whole_is_named_with_its_cause(caplog):
 
 def test_attention_that_never_calls_its_layers_leaves_the_mlps():
     model = SwinTransformer([2, 2], 8, [2, 1], [2, 2], [4, 4], num_classes=3)
-    names = [group.name for group in ChannelTracer(model, SHAPE).groups()[0]]
+    names = [group.name for group in channel_groups(model)[0]]
     assert names == ["features.1.0.mlp.0", "features.1.1.mlp.0", "features.3.0.mlp.0"]
 
 
@@ -239,7 +244,7 @@ def test_a_narrower_mlp_leaves_the_heads_beside_it_and_a_reshape_in_place_is_fol
             x = self.qkv(x).squeeze_(-1).squeeze_(-1)
             return self.fc2(self.fc1(torch.cat([x], 1)))
 
-    groups = ChannelTracer(model := Block(), SHAPE).groups()[0]
+    groups = channel_groups(model := Block())[0]
     assert [group.name for group in groups] == ["qkv", "fc1"]
     remove_channels(model, [(groups[1], torch.arange(8))])
     assert model.num_heads == 4

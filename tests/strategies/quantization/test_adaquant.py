@@ -1,30 +1,25 @@
+from contextlib import closing
+
 import pytest
 import torch
 from scipy import stats
 
-from strategies.quantization.adaquant import adaquant
-from strategies.quantization.capture import Capture
+from strategies.quantization.adaquant import LayerData, adaquant
 from strategies.quantization.settings import AdaQuantSettings
 from tests.support.quantized import calibrated, changed, float_model, images
 from utilities.seeding import generator_for
 from utilities.tensors import cloned
 
 
-def fit(model, calibration, names=None, capture=None, **options):
+def fit(model, calibration, names=None, data=None, **options):
+    """Without `data`, each layer gets passes of its own."""
     options = {"adaquant": "parallel", "adaquant_steps": 30, "adaquant_weight_rate": 1e-3} | options
-    settings = AdaQuantSettings(**{"adaquant_grid_rates": "relative"} | options)
-    return {
-        name: adaquant(
-            model,
-            name,
-            calibration,
-            calibration.reference.get_parameter(f"{name}.weight") != 0,
-            settings,
-            generator_for(name),
-            capture,
-        )
-        for name in names or model.layer_names
-    }
+    settings, found = AdaQuantSettings(**{"adaquant_grid_rates": "relative"} | options), {}
+    for name in names or model.layer_names:
+        mask = calibration.reference.get_parameter(f"{name}.weight") != 0
+        with closing(LayerData(model, calibration)) as own:
+            found[name] = adaquant(data or own, name, mask, settings, generator_for(name))
+    return found
 
 
 @pytest.mark.parametrize("placement", ["deploy", "inputs"])
@@ -73,7 +68,7 @@ def test_parallel_ignores_the_order_and_agrees_with_sequential_on_the_first_laye
 def test_sequential_takes_every_batch_from_the_quantized_model():
     model, calibration = calibrated(3, "inputs")
     layer = model.quantized_layers()["head"]
-    inputs, targets = Capture(model, calibration).of("head", is_sequential=True)
+    inputs, targets = LayerData(model, calibration).of("head", is_sequential=True)
     assert torch.allclose(layer(layer.site.quantizer(inputs)), model(images()), atol=1e-5)
     assert torch.allclose(targets, float_model()(images()), atol=1e-4)
     assert not torch.equal(inputs, layer.site.quantizer(inputs))
@@ -111,12 +106,12 @@ def test_a_failure_leaves_every_quantizer_on():
 
 @pytest.mark.parametrize("placement", ["deploy", "inputs"])
 @pytest.mark.parametrize("mode", ["parallel", "sequential"])
-def test_a_shared_capture_starts_one_pass_and_gives_the_same_model(placement, mode):
+def test_shared_layer_data_starts_one_pass_and_gives_the_same_model(placement, mode):
     apart, shared = (calibrated(4, placement) for _ in range(2))
     options, starts = {"adaquant": mode, "adaquant_steps": 4}, []
     fit(*apart, **options)
     for model in (shared[0], shared[1].reference):
         model.register_forward_pre_hook(lambda _model, inputs: starts.append(len(inputs[0])))
-    fit(*shared, capture=Capture(*shared), **options)
+    fit(*shared, data=LayerData(*shared), **options)
     assert starts.count(32) == 3 * (2 if mode == "sequential" else 1)  # three batches
     assert not changed(apart[0].state_dict(), shared[0].state_dict())

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from strategies.quantization.corrections import (
+from strategies.quantization.tuning import (
+    GridVector,
     correct_biases,
+    mean_errors,
     measured_norms,
+    powell_search,
     reconstructed_norms,
     tune_norms,
 )
-from strategies.quantization.noise import mean_errors
-from strategies.quantization.powell import GridVector, powell_search
 from tests.support.quantized import calibrated, changed, codes, float_model, images
 from utilities.tensors import cloned
 

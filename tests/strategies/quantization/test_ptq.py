@@ -94,7 +94,7 @@ def test_a_stage_that_raises_the_calibration_loss_is_undone(cli):
         model.head.bias.detach()[0] += 5
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ptq.corrections, "tune_norms", harm)
+        patch.setattr(ptq, "tune_norms", harm)
         harmed = cli.json(f"{NARROW} --pipeline light")
     assert [stage["undone"] for stage in harmed["stages"]] == [False, True]
     assert "BatchNorm tuning (undone)" in cli.last.err

@@ -241,7 +241,7 @@ def test_a_stage_that_harms_only_the_outliers_is_undone():
     def erase_the_class(model, *_):
         model.get_parameter("0.weight").data[2] = 0
 
-    with mock.patch("strategies.quantization.corrections.correct_biases", erase_the_class):
+    with mock.patch("strategies.quantization.ptq.correct_biases", erase_the_class):
         result = prunelab.quantize(
             rare_class_detector(), with_a_rare_class(0), bias_correction="joint", **CALIBRATE
         )
