@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from main import main as launch
     from runners.api.acceleration import accelerate
     from runners.api.calls import prune, quantize, run
-    from runners.api.compression import compress
+    from runners.api.compress import compress
     from runners.api.loading import load
     from runners.api.result import Result
     from runners.resolve.plugins import register_criterion, register_dataset, register_strategy
@@ -55,7 +55,7 @@ _PLACES = {
     "Result": "runners.api.result:Result",
     "RunError": "utilities.errors:RunError",
     "accelerate": "runners.api.acceleration:accelerate",
-    "compress": "runners.api.compression:compress",
+    "compress": "runners.api.compress:compress",
     "launch": "main:main",
     "load": "runners.api.loading:load",
     "prune": "runners.api.calls:prune",

@@ -21,7 +21,7 @@ MAX_DROP = 1.0
 
 
 def searched(seed: int, goal: str, options: Any) -> tuple[dict[str, Any], float]:
-    """The report, and the seconds of the whole command as seen from outside."""
+    """Return the report, and the seconds of the whole command as seen from outside."""
     shared = {"data_dir": options.data_dir, "out_dir": options.out_dir, "threads": options.threads}
     source = prunelab.run(dataset="fashion_mnist", n_epochs=3, seed=seed, verbose=False, **shared)
     flags = shared | {"checkpoint": source.run.name, "goal": goal, "max_drop": MAX_DROP}

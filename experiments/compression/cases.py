@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 import prunelab
 from experiments.common import data_folder
 from runners.api.evaluation import named_or_hub, task_for
-from runners.compress.unseen import deciding_and_final
+from runners.compress.score import validation_and_test
 from runners.resolve.precedence import resolve_settings
 from strategies.settings import EvaluateSettings
 from utilities.data.batch import Batch
@@ -48,7 +48,7 @@ class _Passes:
 
 
 def resnet56(data_dir: Path) -> Case:
-    """It has seen the validation split, so half of the test set chooses."""
+    """This model was trained on the validation split, so half of the test set takes its place."""
     flags: dict[str, Any] = {
         "dataset": "cifar10",
         "data_dir": str(data_dir),
@@ -60,22 +60,22 @@ def resnet56(data_dir: Path) -> Case:
     source = named_or_hub(flags)
     task = task_for(resolve_settings(EvaluateSettings, flags, source), source, False)
     model, seeds = source.model(task).eval(), itertools.count()
-    deciding, final = deciding_and_final(task, HOLDOUT)
-    assert final is not None
+    validation, test = validation_and_test(task, HOLDOUT)
+    assert test is not None
 
     def compress(**settings: Any) -> None:
         given = flags | settings | {"holdout": HOLDOUT, "weight_decay": 1e-4}
         if prunelab.launch(["compress", *(f"--{key}={value}" for key, value in given.items())]):
             raise SystemExit(1)
 
-    # It cannot follow the shortcuts that pad with channels.
+    # Torch-Pruning cannot follow the shortcuts that pad with channels.
     inner = (name for name, _ in model.named_modules() if name.endswith("conv2"))
     return Case(
         model,
         1.0,
         _Passes(lambda: task.data.train.training_batches(128, next(seeds))),
-        _Passes(lambda: deciding.evaluation_batches(100)),
-        _Passes(lambda: final.evaluation_batches(100)),
+        _Passes(lambda: validation.evaluation_batches(100)),
+        _Passes(lambda: test.evaluation_batches(100)),
         compress,
         whole=("conv1", *inner, "linear"),
     )

@@ -40,7 +40,7 @@ def quantize_static(case: Case, least: float, _seconds: float) -> bytes | None:
 
 
 def nncf(case: Case, _least: float, _seconds: float) -> bytes | None:
-    """Its accuracy-aware quantization, which returns layers to float until the bound holds."""
+    """Run NNCF's quantization, which returns layers to float until the bound holds."""
     import nncf
 
     images = _calibration(case)
@@ -58,7 +58,7 @@ def nncf(case: Case, _least: float, _seconds: float) -> bytes | None:
 
 
 def torch_pruning(case: Case, least: float, seconds: float) -> bytes | None:
-    """Its magnitude pruner with SGD afterwards, for three ratios that close in on the bound."""
+    """Prune by magnitude and fine-tune with SGD, at three ratios that close in on the bound."""
     import torch_pruning
 
     images, best, ratio = _calibration(case)[0], None, 0.5
@@ -82,7 +82,7 @@ def torch_pruning(case: Case, least: float, seconds: float) -> bytes | None:
 
 
 def _fine_tune(model: nn.Module, batches: Batches, seconds: float) -> None:
-    """The rate falls to 0 with the clock."""
+    """Train for that long, at a rate that falls linearly to 0."""
     optimizer = torch.optim.SGD(model.parameters(), PEAK_RATE, 0.9, weight_decay=1e-4)
     deadline = time.monotonic() + seconds
     model.train()

@@ -1,6 +1,6 @@
 """How often `compress` ends with a winner that exceeds its bound, in a simulated worst case.
 
-The search, its ledger, its finalists and its limits are the real ones. Only the candidates are
+The search, its history, its finalists and its limits are the real ones. Only the candidates are
 made up: each loses just over the bound on new data, independently of the others, and each is
 smaller than the last.
 """
@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from experiments.common import run_program
-from runners.compress.aims import PLANNED_RISK, Aim
-from runners.compress.candidates import POINTS, Candidate, Comparison, Measured
+from runners.compress.choose import PLANNED_RISK, Target
 from runners.compress.search import Search
 from runners.compress.settings import CompressSettings
+from runners.compress.trials import POINTS, Candidate, Comparison, Measurement
 from utilities.settings.flags import Parser
 from utilities.terminal.tables import Table
 
@@ -30,7 +30,7 @@ SOURCE_BYTES = 10**6
 
 
 @dataclass(frozen=True)
-class World:
+class Scenario:
     n_samples: int
     n_candidates: int  # that exceed the bound
     gained: float = 0.0  # the share of the samples that a candidate turns right
@@ -47,65 +47,69 @@ COLUMNS: dict[str, dict[str, Any]] = {
 
 
 class SimulatedSearch(Search):
-    def __init__(self, world: World, call: int, store: Path, draws: np.random.Generator) -> None:
-        self.world, self.draws = world, draws
-        self.n_planned = world.n_harmless - (-world.n_candidates * call // world.n_calls)
+    def __init__(
+        self, scenario: Scenario, call: int, store: Path, draws: np.random.Generator
+    ) -> None:
+        self.scenario, self.draws = scenario, draws
+        self.n_planned = scenario.n_harmless - (-scenario.n_candidates * call // scenario.n_calls)
         source = self._comparison(0, 0)
-        setup: Any = SimpleNamespace(
-            settings=CompressSettings.create({"time_budget": 1000 * call}),
-            aim=Aim("size", SOURCE_BYTES, BOUND, least_limit=source.limit(PLANNED_RISK)),
-            store=SimpleNamespace(
-                path=store,
-                is_stored=world.n_calls > 1,
-                locked=lambda _: nullcontext(),
-                run=lambda _: SimpleNamespace(finished=True),
-            ),
-            name="search",
-            closing_seconds=0,
-            judge=SimpleNamespace(source=source),
+        kept_in = SimpleNamespace(
+            path=store,
+            is_stored=scenario.n_calls > 1,
+            locked=lambda _: nullcontext(),
+            run=lambda _: SimpleNamespace(finished=True),
         )
-        super().__init__(setup, time.monotonic(), force=False)
+        settings = CompressSettings.create({"time_budget": 1000 * call})
+        maker: Any = SimpleNamespace(
+            settings=settings, job=SimpleNamespace(store=kept_in), source=None
+        )
+        target = Target("size", SOURCE_BYTES, BOUND, least_limit=source.limit(PLANNED_RISK))
+        scoring: Any = SimpleNamespace(target=target, source=source, closing_seconds=0)
+        super().__init__(maker, scoring, time.monotonic(), force=False)
+
+    def _file_name(self) -> str:
+        return "search.json"
 
     def _comparison(self, n_lost: int, n_gained: int) -> Comparison:
-        n = self.world.n_samples
+        n = self.scenario.n_samples
         drop = POINTS * (n_lost - n_gained) / n
         return Comparison(score=0, drop=drop, counts=(n, n_lost, n_gained))
 
-    def _next(self) -> Candidate | None:
-        number = len(self.ledger.findings)
+    def _propose(self) -> Candidate | None:
+        number = len(self.history.trials)
         return Candidate(kept=0.9 ** (number + 1)) if number < self.n_planned else None
 
     def _outcome_of(self, candidate: Candidate) -> dict[str, Any]:
-        world, is_over = self.world, len(self.ledger.findings) >= self.world.n_harmless
-        lost = world.gained + TRUE_DROP / POINTS
-        counts = self.draws.multinomial(world.n_samples, [lost, world.gained, 0])[:2]
-        measured = Measured(
+        scenario, is_over = self.scenario, len(self.history.trials) >= self.scenario.n_harmless
+        lost = scenario.gained + TRUE_DROP / POINTS
+        counts = self.draws.multinomial(scenario.n_samples, [lost, scenario.gained, 0])[:2]
+        measured = Measurement(
             run="",
             description="over" if is_over else "harmless",
             comparison=self._comparison(*(counts * is_over).tolist()),
             forecast=self._comparison(
-                round(is_over * world.forecast / POINTS * world.n_samples), 0
+                round(is_over * scenario.forecast / POINTS * scenario.n_samples), 0
             ),
             n_bytes=round(candidate.kept * SOURCE_BYTES),
         )
         return {"measured": measured}
 
-    def _made(self, candidate: Candidate) -> Any:
-        return None, None
+    def _artifact(self, candidate: Candidate) -> Any:
+        return None
 
     def _conclude(self) -> Any:
-        self.ledger.report = {"time_budget": self.settings.time_budget, "seconds": 1}
-        return self.aim.winner(self.ledger.findings)
+        self.history.report = {"time_budget": self.settings.time_budget, "seconds": 1}
+        return self.target.winner(self.history.trials)
 
 
-def share_of_bad_winners(world: World, n_searches: int, seed: int) -> float:
+def share_of_bad_winners(scenario: Scenario, n_searches: int, seed: int) -> float:
     """A search counts if any of its calls ends with a winner that exceeds the bound."""
-    draws, n_bad = np.random.default_rng([seed, world.n_samples, world.n_candidates]), 0
+    draws, n_bad = np.random.default_rng([seed, scenario.n_samples, scenario.n_candidates]), 0
     for _ in range(n_searches):
         with tempfile.TemporaryDirectory() as store:
-            calls = range(1, world.n_calls + 1)
+            calls = range(1, scenario.n_calls + 1)
             winners: list[Any] = [
-                SimulatedSearch(world, n, Path(store), draws).run() for n in calls
+                SimulatedSearch(scenario, n, Path(store), draws).run() for n in calls
             ]
         n_bad += any(winner and winner.measured.description == "over" for winner in winners)
     return n_bad / n_searches
@@ -113,8 +117,11 @@ def share_of_bad_winners(world: World, n_searches: int, seed: int) -> float:
 
 def rows(options: Any) -> Iterator[list[str]]:
     for sizes in itertools.product(options.n_samples, options.n_candidates):
-        worlds = (World(*sizes, **COLUMNS[column]) for column in options.columns)
-        shares = [share_of_bad_winners(world, options.n_searches, options.seed) for world in worlds]
+        scenarios = (Scenario(*sizes, **COLUMNS[column]) for column in options.columns)
+        shares = [
+            share_of_bad_winners(scenario, options.n_searches, options.seed)
+            for scenario in scenarios
+        ]
         yield [*map(str, sizes), *(f"{share:.1%}" for share in shares)]
 
 

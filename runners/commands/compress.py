@@ -26,17 +26,17 @@ MAIN_FLAGS = ("checkpoint", "dataset", "data_dir", "arch", "pretrained", "thread
 def main(arguments: Sequence[str]) -> None:
     began = time.monotonic()
     with for_command_line(arguments):
-        _with_plugins(arguments, began)
+        _search(arguments, began)
 
 
-def _with_plugins(arguments: Sequence[str], began: float) -> None:
+def _search(arguments: Sequence[str], began: float) -> None:
     options, flags = _parser().read(arguments)
     defaults = {"out_dir": "runs", "output": "."}
     stated = {key: value for key, value in flags.items() if value is not None}
     settings, given = divided(defaults | read_config(options.config) | stated)
     settings_class("IMP").parsed(given)
     # Only now, since this imports torch.
-    from runners.api.compression import compressed
+    from runners.api.compress import compressed
 
     result = compressed(settings, given, None, began, options.force)
     print(result, file=sys.stderr if options.json else sys.stdout)

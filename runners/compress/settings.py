@@ -20,10 +20,10 @@ from utilities.settings.fields import Names, PathText, Settings, Share, one_of, 
 
 LATENCY, SIZE = "latency", "size"
 CHANNELS, SPARSITY, BITS = METHODS = "channels", "sparsity", "bits"
-ACCURACY, AGREEMENT, COSINE = "accuracy", "agreement", "cosine"
+ACCURACY, AGREEMENT, COSINE, METRIC = "accuracy", "agreement", "cosine", "metric"
+USUAL_DROP = 1.0  # in points
 FORMAT_IN = {ONNXRUNTIME: "onnx", PRUNELAB: "compact"}
 RUNTIME_BY_ENDING = {".onnx": ONNXRUNTIME, ".safetensors": PRUNELAB}
-DEFAULT_STEM = "compressed"
 
 # The flags of a run that `compress` takes too, by the steps that get them.
 FOR_EVERY_STEP = (
@@ -63,7 +63,7 @@ def _as_bytes(value: object) -> object:
 
 
 def _as_drop(value: object) -> object:
-    """`1%` is one point."""
+    """Read `1%` as one point."""
     return value.strip().removesuffix("%") if isinstance(value, str) else value
 
 
@@ -115,12 +115,14 @@ class CompressSettings(Settings):
     )
 
     @model_validator(mode="after")
-    def _check_aim(self) -> Self:
-        aims = [name for name in ("max_drop", "target_speedup", "target_size") if self.is_set(name)]
-        if len(aims) > 1:
-            raise ValueError(f"--{aims[0]} and --{aims[1]} each say what to reach. Give one.")
+    def _check_target(self) -> Self:
+        targets = [
+            name for name in ("max_drop", "target_speedup", "target_size") if self.is_set(name)
+        ]
+        if len(targets) > 1:
+            raise ValueError(f"--{targets[0]} and --{targets[1]} each say what to reach. Give one.")
         if self.goal not in (None, self.minimised):
-            raise ValueError(f"--{aims[0]} is for --goal {self.minimised}. Leave --goal out.")
+            raise ValueError(f"--{targets[0]} is for --goal {self.minimised}. Leave --goal out.")
         return self
 
     @model_validator(mode="after")
@@ -147,6 +149,10 @@ class CompressSettings(Settings):
         return bool(self.target_speedup or self.target_size)
 
     @property
+    def bound(self) -> float | None:
+        return None if self.has_target else self.max_drop or USUAL_DROP
+
+    @property
     def minimised(self) -> str:
         return SIZE if self.target_size else LATENCY if self.has_target else self.goal or LATENCY
 
@@ -157,12 +163,19 @@ class CompressSettings(Settings):
         return self.runtime or (PRUNELAB if self.minimised == SIZE else ONNXRUNTIME)
 
     @property
+    def format(self) -> str:
+        return FORMAT_IN[self.running_in]
+
+    @property
+    def usual_name(self) -> str:
+        return f"compressed{SUFFIXES[self.format]}"
+
+    @property
     def file(self) -> Path | None:
-        """In a folder, it gets a usual name."""
+        """Return the file to write. If `output` is a folder, the file has the usual name."""
         if self.output is None:
             return None
-        name = DEFAULT_STEM + SUFFIXES[FORMAT_IN[self.running_in]]
-        return self._named_file or expanded_path(self.output) / name
+        return self._named_file or expanded_path(self.output) / self.usual_name
 
     @property
     def _named_file(self) -> Path | None:
@@ -171,7 +184,7 @@ class CompressSettings(Settings):
 
 
 def divided(given: Mapping[str, Any]) -> tuple[CompressSettings, dict[str, Any]]:
-    """The search's own settings, and the flags for its runs."""
+    """Separate the search's own settings from the flags for its runs."""
     stated = {key: value for key, value in given.items() if value is not None}
     own = {key: value for key, value in stated.items() if key in CompressSettings.model_fields}
     for key in (key for key in stated if key not in own and key not in HANDED_ON):

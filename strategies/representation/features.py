@@ -11,9 +11,8 @@ from torch.nn import functional
 from strategies.tasks.evaluation import Evaluator
 from utilities import distributed
 from utilities.data import cache
-from utilities.data.catalog import DatasetInfo
 from utilities.data.loading import Data
-from utilities.data.splits import Normaliser, ResidentSplit, Split
+from utilities.data.splits import ResidentSplit, Split, TensorSplit
 from utilities.devices import device_name
 from utilities.errors import InputError
 from utilities.files import hash_value
@@ -26,24 +25,6 @@ MOST_BYTES_ON_DEVICE = 2**30  # for one split; ImageNet's features take ten time
 N_NEIGHBOURS = 200
 TEMPERATURE = 0.1
 MOST_SIMILARITIES = 2**24  # that are computed at a time
-
-
-class _ToDevice(Normaliser):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return pixels.to(self.device)
-
-
-class _FeatureSplit(ResidentSplit):
-    """A large table stays in main memory, and only its batches go to the device."""
-
-    def __init__(
-        self, table: Tensor, labels: Tensor, info: DatasetInfo, device: torch.device
-    ) -> None:
-        super().__init__(table[:0], labels, info, _ToDevice(device))
-        self.pixels = table if table.nbytes > MOST_BYTES_ON_DEVICE else table.to(device)
 
 
 def backbone_sha256(backbone: nn.Module) -> str:
@@ -78,8 +59,10 @@ def feature_data(
             values = _computed(backbone, split, batch_size)
             if cached_as and distributed.is_main():
                 cache.store(key, {"features": values.numpy()})
-        labels = split.labels[split.members]
-        return _FeatureSplit(values, labels, data.info, device).plain()
+        table = TensorSplit(values[:0], split.labels[split.members], data.info, device)
+        # A large table stays in main memory, and only its batches go to the device.
+        table.pixels = values if values.nbytes > MOST_BYTES_ON_DEVICE else values.to(device)
+        return table
 
     train, val, test = map(features, SPLITS)
     return replace(data, train=train, val=val, test=test, identity=identity)

@@ -1,11 +1,11 @@
 import pytest
 
-from runners.compress import bench, planning
+from runners.compress import make, propose
 
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr(bench, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(make, "MOST_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -13,15 +13,15 @@ def script(monkeypatch):
     """Let the search try these candidates. An exception among them is raised in its turn."""
 
     def follow(*candidates):
-        planners = []
+        proposers = []
 
-        def following(planner, _time_left):
-            planners.append(planner)
-            if isinstance(found := [*candidates, None][len(planner.findings)], BaseException):
+        def following(proposer, _time_left):
+            proposers.append(proposer)
+            if isinstance(found := [*candidates, None][len(proposer.trials)], BaseException):
                 raise found
             return found
 
-        monkeypatch.setattr(planning.Planner, "next", following)
-        return planners
+        monkeypatch.setattr(propose.Proposer, "next", following)
+        return proposers
 
     return follow

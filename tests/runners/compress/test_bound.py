@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import prunelab
-from runners.compress import bench, setup
-from runners.compress.candidates import Candidate, Route
+from runners.compress import make, search
+from runners.compress.trials import Candidate, Method
 from tests.support import stored_search
 from utilities.metrics.latency import Latency
 
-SPARSE = Route(pattern="unstructured")
-MILD, RUINOUS = Candidate(route=SPARSE, kept=0.5), Candidate(route=SPARSE, kept=0.002)
+SPARSE = Method(pattern="unstructured")
+MILD, RUINOUS = Candidate(method=SPARSE, kept=0.5), Candidate(method=SPARSE, kept=0.002)
 
 
 def classifier():
@@ -50,9 +50,9 @@ def test_the_validation_data_has_no_say_in_what_is_tried_or_tested(script):
     model = classifier()
     train, views = labelled(model, 1000), []
     for validation in (labelled(model, 800), labelled(model, 800)):
-        planners = script(MILD, Candidate(route=SPARSE, kept=0.3), RUINOUS)
+        proposers = script(MILD, Candidate(method=SPARSE, kept=0.3), RUINOUS)
         report = report_of(model, train, validation=validation, max_drop=15)
-        seen = [finding.measured.comparison for finding in planners[-1].findings]
+        seen = [trial.measured.comparison for trial in proposers[-1].trials]
         views.append((seen, report["candidates"]))
     (first, old), (second, new) = views
     assert first == second and [c["drop"] for c in old] != [c["drop"] for c in new]
@@ -70,7 +70,7 @@ def test_a_candidate_is_not_retrained_on_the_samples_that_steer(script, form):
             met[torch.is_grad_enabled()].update(batch[0][:, 0].tolist())
         return functional.cross_entropy(module(batch[0]), batch[1])
 
-    script(Candidate(route=SPARSE, kept=0.5, n_steps=30, optimizer="adamw", rate=0.001))
+    script(Candidate(method=SPARSE, kept=0.5, n_steps=30, optimizer="adamw", rate=0.001))
     data = {"tensors": train, "loader": loader, "batches": list(loader)}[form]
     report = report_of(model, data, validation=validation, loss=loss, max_drop=30)
     assert len(met[True]) == 160 and "set_aside=40" in report["commands"][0]
@@ -128,7 +128,7 @@ def test_without_a_margin_the_bound_is_not_said_to_be_met(script):
 
 @pytest.mark.parametrize("as_metric", [False, True])
 def test_sixty_samples_cannot_show_a_bound_of_one_point(script, as_metric):
-    script(Candidate(route=Route(bits=8)))
+    script(Candidate(method=Method(bits=8)))
     model = classifier()
     inputs, labels = labelled(model, 60)
     given = {"metric": lambda m: accuracy(m(inputs), labels)}
@@ -217,7 +217,7 @@ def test_a_text_encoders_vector_is_the_mean_of_its_tokens_without_padding(script
         states = module(**validation).last_hidden_state.detach()
         return (states * validation["attention_mask"][..., None]).sum(1)
 
-    script(Candidate(route=SPARSE, kept=0.3))
+    script(Candidate(method=SPARSE, kept=0.3))
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
     config = BertConfig(vocab_size=50, num_hidden_layers=1, max_position_embeddings=16, **sizes)
     model, validation = BertModel(config).eval(), sentences(100)
@@ -264,7 +264,7 @@ def test_only_force_replaces_a_page_that_the_search_did_not_write(script):
 
 
 def test_the_fast_onnx_file_has_no_weight_that_could_overflow_without_vnni(monkeypatch):
-    monkeypatch.setattr(bench.Bench, "latency", lambda *_: Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)))
+    monkeypatch.setattr(make.Exporter, "latency", lambda *_: Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)))
     model, settings = classifier(), {"methods": "bits", "goal": "latency", "output": "a.onnx"}
     report_of(model, labelled(model, 300), validation=labelled(model, 300), max_drop=30, **settings)
     tensors = map(onnx.numpy_helper.to_array, onnx.load("a.onnx").graph.initializer)
@@ -273,16 +273,16 @@ def test_the_fast_onnx_file_has_no_weight_that_could_overflow_without_vnni(monke
 
 
 def test_a_search_that_an_earlier_release_stored_is_found_and_can_go_on(script, monkeypatch):
-    monkeypatch.setattr(setup, "device_name", lambda _: stored_search.PROCESSOR)
+    monkeypatch.setattr(search, "device_name", lambda _: stored_search.PROCESSOR)
     shutil.copytree(stored_search.STORE, "runs")
-    planners = script(MILD, RUINOUS, Candidate(route=SPARSE, kept=0.4))
+    proposers = script(MILD, RUINOUS, Candidate(method=SPARSE, kept=0.4))
     result = stored_search.call(time_budget=100)
     report = result.metrics["compression"]
-    assert not planners and (report["winner"], report["is_met"]) == ("50.4% sparse", False)
+    assert not proposers and (report["winner"], report["is_met"]) == ("50.4% sparse", False)
     assert result.metrics["reused"] and says(report, "An earlier prunelab made")
     assert stored_search.call(time_budget=100).metrics["compression"] == report
     report = stored_search.call(time_budget=200).metrics["compression"]
-    assert len(planners) == 2 and report["winner"] == "60.2% sparse" and not report["is_met"]
+    assert len(proposers) == 2 and report["winner"] == "60.2% sparse" and not report["is_met"]
 
 
 @pytest.mark.drill
@@ -314,7 +314,7 @@ def test_a_few_bare_outputs_without_labels_get_no_claim(script):
 
 
 def test_the_rate_of_a_retraining_is_not_chosen_on_the_validation_data(script):
-    script(Candidate(route=SPARSE, kept=0.3, n_steps=30, optimizer="adamw"))
+    script(Candidate(method=SPARSE, kept=0.3, n_steps=30, optimizer="adamw"))
     model = classifier()
     train, views = labelled(model, 500), []
     for validation in (labelled(model, 400), labelled(model, 400)):

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
-from runners.compress import bench
-from runners.compress.candidates import Candidate, Route
-from runners.compress.making import Maker
+from runners.compress import make
+from runners.compress.make import Maker
 from runners.compress.search import Search
+from runners.compress.trials import Candidate, Method
 from strategies.pruning.speed import OutOfReach
 from tests.support import own_task
 from tests.support.cli import interrupted
@@ -25,9 +25,9 @@ from utilities.metrics.latency import Latency
 from utilities.signals import TIME_UP
 
 DENSE = "--dataset digits --n_epochs 5"
-SPARSE = Route(pattern="unstructured")
-MILD, RUINOUS = Candidate(route=SPARSE, kept=0.4), Candidate(route=SPARSE, kept=0.002)
-RETRAINED = Candidate(route=SPARSE, kept=0.2, n_steps=30, optimizer="adamw", rate=0.003)
+SPARSE = Method(pattern="unstructured")
+MILD, RUINOUS = Candidate(method=SPARSE, kept=0.4), Candidate(method=SPARSE, kept=0.002)
+RETRAINED = Candidate(method=SPARSE, kept=0.2, n_steps=30, optimizer="adamw", rate=0.003)
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def of_test_set(passes):
 
 
 def test_the_smallest_file_within_the_bound_wins(cli, command, script, passes):
-    script(MILD, RUINOUS, Candidate(route=Route(pattern="unstructured", bits=8), kept=0.4))
+    script(MILD, RUINOUS, Candidate(method=Method(pattern="unstructured", bits=8), kept=0.4))
     output = Path("a <b> 'c'.compact.safetensors")
     result = cli.json(f"{command} --goal size --max_drop 8 --output {shlex.quote(str(output))}")
     report = result["compression"]
@@ -140,7 +140,7 @@ def test_a_holdout_chooses_and_the_final_figure_leaves_it_out(cli, command, scri
 
 
 def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, script):
-    script(RUINOUS, Candidate(route=SPARSE, kept=0.005))
+    script(RUINOUS, Candidate(method=SPARSE, kept=0.005))
     report = cli.json(f"{command} --goal size --max_drop 5")["compression"]
     limit = report["candidates"][1]["limit"]
     advised = re.search(
@@ -155,7 +155,7 @@ def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, com
         raise OutOfReach("Try another --pattern.", 0.83)
 
     monkeypatch.setattr(Maker, "make", refuse)
-    monkeypatch.setattr(bench.Bench, "latency", lambda *_: Latency(1, 1.0, 2.0, 0.5, (0.5, 0.5)))
+    monkeypatch.setattr(make.Exporter, "latency", lambda *_: Latency(1, 1.0, 2.0, 0.5, (0.5, 0.5)))
     flags = "--max_drop 8 --methods sparsity --output a.safetensors"
     report = cli.json(f"{command} {flags}")["compression"]
     (tried,) = report["candidates"]
@@ -191,16 +191,16 @@ def test_a_bound_that_looks_like_a_share_is_told_its_unit(cli, command, bound, i
 def test_speed_ups_that_seem_to_disagree_are_explained(
     cli, command, script, monkeypatch, last, remarks
 ):
-    script(Candidate(route=Route(bits=8)))
+    script(Candidate(method=Method(bits=8)))
     timings = iter([Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)), last])
-    monkeypatch.setattr(bench.Bench, "latency", lambda *_: next(timings))
+    monkeypatch.setattr(make.Exporter, "latency", lambda *_: next(timings))
     notes = cli.json(f"{command} --max_drop 20")["compression"]["notes"]
     about_speed = [note for note in notes if "speed-up" in note]
     assert all(remark in note for remark, note in zip(remarks, about_speed, strict=True))
 
 
 def test_of_the_candidates_that_fit_a_size_the_one_that_loses_least_wins(cli, command, script):
-    script(RUINOUS, Candidate(route=SPARSE, kept=0.9), MILD)
+    script(RUINOUS, Candidate(method=SPARSE, kept=0.9), MILD)
     report = cli.json(f"{command} --target_size 100kB")["compression"]
     assert [c["is_met"] for c in report["candidates"]] == [True, False, True]
     assert report["winner"] == "60.0% sparse" and report["after"]["bytes"] <= 100_000

@@ -12,14 +12,17 @@ from runners.api.exporting import refuse_a_runs_file
 from runners.api.handover import confirm_zeros
 from runners.api.process import borrowed_process
 from runners.api.result import Result
-from runners.compress.candidates import POINTS
+from runners.compress import display
+from runners.compress.make import Maker
+from runners.compress.score import Scoring, check_scoring
 from runners.compress.search import Search
-from runners.compress.settings import CompressSettings, divided
-from runners.compress.setup import Setup
-from runners.report import compression
+from runners.compress.settings import ACCURACY, METRIC, CompressSettings, divided
+from runners.compress.trials import POINTS
 from runners.resolve.known_settings import read_config
 from runners.resolve.own_data import OwnData, naming_users_line
+from runners.resolve.sources import LiveSource
 from strategies.tasks.base import Loss, Metric
+from utilities.seeding import CPU
 from utilities.terminal.output import are_notices_shown, is_in_notebook
 
 
@@ -28,10 +31,10 @@ class Compressed(Result):
     """The winner of a search. `metrics["compression"]` has the report and all candidates."""
 
     def __repr__(self) -> str:
-        return compression.as_text(self.metrics["compression"])
+        return display.as_text(self.metrics["compression"])
 
     def _repr_html_(self) -> str:
-        return compression.as_html(self.metrics["compression"])
+        return display.as_html(self.metrics["compression"])
 
 
 def compress(
@@ -92,26 +95,30 @@ def compressed(
     began: float,
     force: bool,
 ) -> Result:
-    """What the command and the function share. `began` is their start on the monotonic clock."""
+    """Search for the command or the function. `began` is its start on the monotonic clock."""
     if file := settings.file:
         refuse_a_runs_file(file)
-    setup = Setup(settings, flags, live, began)
-    with naming_users_line(setup.dataset):
-        made, report = Search(setup, began, force).run()
-    won = made.result
+    maker = Maker(settings, flags, live)
+    home = maker.job.source.device if isinstance(maker.job.source, LiveSource) else CPU
+    check_scoring(settings, maker.task)
+    maker.make_source()
+    scoring = Scoring(maker, began)
+    with naming_users_line(maker.job.settings.data.dataset):
+        winner, report = Search(maker, scoring, began, force).run()
+    won = winner.result
     metrics = _with_scores(won.metrics, report) | {"compression": report}
-    model = won.model.to(setup.home).eval()  # the user's metric has had it in its hands
+    model = won.model.to(home).eval()  # the user's metric may have changed its mode
     confirm_zeros(model, won.masks, won.metrics["final"])
     return Compressed(model, won.masks, metrics, won.run, won._inputs, won._stock)
 
 
 def _with_scores(metrics: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
-    """Under the keys of any other result, since a candidate's run has scored nothing itself."""
+    """Add the scores under the keys of any other result, since a candidate's run has none."""
     chosen, final = report["validation"], dict(metrics["final"])
-    if chosen["measure"] == "metric":
+    if chosen["measure"] == METRIC:
         final["metric"] = chosen["winner"]
-    elif chosen["measure"] == "accuracy":
+    elif chosen["measure"] == ACCURACY:
         final["val"] = {"accuracy": chosen["winner"] / POINTS}
-    if (report["scored_on"], report["measure"]) == ("test", "accuracy"):
+    if (report["scored_on"], report["measure"]) == ("test", ACCURACY):
         final["test"] = {"accuracy": report["after"]["score"] / POINTS}
     return metrics | {"final": final}

@@ -3,7 +3,7 @@ import torch
 from scipy import stats
 from torch import nn
 
-from runners.compress.own_metric import ByMetric
+from runners.compress.scorers import MetricScorer
 
 
 class Shifted(nn.Module):
@@ -22,7 +22,7 @@ def test_a_mean_over_samples_gets_the_error_of_a_paired_t_test_and_a_wider_limit
         return torch.cat([model(rows)["values"] for rows in torch.arange(20).split(7)]).mean()
 
     source = Shifted(old)
-    comparison = ByMetric(metric, source).compare(Shifted(new))
+    comparison = MetricScorer(metric, source).compare(Shifted(new))
     test = stats.ttest_rel(old, new)
     assert comparison.drop / comparison.spread.error == pytest.approx(test.statistic, rel=1e-4)
     assert comparison.limit(0.025) > test.confidence_interval(0.95).high
@@ -31,16 +31,20 @@ def test_a_mean_over_samples_gets_the_error_of_a_paired_t_test_and_a_wider_limit
 
 def test_outputs_without_rows_take_turns_by_call():
     old, new = torch.randn(20), torch.randn(20)
-    judge = ByMetric(lambda model: sum(model(n)["values"] for n in range(20)) / 20, Shifted(old))
-    assert judge.compare(Shifted(new)).spread.error == pytest.approx(stats.sem(old - new), rel=1e-4)
+    scorer = MetricScorer(
+        lambda model: sum(model(n)["values"] for n in range(20)) / 20, Shifted(old)
+    )
+    assert scorer.compare(Shifted(new)).spread.error == pytest.approx(
+        stats.sem(old - new), rel=1e-4
+    )
 
 
 def test_calls_that_depend_on_earlier_outputs_give_no_margin():
     def n_until_negative(model):
         return next(n for n in range(3) if model(n)["values"] < 0)
 
-    judge = ByMetric(n_until_negative, Shifted(torch.tensor([1.0, 1, -1])))
-    comparison = judge.compare(Shifted(torch.tensor([1.0, -1, -1])))
+    scorer = MetricScorer(n_until_negative, Shifted(torch.tensor([1.0, 1, -1])))
+    comparison = scorer.compare(Shifted(torch.tensor([1.0, -1, -1])))
     assert (comparison.drop, comparison.spread) == (1, None)
 
 
@@ -61,21 +65,21 @@ def test_an_accuracy_gets_at_least_the_exact_binomial_limit(sign, offset, unit, 
         accuracy = (model(torch.arange(200)).argmax(1) == labels).double().mean()
         return unit * sign * (offset + sign * accuracy)
 
-    limit = ByMetric(metric, Scores(right)).compare(Scores(wrong)).limit(0.025) / unit
+    limit = MetricScorer(metric, Scores(right)).compare(Scores(wrong)).limit(0.025) / unit
     exact = stats.binomtest(n_lost, 200).proportion_ci(0.95).high
     assert exact <= limit < 1.25 * exact
 
 
 def test_a_metric_that_also_reads_the_weights_gets_no_margin():
     old, new = map(Scores, torch.randn(2, 30))
-    judge = ByMetric(lambda model: model(torch.arange(30)).mean() - model.shifts.std(), old)
-    assert judge.compare(new).spread is None
+    scorer = MetricScorer(lambda model: model(torch.arange(30)).mean() - model.shifts.std(), old)
+    assert scorer.compare(new).spread is None
 
 
 def test_samples_that_a_metric_passes_twice_count_once():
     rows = torch.arange(30)
-    judge = ByMetric(lambda model: (model(rows) + model(rows)).mean(), Scores(torch.randn(30)))
-    assert judge.source.n_samples == 30
+    scorer = MetricScorer(lambda model: (model(rows) + model(rows)).mean(), Scores(torch.randn(30)))
+    assert scorer.source.n_samples == 30
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])
@@ -90,4 +94,4 @@ def test_a_recall_has_the_margin_of_its_rare_class(classes, is_sorted):
 
     model = Scores(nn.functional.one_hot(labels).float() - 0.5)
     exact = stats.binomtest(0, 20).proportion_ci(0.95).high / len(classes)
-    assert exact <= ByMetric(mean_recall, model).compare(model).limit(0.025) < 1.5 * exact
+    assert exact <= MetricScorer(mean_recall, model).compare(model).limit(0.025) < 1.5 * exact

@@ -2,10 +2,9 @@ import itertools
 
 import pytest
 
-from experiments.compression.risk import COLUMNS, World, share_of_bad_winners
-from runners.compress.aims import Aim
-from runners.compress.candidates import Candidate, Comparison, Finding, Measured
-from runners.compress.finalists import finalists, risk_of_next
+from experiments.compression.risk import COLUMNS, Scenario, share_of_bad_winners
+from runners.compress.choose import Target, finalists, risk_of_next
+from runners.compress.trials import Candidate, Comparison, Measurement, Trial
 from tests.support.drills import drill
 
 
@@ -23,18 +22,18 @@ def test_the_risks_that_are_used_up_never_exceed_five_percent():
 
 
 def test_a_safe_candidate_is_tested_at_once_and_the_others_last_from_safe_to_bold():
-    def finding(drop, n_bytes):
+    def trial(drop, n_bytes):
         comparison = Comparison(score=0, drop=drop)
-        measured = Measured(run="", description="", comparison=comparison, n_bytes=n_bytes)
-        return Finding(candidate=Candidate(), seconds=1, measured=measured)
+        measured = Measurement(run="", description="", comparison=comparison, n_bytes=n_bytes)
+        return Trial(candidate=Candidate(), seconds=1, measured=measured)
 
-    aim = Aim("size", 100, max_drop=1.0)
-    no_gain, outdone = finding(0, 99), finding(0.95, 60)
-    found = [no_gain, finding(1.4, 20), outdone, finding(0.1, 70), finding(0.9, 30)]
-    assert finalists(aim, found, is_at_end=False) == [3]
+    target = Target("size", 100, max_drop=1.0)
+    no_gain, outdone = trial(0, 99), trial(0.95, 60)
+    found = [no_gain, trial(1.4, 20), outdone, trial(0.1, 70), trial(0.9, 30)]
+    assert finalists(target, found, is_at_end=False) == [3]
     found[3] = found[3].model_copy(update={"risk": 0.025})
-    assert finalists(aim, found, is_at_end=False) == []
-    assert finalists(aim, found, is_at_end=True) == [4, 1]
+    assert finalists(target, found, is_at_end=False) == []
+    assert finalists(target, found, is_at_end=True) == [4, 1]
 
 
 @pytest.mark.parametrize(
@@ -47,5 +46,5 @@ def test_a_safe_candidate_is_tested_at_once_and_the_others_last_from_safe_to_bol
     ],
 )
 def test_few_searches_end_with_a_winner_just_over_the_bound(column, n_samples, n_candidates):
-    world = World(n_samples, n_candidates, **COLUMNS[column])
-    assert 0 < share_of_bad_winners(world, n_searches=600, seed=0) <= 0.05
+    scenario = Scenario(n_samples, n_candidates, **COLUMNS[column])
+    assert 0 < share_of_bad_winners(scenario, n_searches=600, seed=0) <= 0.05

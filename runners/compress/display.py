@@ -1,8 +1,12 @@
-"""What `compress` ends with: a short table, and a page with all candidates."""
+"""What `compress` shows: lines of progress, then a short table, and a page with all candidates."""
 
-import io
+from collections.abc import Sequence
 from typing import Any
 
+from runners.compress.choose import Target, is_gain
+from runners.compress.settings import AGREEMENT, COSINE, LATENCY, METRIC
+from runners.compress.trials import CHANNEL, Candidate, Trial
+from strategies.pruning.options import BLOCK4
 from utilities.names import counted, printable
 from utilities.terminal.output import change_by, duration, rounded_up
 from utilities.terminal.tables import Table, html_figure, html_page, html_text
@@ -23,6 +27,78 @@ MEASURE_TITLES = {
 PASSING, FAILING = "#0072B2", "#999999"
 
 
+def source_score(measure: str, score: float, holdout: float | None) -> str:
+    if measure == AGREEMENT:
+        text = "Its highest output is taken for the right class. For embeddings: --measure cosine."
+    elif measure == COSINE:
+        text = "Its outputs are taken for embeddings. For class scores: --measure agreement."
+    else:
+        text = f"Its validation {measure} is {score:.4g}."
+    return text + (f" The validation data is {holdout:.0%} of the test set." if holdout else "")
+
+
+def no_claim(doubt: str) -> str:
+    return f"The bound may not hold on new data, since {doubt}."
+
+
+def plan(candidate: Candidate, goal: str) -> str:
+    """Describe a candidate that has not been made."""
+    pattern, bits = candidate.method.pattern, candidate.method.bits
+    parts = []
+    if pattern == CHANNEL:
+        parts.append(f"channels, to at most {candidate.kept:.0%} of the FLOPs")
+    elif pattern:
+        what = "blocks of weights" if pattern == BLOCK4 else "weights"
+        whole = "time" if goal == LATENCY else "nonzero ones"
+        parts.append(f"{what}, to {candidate.kept:.1%} of the source's {whole}")
+    if pattern:
+        n_steps = candidate.n_steps
+        parts.append(f"{n_steps:,} steps of retraining" if n_steps else "in one shot")
+    return ", ".join([*parts, f"{bits} bits"] if bits else parts)
+
+
+def verdict(target: Target, blinded: Sequence[Trial]) -> str:
+    """Comment on the last trial. It is blinded, so a reader cannot steer by validation either."""
+    trial = blinded[-1]
+    if (measured := trial.measured) is None:
+        return f"That failed. {trial.failure}"
+    comparison, cost = measured.comparison, target.cost(measured)
+    gain = f"{1 / cost:.2f} times as {'fast' if target.goal == LATENCY else 'small'}"
+    verb = "gain" if comparison.drop < 0 else "lose"
+    amount = f"{abs(comparison.drop):.3g}{' points' if comparison.counts else ''}"
+    change = f"{verb}s {amount} in validation"
+    if measured.forecast:
+        change = f"is forecast, from training samples, to {verb} {amount}"
+    is_best = trial == target.best(blinded)
+    if target.is_met(measured):
+        end = "It looks the best so far" if is_best else "An earlier one looks better"
+    elif target.max_cost is not None:
+        end = "That misses the target" + (", but is the nearest so far" if is_best else "")
+    elif is_gain(cost):
+        end = "That is probably too much, but the validation data decides"
+    else:
+        end = "That is no gain"
+    return f"It is {gain}. It {change}. {end}."
+
+
+def finalists_outcome(number: int, finalist: Trial) -> str:
+    assert finalist.measured and finalist.risk
+    comparison = finalist.measured.comparison
+    limit = f"{rounded_up(comparison.limit(finalist.risk)):g}"
+    loss = f"{limit}, with no margin"
+    if comparison.n_samples:
+        loss = f"at most {limit} on new data, with a confidence of 95% over the whole search"
+    return f"Candidate {number} {'passes' if finalist.has_passed else 'fails'}: it loses {loss}."
+
+
+def early_end(target: Target, seconds_left: float, budget: float) -> str:
+    """Say why no further candidate is proposed, although there is time."""
+    if target.is_met_by_source:
+        return "The source needs no search."
+    advice = " A larger --time_budget may allow one." if seconds_left < budget / 2 else ""
+    return f"No new candidate is likely to win within the {duration(seconds_left)} left.{advice}"
+
+
 def as_text(report: Report) -> str:
     lines = [_before_and_after(report).text(), "", *_sentences(report)]
     for title, code in _listings(report):
@@ -41,7 +117,7 @@ def as_html(report: Report) -> str:
 
 
 def as_page(report: Report) -> str:
-    """It needs no other file."""
+    """Return a page of HTML that needs no other file."""
     caption = (
         "Each candidate on the validation data, by its number. A bar reaches down to the least "
         "that the candidate may score on new data."
@@ -62,21 +138,15 @@ def _before_and_after(report: Report) -> Table:
         low, high = (_number(-limit, report["measure"], "+") for limit in reversed(interval))
         change += f" ({low} to {high})"
     title = f"{report['scored_on']} {MEASURE_TITLES[report['measure']]}".capitalize()
+    smaller = change_by(report["size_ratio"], "smaller", "larger")
+    faster = change_by(report["speedup"], "faster", "slower")
+    latency = f"Latency at batch {report['batch_size']} (ms)"
     rows = [
         [title, _score(before, report), _score(after, report), change],
-        [
-            "Bytes",
-            f"{before['bytes']:,}",
-            f"{after['bytes']:,}",
-            change_by(report["size_ratio"], "smaller", "larger"),
-        ],
-        [
-            f"Latency at batch {report['batch_size']} (ms)",
-            *(f"{side['ms']:.4g}" for side in (before, after)),
-            change_by(report["speedup"], "faster", "slower"),
-        ],
+        ["Bytes", f"{before['bytes']:,}", f"{after['bytes']:,}", smaller],
+        [latency, f"{before['ms']:.4g}", f"{after['ms']:.4g}", faster],
     ]
-    return Table(["", "Before", "After", "Change"], rows, 1)
+    return Table(["", "Before", "After", "Change"], rows)
 
 
 def _sentences(report: Report) -> list[str]:
@@ -88,7 +158,7 @@ def _sentences(report: Report) -> list[str]:
     has_intervals = report["drop_interval"] or report["before"]["interval"]
     is_claimed = report["is_met"] and any(c.get("risk") for c in report["candidates"])
     return [
-        f"The search for {_wish(report)} tried {tried} in {duration(report['seconds'])}.",
+        f"The search for {_target_text(report)} tried {tried} in {duration(report['seconds'])}.",
         *([f"The winner: {report['winner']}."] if report["winner"] else []),
         *(["With a confidence of 95%, it keeps the bound on new data."] if is_claimed else []),
         *([f"In brackets are 95% intervals{samples}."] if has_intervals else []),
@@ -97,7 +167,7 @@ def _sentences(report: Report) -> list[str]:
     ]
 
 
-def _wish(report: Report) -> str:
+def _target_text(report: Report) -> str:
     if speedup := report["target_speedup"]:
         return f"{speedup:g} times the speed"
     if size := report["target_size"]:
@@ -107,10 +177,8 @@ def _wish(report: Report) -> str:
 
 def _listings(report: Report) -> list[tuple[str, list[str]]]:
     again = [("To make it again", report["commands"])] if report["winner"] else []
-    running = (
-        "To run the file" if report["output"] else "To run it, once it is exported by this name"
-    )
-    return [*again, (running, report["loading"])]
+    what = "the file" if report["output"] else "it, once it is exported by this name"
+    return [*again, (f"To run {what}", report["loading"])]
 
 
 def _candidates(report: Report) -> Table:
@@ -123,42 +191,35 @@ def _candidates(report: Report) -> Table:
             words = [found["run"], "winner" if found["is_winner"] else verdict]
             figures = [_number(found["drop"], measure), f"{rounded_up(found['limit']):g}"]
             figures += [f"{found['bytes']:,}", f"{found['ms']:.4g}" if found["ms"] else ""]
-        rows.append(
-            [f"{number}. {found['description']}", *words, *figures, f"{found['seconds']:.0f}"]
-        )
-    return Table(
-        ["Candidate", "Run", "Verdict", "Drop", "At most", "Bytes", "ms", "Seconds"], rows, 3
-    )
+        name = f"{number}. {found['description']}"
+        rows.append([name, *words, *figures, f"{found['seconds']:.0f}"])
+    header = ["Candidate", "Run", "Verdict", "Drop", "At most", "Bytes", "ms", "Seconds"]
+    return Table(header, rows, 3)
 
 
 def _figure(report: Report) -> bytes:
     import matplotlib
     from matplotlib.ticker import LogLocator
 
-    from runners.report.drawing import RC, panels
+    from runners.report.drawing import RC, panels, png_of
 
-    key, source = "ms" if report["goal"] == "latency" else "bytes", report["validation"]["source"]
+    key, source = "ms" if report["goal"] == LATENCY else "bytes", report["validation"]["source"]
     unit, label = (1, "latency (ms)") if key == "ms" else (1000, "size (kB)")
+    measure = MEASURE_TITLES[report["validation"]["measure"]]
     with matplotlib.rc_context(RC):
-        (axes,) = panels(
-            [""], label, f"validation {MEASURE_TITLES[report['validation']['measure']]}"
-        )
+        (axes,) = panels([""], label, f"validation {measure}")
         axes.plot(report["before"][key] / unit, source, "s", color="#222222", label="source")
         for number, found in enumerate(report["candidates"], 1):
             if found.get("score") is None or found["limit"] is None:
                 continue
-            place, colour = (
-                (found[key] / unit, found["score"]),
-                PASSING if found["is_met"] else FAILING,
-            )
-            look: Any = (
-                {"marker": "*", "markersize": 12, "label": "winner"}
-                if found["is_winner"]
-                else {"marker": "o"}
-            )
-            axes.vlines(place[0], source - found["limit"], place[1], colour)
-            axes.plot(*place, color=colour, linestyle="", **look)
-            axes.annotate(str(number), place, (5, 3), textcoords="offset points")
+            x, y = found[key] / unit, found["score"]
+            colour = PASSING if found["is_met"] else FAILING
+            axes.vlines(x, source - found["limit"], y, colour)
+            if found["is_winner"]:
+                axes.plot(x, y, "*", color=colour, markersize=12, label="winner")
+            else:
+                axes.plot(x, y, "o", color=colour)
+            axes.annotate(str(number), (x, y), (5, 3), textcoords="offset points")
         line: Any = {"color": "#D55E00", "linestyle": "--"}
         if bound := report["max_drop"]:
             axes.axhline(source - bound, label="bound", **line)
@@ -170,9 +231,7 @@ def _figure(report: Report) -> bytes:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
         axes.xaxis.set_minor_formatter("")
         axes.legend()
-        content = io.BytesIO()
-        axes.get_figure(root=True).savefig(content, format="png")  # type: ignore[union-attr]
-    return content.getvalue()
+        return png_of(axes.get_figure(root=True))  # type: ignore[arg-type]
 
 
 def _score(side: Report, report: Report) -> str:
@@ -181,4 +240,4 @@ def _score(side: Report, report: Report) -> str:
 
 
 def _number(value: float, measure: str, sign: str = "") -> str:
-    return f"{value + 0.0:{sign}{'.4g' if measure == 'metric' else '.2f'}}"
+    return f"{value + 0.0:{sign}{'.4g' if measure == METRIC else '.2f'}}"

@@ -1,0 +1,191 @@
+"""The records of a search: what it tries, what it measures, and the history that lets it resume."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from utilities.errors import InputError
+from utilities.files import write_text
+from utilities.intervals import paired_limit, skewed_margin
+
+POINTS = 100  # of accuracy, in a share of 1
+CHANNEL, UNSTRUCTURED = "channel", "unstructured"
+FOLDER = ".searches"  # in the store
+# These fields have other keys in a stored history.
+STORED_KEYS = {
+    "method": "route",
+    "ends_method": "ends_route",
+    "trials": "findings",
+    "training_speed": "pace",
+}
+EARLIER_RULE = (
+    "An earlier prunelab made this search, with a rule whose confidence can be below 95%. To "
+    f"search anew, delete the store's folder {FOLDER}."
+)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        alias_generator=lambda name: STORED_KEYS.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+
+class Method(Record):
+    """How a model is pruned and quantized. With neither, it stays as it is."""
+
+    pattern: str | None = None
+    bits: int | None = None
+
+
+class TrainingSpeed(Record):
+    """How fast the source trains on this machine, with the optimizer that suits it."""
+
+    optimizer: str
+    step_seconds: float
+
+
+class Candidate(Record):
+    """What is to be made of the source."""
+
+    method: Method = Method()
+    kept: float = 1.0  # the source's share that pruning leaves: of weights, multiply-adds or time
+    n_steps: int = 0  # of retraining
+    optimizer: str | None = None
+    rate: float | None = None  # the peak learning rate; None searches for one
+    set_aside: int | None = None  # how many training samples are kept from it, for the forecast
+
+
+class Spread(Record):
+    """How uncertain a drop is that is a mean over samples."""
+
+    n_samples: int
+    n_values: int  # the samples, or the parts of the data, that the error was estimated from
+    error: float = 0.0  # the drop's standard error
+    worst: float = 0.0  # the drop if all samples fared as badly as one may
+
+
+class Comparison(Record):
+    """A model's score beside the source's, on the same samples."""
+
+    score: float  # in percent, or in the units of the user's metric
+    drop: float
+    # Where each answer is right or wrong: the samples in all, and those that were lost and gained.
+    counts: tuple[int, int, int] | None = None
+    spread: Spread | None = None  # for a cosine, or the user's metric
+
+    @property
+    def n_samples(self) -> int | None:
+        """Return the number of samples, or None if the drop has no margin."""
+        return self.counts[0] if self.counts else self.spread.n_samples if self.spread else None
+
+    def limit(self, risk: float) -> float:
+        """Return the limit that the drop on new data exceeds only with this chance."""
+        if self.counts:
+            n_samples, n_lost, n_gained = self.counts
+            return POINTS * paired_limit(n_lost, n_gained, n_samples, risk)
+        if (spread := self.spread) is None:
+            return self.drop
+        step = spread.worst / spread.n_samples
+        return self.drop + skewed_margin(spread.error, spread.n_values, step, risk)
+
+    def interval(self, risk: float) -> tuple[float, float]:
+        n_samples, n_lost, n_gained = self.counts or (0, 0, 0)
+        counts = self.counts and (n_samples, n_gained, n_lost)
+        opposite = self.model_copy(update={"drop": -self.drop, "counts": counts})
+        return -opposite.limit(risk), self.limit(risk)
+
+    def scaled_to(self, n_samples: int) -> Self:
+        """Return what that many samples of the same kind are expected to show."""
+        ratio = n_samples / (self.n_samples or n_samples)
+        counts = self.counts and tuple(round(ratio * count) for count in self.counts)
+        spread = self.spread and Spread(
+            n_samples=n_samples,
+            n_values=n_samples,
+            error=self.spread.error / ratio**0.5,
+            worst=self.spread.worst,
+        )
+        return self.model_copy(update={"counts": counts, "spread": spread})
+
+
+class Measurement(Record):
+    """The score, the size and the speed of a candidate's file."""
+
+    run: str
+    description: str
+    comparison: Comparison  # on the validation data
+    # What the training samples that were set aside lead one to expect of `comparison`.
+    forecast: Comparison | None = None
+    n_bytes: int
+    speedup: float | None = None  # over the source; None if time is not the goal
+    rate: float | None = None  # the retraining's peak learning rate
+    # The layers' timings for `--target_speedup`, which later candidates of the method reuse.
+    timings: dict[str, object] = {}
+
+
+class Trial(Record):
+    """A candidate and what came of it: a measurement, or a failure."""
+
+    candidate: Candidate
+    seconds: float
+    measured: Measurement | None = None
+    failure: str | None = None
+    ends_method: bool = False  # the failure showed that its method gains nothing at any share
+    risk: float | None = None  # at which it was tested against the bound, if it was a finalist
+    has_passed: bool = False
+
+    def blinded(self) -> Self:
+        """Hide the outcome of the test, and put the forecast in place of the validation score."""
+        measured = self.measured
+        if measured and measured.forecast:
+            measured = measured.model_copy(update={"comparison": measured.forecast})
+        return self.model_copy(update={"measured": measured, "has_passed": False})
+
+
+class History(Record):
+    """What a search has to remember beside its runs."""
+
+    model_config = ConfigDict(frozen=False, extra="forbid")
+
+    seconds: float = 0.0  # over all calls
+    trials: list[Trial] = []
+    pending: Candidate | None = None  # begun, and not measured
+    pending_seconds: float = 0.0
+    training_speed: TrainingSpeed | Literal[False] | None = None  # False if it cannot be trained
+    outcomes: list[bool] = []  # whether each finalist passed, also those whose runs are gone
+    written: list[str] = []  # hashes of the files that this search may replace
+    tested: dict[str, tuple[Comparison, Comparison]] = {}  # by run: the source's score, and its own
+    report: dict[str, Any] | None = None  # once the search has ended
+
+    def blinded_trials(self) -> list[Trial]:
+        return [trial.blinded() for trial in self.trials]
+
+    @classmethod
+    def read(cls, path: Path | None) -> Self:
+        if path is None or not path.exists():
+            return cls()
+        try:
+            history = cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise InputError(
+                f"{path} is damaged, or from a later prunelab. Delete it to search anew."
+            ) from None
+        if (report := history.report) and "outcomes" not in history.model_fields_set:
+            # It was made before searches had finalists, so its winner stays but claims nothing.
+            if report["max_drop"]:
+                report["notes"].append(EARLIER_RULE)
+                for claim in (report, *report["candidates"]):
+                    claim["is_met"] = False
+            history.trials = [
+                trial.model_copy(update={"has_passed": entry.get("is_winner", False)})
+                for trial, entry in zip(history.trials, report["candidates"], strict=True)
+            ]
+        return history
+
+    def write(self, path: Path | None) -> None:
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, self.model_dump_json(indent=2))

@@ -1,0 +1,150 @@
+"""The proposer, in a world where each candidate's loss, cost and time follow a formula."""
+
+import pytest
+
+from runners.compress.choose import Target
+from runners.compress.propose import Proposer
+from runners.compress.settings import METHODS
+from runners.compress.trials import Candidate, Comparison, Measurement, Method, TrainingSpeed, Trial
+
+SOURCE_BYTES, STEP_SECONDS, OVERHEAD = 10**6, 0.5, 30
+
+
+def true_drop(candidate, int8_drop=0.02):
+    pruning = (
+        0.15 * (1 / candidate.kept - 1) ** 1.7 * (4 if candidate.method.pattern == "channel" else 1)
+    )
+    rounding = {None: 0, 8: int8_drop, 7: int8_drop, 6: 0.1, 5: 0.9, 4: 3}[candidate.method.bits]
+    return min(80, pruning / (1 + candidate.n_steps / 200) + rounding)
+
+
+def searched(
+    target,
+    runtime,
+    int8_cost=0.5,
+    budget=1800,
+    fails=lambda candidate: False,
+    int8_drop=0.02,
+    n_samples=20_000,
+):
+    trials, left = [], budget
+    speed = TrainingSpeed(optimizer="muon", step_seconds=STEP_SECONDS)
+    proposer = Proposer(target, runtime, METHODS, budget, 300, lambda: speed, trials)
+    while candidate := proposer.next(lambda: left):  # noqa: B023
+        searching = (
+            max(0.3 * candidate.n_steps, 60) if candidate.n_steps and not candidate.rate else 0
+        )
+        left -= (seconds := OVERHEAD + (candidate.n_steps + searching) * STEP_SECONDS)
+        bits, n_lost = (
+            candidate.method.bits,
+            round(true_drop(candidate, int8_drop) / 100 * n_samples),
+        )
+        share = (candidate.kept + 0.1) / 1.1
+        measured = Measurement(
+            run="",
+            description="",
+            comparison=Comparison(
+                score=0, drop=true_drop(candidate, int8_drop), counts=(n_samples, n_lost + 20, 20)
+            ),
+            n_bytes=round(SOURCE_BYTES * share * (bits or 32) / 32),
+            speedup=1 / (share * (int8_cost if bits else 1)),
+            rate=0.01 if candidate.n_steps else None,
+        )
+        outcome = {"failure": "No."} if fails(candidate) else {"measured": measured}
+        trials.append(Trial(candidate=candidate, seconds=seconds, **outcome))
+        assert len(trials) < 30
+    assert left >= 0
+    return trials
+
+
+def test_it_ends_near_the_bound_with_a_retrained_candidate():
+    target = Target("latency", SOURCE_BYTES, max_drop=1.0)
+    trials = searched(target, "prunelab")
+    best = target.best(trials).candidate
+    assert best.method == Method(pattern="block4", bits=8) and best.n_steps
+    assert 0.5 < true_drop(best) < 1
+    assert sum(trial.seconds for trial in trials if trial.candidate.n_steps) > 900
+
+
+@pytest.mark.parametrize(("int8_cost", "bits"), [(0.5, 7), (1.3, None)])
+def test_bits_are_used_only_where_they_were_faster(int8_cost, bits):
+    trials = searched(Target("latency", SOURCE_BYTES, max_drop=1.0), "onnxruntime", int8_cost)
+    assert {trial.candidate.method for trial in trials[1:]} == {
+        Method(pattern="channel", bits=bits)
+    }
+
+
+def test_a_compact_file_gets_the_fewest_bits_that_leave_room_for_pruning():
+    target = Target("size", SOURCE_BYTES, max_drop=1.0)
+    trials = searched(target, "prunelab")
+    assert [t.candidate.method.bits for t in trials if not t.candidate.method.pattern] == [8, 6, 5]
+    assert target.best(trials).candidate.method == Method(pattern="unstructured", bits=6)
+
+
+def test_a_target_is_reached_narrowly_and_with_the_longest_retraining():
+    target = Target("latency", SOURCE_BYTES, max_cost=1 / 3)
+    trials = searched(target, "onnxruntime", int8_cost=1.3)
+    best = target.best(trials)
+    assert 3 <= best.measured.speedup < 3.3
+    assert best.candidate.n_steps == max(trial.candidate.n_steps for trial in trials) > 1000
+
+
+def test_what_fails_is_left_and_the_rest_goes_on():
+    target = Target("latency", SOURCE_BYTES, max_drop=5.0)
+    trials = searched(target, "onnxruntime", fails=lambda a: a.method.bits or a.kept < 0.4)
+    assert [trial.candidate.method.bits for trial in trials].count(7) == 1
+    assert 0.4 <= target.best(trials).candidate.kept < 0.6
+    assert len(searched(target, "onnxruntime", fails=lambda candidate: True)) == 3
+
+
+@pytest.mark.parametrize("int8_drop", [0.0, 0.2, 0.4, 0.5, 0.6, 0.9])
+@pytest.mark.parametrize("runtime", ["prunelab", "onnxruntime"])
+def test_near_the_margin_no_winner_is_lost_again_and_pruning_goes_on(int8_drop, runtime):
+    target = Target("latency", SOURCE_BYTES, max_drop=1.0)
+    trials = searched(target, runtime, int8_drop=int8_drop, n_samples=5000)
+    winners = filter(None, (target.best(trials[:n]) for n in range(len(trials) + 1)))
+    speedups = [winner.measured.speedup for winner in winners]
+    assert speedups == sorted(speedups) and any(trial.candidate.n_steps for trial in trials)
+
+
+def test_floats_stand_in_for_bits_that_ruin_the_model_or_fail_after_pruning():
+    target = Target("latency", SOURCE_BYTES, max_cost=0.4)
+    assert target.best(searched(target, "onnxruntime", int8_drop=40)).candidate.method.bits is None
+    target = Target("latency", SOURCE_BYTES, max_drop=1.0)
+    trials = searched(
+        target, "onnxruntime", 0.85, fails=lambda a: a.method.bits and a.method.pattern
+    )
+    assert target.best(trials).candidate.method == Method(pattern="channel")
+
+
+def test_a_target_that_the_source_meets_needs_no_search():
+    assert searched(Target("size", SOURCE_BYTES, max_cost=1.5), "prunelab") == []
+
+
+def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
+    """Figures of a ResNet-56 in ONNX Runtime, where 42% fewer FLOPs save a sixth of the time."""
+    method, trials = Method(pattern="channel", bits=7), []
+    for candidate, seconds, n_lost, n_gained, speedup in [
+        (Candidate(method=Method(bits=7)), 30, 13, 10, 1.54),
+        (Candidate(method=method, kept=0.6), 44, 150, 70, 1.77),
+        (Candidate(method=method, kept=0.58, n_steps=419, rate=0.003), 430, 125, 71, 1.85),
+    ]:
+        counts = (5000, n_lost, n_gained)
+        comparison = Comparison(score=0, drop=(n_lost - n_gained) / 50, counts=counts)
+        measured = Measurement(
+            run="", description="", comparison=comparison, n_bytes=1, speedup=speedup, rate=0.003
+        )
+        trials.append(Trial(candidate=candidate, seconds=seconds, measured=measured))
+    target, speed = (
+        Target("latency", SOURCE_BYTES, max_drop=1.0),
+        TrainingSpeed(optimizer="muon", step_seconds=1),
+    )
+    proposer = Proposer(target, "onnxruntime", METHODS, 1800, 352, lambda: speed, trials)
+    following = proposer.next(lambda: 1230)
+    assert following.method == method and following.n_steps and 0.65 < following.kept < 0.9
+
+
+def test_the_retrained_candidates_range_from_safe_to_beyond_the_forecast_bound():
+    target = Target("size", SOURCE_BYTES, max_drop=1.0)
+    drops = [true_drop(f.candidate) for f in searched(target, "prunelab") if f.candidate.n_steps]
+    assert min(drops) < 0.75 and max(drops) > 1
