@@ -1,6 +1,6 @@
 """The settings that every strategy has, and those of the two ways to start.
 
-They declare values and check them. What a strategy makes of them is in `planning.py`.
+They declare values and check them. What a strategy makes of them is in `base.py`.
 """
 
 import re
@@ -232,10 +232,6 @@ class PretrainedSettings(RunSettings):
         None,
         ge=1,
     )
-
-
-class OwnOptimizerSettings(PretrainedSettings):
-    """The strategy's stages have their own optimizers, so `--optimizer` is the source's."""
 
 
 def target_flops_setting(default: float | None) -> Any:

@@ -12,8 +12,7 @@ from runners.resolve.own_data import OwnData
 from runners.resolve.precedence import fits_hub_head, resolve_settings, stated_values
 from runners.resolve.sources import Hub, Source
 from runners.resolve.stored_sources import named_source, source_at
-from strategies.base import Strategy
-from strategies.planning import PlannedStage
+from strategies.base import PlannedStage, Strategy
 from strategies.registry import STRATEGIES, settings_class
 from strategies.settings import RETRAINING_ONLY, PretrainedSettings, RunSettings, ScratchSettings
 from strategies.tasks.base import Task

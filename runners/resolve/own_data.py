@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from models.loading import user_code
 from models.loading.user_code import FACTORY_DATA
-from strategies.planning import Planning, Values
+from strategies.base import Strategy, Values
 from strategies.tasks.base import Loss, Metric
 from utilities import distributed
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN
@@ -114,7 +114,7 @@ def _check_function(name: str, function: Any, arguments: tuple[str, ...]) -> Non
         raise InputError(f"{wanted}, and this one takes {inspect.signature(function)}.") from None
 
 
-def refuse_unfit_settings(strategy: type[Planning[Any]], given: Values) -> None:
+def refuse_unfit_settings(strategy: type[Strategy[Any]], given: Values) -> None:
     fields = strategy.settings_class.model_fields
     if strategy.needs_images:
         raise InputError(f"{strategy.__name__} needs a built-in data set or a folder of images.")

@@ -18,7 +18,7 @@ from runners.resolve.own_data import (
     refuse_unfit_settings,
 )
 from runners.resolve.sources import Source
-from strategies.planning import N_SAMPLES, Planning, Values
+from strategies.base import N_SAMPLES, Strategy, Values
 from strategies.pruning.recipes import HAS_OWN_LOSS
 from strategies.registry import STRATEGIES
 from strategies.settings import ModelSettings, RunSettings
@@ -191,6 +191,6 @@ def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, A
 
 
 @functools.cache
-def _planning_of(cls: type[ModelSettings]) -> type[Planning[Any]]:
+def _planning_of(cls: type[ModelSettings]) -> type[Strategy[Any]]:
     """Return a stand-in for settings that name no strategy, such as those of `evaluate`."""
-    return type("Measuring", (Planning,), {"settings_class": cls})
+    return type("Measuring", (Strategy,), {"settings_class": cls})

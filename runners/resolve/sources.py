@@ -17,8 +17,7 @@ from models.loading.hubs import card
 from models.registry import LIVE
 from models.structure.layers import effective_weights
 from models.structure.reparametrizations import fold_foreign_masks
-from strategies.base import SourceFacts
-from strategies.planning import Planning, Values
+from strategies.base import SourceFacts, Strategy, Values
 from strategies.pruning.masks import blank_weights
 from strategies.pruning.options import layers_of
 from strategies.settings import ModelSettings, RunSettings
@@ -66,11 +65,11 @@ class Source(ABC):
             )
         refuse_backbone(self.name, description, user)
 
-    def handed_on(self, strategy: type[Planning[Any]], given: Values) -> dict[str, Any]:
+    def handed_on(self, strategy: type[Strategy[Any]], given: Values) -> dict[str, Any]:
         """Return the settings that follow from the source, unless others are given."""
         return {}
 
-    def refuse_contradictions(self, strategy: type[Planning[Any]], stated: Values) -> None:
+    def refuse_contradictions(self, strategy: type[Strategy[Any]], stated: Values) -> None:
         """Raise InputError if the settings say something of the source that is not so."""
 
     @abstractmethod

@@ -23,8 +23,7 @@ from runners.earlier_runs import had_class_folders
 from runners.resolve import plugins
 from runners.resolve.sources import Source
 from runners.resolve.trust import refuse_unnamed_file
-from strategies.base import SourceFacts
-from strategies.planning import Planning, Values
+from strategies.base import SourceFacts, Strategy, Values
 from strategies.settings import LOSS_CHANGING, CheckpointSettings, ModelSettings, RunSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, OWN, info_of, is_own
@@ -121,7 +120,7 @@ class RunSource(StoredSource):
         place = self.name if is_here else str(self.path.absolute())
         return f"{place}/{self.run.variant}.safetensors" if self.run.variant else place
 
-    def handed_on(self, strategy: type[Planning[Any]], given: Values) -> dict[str, Any]:
+    def handed_on(self, strategy: type[Strategy[Any]], given: Values) -> dict[str, Any]:
         description, config = self.described(), self.run.config() | {"data_dir": self.data_dir()}
         for key in (key for key in ("arch", "dataset") if given.get(key) is None):
             refuse_unnamed_file(config[key], self.run, key)
@@ -135,7 +134,7 @@ class RunSource(StoredSource):
                 values["class_folders"] = True
         return _for_other_data(strategy, values, description, given.get("dataset"))
 
-    def refuse_contradictions(self, strategy: type[Planning[Any]], stated: Values) -> None:
+    def refuse_contradictions(self, strategy: type[Strategy[Any]], stated: Values) -> None:
         config = self.run.config()
         facts = ["arch", *(ScheduleSettings.model_fields if config["learning_rate"] else ())]
         for key in (key for key in facts if stated.get(key) is not None and key in config):
@@ -259,7 +258,7 @@ class FileSource(StoredSource):
     def reference(self, out_dir: str | Path | None) -> str:
         return str(self.path.absolute())
 
-    def handed_on(self, strategy: type[Planning[Any]], given: Values) -> dict[str, Any]:
+    def handed_on(self, strategy: type[Strategy[Any]], given: Values) -> dict[str, Any]:
         path = self.path
         if given.get("pretrained"):
             raise InputError(
@@ -303,7 +302,7 @@ class FileSource(StoredSource):
 class OnnxSource(FileSource):
     """An ONNX file can be measured, but not trained."""
 
-    def handed_on(self, strategy: type[Planning[Any]], given: Values) -> dict[str, Any]:
+    def handed_on(self, strategy: type[Strategy[Any]], given: Values) -> dict[str, Any]:
         """The user's own data has no default architecture, and this file needs none."""
         dataset = given.get("dataset")
         stand_in = {"arch": f"{LIVE}OnnxModel"} if dataset and is_own(dataset) else {}
@@ -368,7 +367,7 @@ def locate(reference: str, out_dir: str | None) -> Run | Path:
 
 
 def _for_other_data(
-    strategy: type[Planning[Any]],
+    strategy: type[Strategy[Any]],
     values: dict[str, Any],
     description: ModelDescription,
     dataset: str | None,

@@ -234,7 +234,7 @@ class Scorer:
                 "weights": lambda: weights,
                 "batches": lambda: self.task.plain_batches(self.settings, seed, n_batches),
                 "loss": lambda: self.task.plain_loss(self.settings),
-                "example": lambda: self._example(model),
+                "example": lambda: self.task.example(model).copy(),
             }
             arguments = {name: make() for name, make in offered.items() if name in self.wanted}
             reseed_all(seed)
@@ -244,12 +244,6 @@ class Scorer:
         self._check_names(returned, names, known)
         pairs = zip(names, masks.tensors, strict=True)
         return {name: self._checked(name, returned[name], mask) for name, mask in pairs}
-
-    def _example(self, model: nn.Module) -> Arguments:
-        example = self.task.example(model)
-        if isinstance(example, Arguments):
-            return example.mapped(torch.clone)
-        return Arguments((torch.ones(1, *example, device=self.task.device),))
 
     def _check_names(self, returned: Any, needed: Sequence[str], known: Sequence[str]) -> None:
         """Scores for the model's other tensors, such as its biases, do no harm."""

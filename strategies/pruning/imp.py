@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from strategies.base import Stage
+from strategies.base import PlannedStage, Stage, Strategy, Values
 from strategies.dense import Dense
-from strategies.planning import PlannedStage, Planning, Values
 from strategies.pruning.options import BIMPSettings, IMPSettings
 from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
@@ -20,7 +19,7 @@ class IMP(InPhases[IMPSettings]):
     """Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015)."""
 
     settings_class = IMPSettings
-    inherited = (*Planning.inherited, *SOURCE_OPTIMIZER)
+    inherited = (*Strategy.inherited, *SOURCE_OPTIMIZER)
     inherited_if_none = ("momentum", "n_epochs_warmup")
 
     @classmethod

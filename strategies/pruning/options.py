@@ -15,7 +15,6 @@ from strategies.pruning.retraining import DERIVED_SCHEDULES, TUNED_SCHEDULES
 from strategies.registry import SCORERS
 from strategies.settings import (
     DISTILLATION,
-    OwnOptimizerSettings,
     PretrainedSettings,
     RunSettings,
     ScratchSettings,
@@ -506,7 +505,7 @@ class BIMPSettings(PhaseSettings, ScratchSettings):
         )
 
 
-class OneShotSettings(PatternSettings, OwnOptimizerSettings):
+class OneShotSettings(PatternSettings, PretrainedSettings):
     unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
         (*DISTILLATION, "ema_decay", "keep_best", "trainable", "frozen"), "it trains nothing"
     )

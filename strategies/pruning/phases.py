@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from models.structure.cost import parameter_norm
 from models.structure.reparametrizations import estimate_spectral_norms
-from strategies.base import Context, Stage, Strategy
-from strategies.planning import PlannedStage, Values
+from strategies.base import Context, PlannedStage, Stage, Strategy, Values
 from strategies.pruning.options import PhaseSettings, goal_defaults
 from strategies.pruning.patterns import Removed, goals_in_words, make_pattern
 from strategies.pruning.rate_search import search_peak

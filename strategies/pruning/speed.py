@@ -188,9 +188,7 @@ class SpeedTarget:
 
     @cached_property
     def _source(self) -> Deployment:
-        batch = next(self.task.data.train.evaluation_batches(2))
-        inputs: Any = self.task.model_inputs(self.source) or self.task.arguments(self.source, batch)
-        return Deployment(self.source, inputs)
+        return Deployment(self.source, self.task.inputs(self.source))
 
     @cached_property
     def _arguments(self) -> Arguments:

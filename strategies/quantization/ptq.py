@@ -22,8 +22,14 @@ from models.quantized.model import (
     stored_bytes,
 )
 from models.structure.layers import is_large, layer_name, layer_weights, prunable_weights
-from strategies.base import Context, Procedure, Stage, Strategy
-from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.base import (
+    Context,
+    PlannedStage,
+    Procedure,
+    Stage,
+    Values,
+    WithOwnOptimizers,
+)
 from strategies.quantization.adaquant import LayerData, adaquant
 from strategies.quantization.allocation import Candidates, layer_bits, pinned_layers
 from strategies.quantization.calibration import (
@@ -34,7 +40,11 @@ from strategies.quantization.calibration import (
     chosen_loss,
     layer_errors,
 )
-from strategies.quantization.repair import PREDATES_REPAIRS, Repair, usual_and_outliers
+from strategies.quantization.repair import (
+    PREDATES_REPAIRS,
+    Repair,
+    usual_and_outliers,
+)
 from strategies.quantization.settings import PIPELINES, PTQSettings, Step
 from strategies.quantization.tuning import (
     NORM_BATCH_SIZE,
@@ -77,7 +87,7 @@ def _nonzero_weights(source: nn.Module, keys: Iterable[str]) -> Weights:
     return {key: weights[key] != 0 for key in keys}
 
 
-class PTQ(WithOwnOptimizers[PTQSettings], Strategy[PTQSettings]):
+class PTQ(WithOwnOptimizers[PTQSettings]):
     settings_class = PTQSettings
     saved = ("bits", "loss", "before", "fits", "candidates", "tuning", "repair")
     model: QuantizedModel

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, model_validator
 
-from strategies.settings import DISTILLATION, OwnOptimizerSettings
+from strategies.settings import DISTILLATION, PretrainedSettings
 from utilities import distributed
 from utilities.settings.fields import Names, Settings, WholeNumbers, one_of, setting, some_of
 from utilities.settings.training import AugmentationSettings
@@ -202,7 +202,7 @@ class Step(NamedTuple):
         return f"{self.kind}, {self.width} bits" if self.width else self.kind
 
 
-class PTQSettings(OwnOptimizerSettings):
+class PTQSettings(PretrainedSettings):
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys(DISTILLATION, "it learns from the float model alone"),
         **dict.fromkeys(("ema_decay", "keep_best"), "its stages keep their best state themselves"),

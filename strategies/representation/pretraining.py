@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.structure.backbone import head_of, remove_head
-from strategies.base import Context, Stage, Strategy
-from strategies.planning import Values
+from strategies.base import Context, Stage, Strategy, Values
 from strategies.representation.features import BackboneEvaluator
 from strategies.representation.settings import PretrainingSettings, SimCLRSettings, SimSiamSettings
 from strategies.representation.views import ViewAugmentation, ViewBatches

@@ -15,8 +15,7 @@ from models.structure.backbone import backbone_of, head_of
 from models.structure.cost import weight_metrics
 from models.structure.layers import last_layer_name, prunable_weights
 from models.structure.reparametrizations import form_of
-from strategies.base import Context, Procedure, Stage, Strategy
-from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.base import Context, PlannedStage, Procedure, Stage, Values, WithOwnOptimizers
 from strategies.representation.features import backbone_sha256, feature_data, neighbour_scores
 from strategies.representation.settings import (
     FINE_TUNING_SHARE,
@@ -93,7 +92,7 @@ class _OnFrozenBackbone(nn.Module):
         return self.head(features)
 
 
-class LinearProbe(WithOwnOptimizers[ProbeSettings], Strategy[ProbeSettings]):
+class LinearProbe(WithOwnOptimizers[ProbeSettings]):
     settings_class = ProbeSettings
     needs_images = takes_any_backbone = True
     saved = ("backbone_hash",)

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
-from strategies.settings import DISTILLATION, OwnOptimizerSettings, ScratchSettings
+from strategies.settings import DISTILLATION, PretrainedSettings, ScratchSettings
 from utilities.settings.common import ScheduleText
 from utilities.settings.fields import one_of, setting
 from utilities.settings.training import AugmentationSettings, OptimizerSettings
@@ -48,7 +48,7 @@ class SimCLRSettings(PretrainingSettings):
     contrast_temperature: float = setting("Divides the cosine similarities.", 0.5, gt=0)
 
 
-class ProbeSettings(OwnOptimizerSettings):
+class ProbeSettings(PretrainedSettings):
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys(DISTILLATION, "a probe learns from the labels alone"),
         **dict.fromkeys(

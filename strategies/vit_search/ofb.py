@@ -19,8 +19,7 @@ from models.structure.vit_widths import (
     narrow,
     subnet_of,
 )
-from strategies.base import Context, Stage, Strategy
-from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.base import Context, PlannedStage, Stage, Values, WithOwnOptimizers
 from strategies.training.objectives import make_teacher
 from strategies.training.optimizers import mask_gradients
 from strategies.vit_search.search import WARMUP_START, WidthSearch, fine_tuning_optimizer
@@ -40,7 +39,7 @@ from utilities.settings.presets import TRANSFORMER_OPTIONS, TRANSFORMER_PRESETS,
 from utilities.snapshots import Snapshot, nested, prefixed
 
 
-class OFB(WithOwnOptimizers[OFBSettings], Strategy[OFBSettings]):
+class OFB(WithOwnOptimizers[OFBSettings]):
     settings_class = OFBSettings
     needs_images = True
     saved = ("search", "widths", "masks")

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
-from strategies.settings import OwnOptimizerSettings, target_flops_setting
+from strategies.settings import PretrainedSettings, target_flops_setting
 from utilities.settings.common import ScheduleText
 from utilities.settings.fields import Names, Numbers, Share, one_of, setting, some_of
 
@@ -14,7 +14,7 @@ NARROWINGS = ("search", "uniform", "uniform_scratch")
 MOST_DEFAULT_SEARCH_EPOCHS = 100
 
 
-class OFBSettings(OwnOptimizerSettings):
+class OFBSettings(PretrainedSettings):
     unsupported: ClassVar[dict[str, str]] = {
         "compile": "the widths change during the search",
         "mixup_sites": "the search replaces the model's modules",

@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from models.description import ModelDescription
 from runners.loop.monitor import Journal
 from runners.loop.trainer import Trainer
 from runners.resolve.jobs import resolve_job
 from strategies.base import Context, SourceFacts
 from strategies.registry import STRATEGIES
 from strategies.tasks.evaluation import Evaluator
+from strategies.tasks.images import ImageTask
 from tests.support import reference
 from utilities.data.batch import Batch
 from utilities.data.catalog import DatasetInfo
@@ -59,8 +61,12 @@ def replay(config, model):
     settings = resolve_job({**config, "dataset": "digits", "batch_size": 8}).settings
     split = FixedBatches()
     data = Data(split, split, split, INFO, ("a", "b", "c"), "", None, "reference")
+    description = ModelDescription(
+        arch="", input_shape=INFO.input_shape, class_names=data.class_names, mean=(), std=()
+    )
+    task = ImageTask(CPU, data, description, steps_per_epoch=7)
     context = Context(
-        model, data, Evaluator(data, 8, CPU), SourceFacts(history=settings.history(7))
+        model, task, Evaluator(data, 8, CPU), SourceFacts(history=settings.history(7))
     )
     steps = defaultdict(list)
 

@@ -34,7 +34,7 @@ def updater_of(model, **given):
     settings = settings_of(**given)
     task = prepare(settings)
     strategy = STRATEGIES[settings.strategy](
-        settings, Context(model, task.data, task.evaluator(settings))
+        settings, Context(model, task, task.evaluator(settings))
     )
     return Updater(strategy, strategy.stage(0), CPU)
 

@@ -14,11 +14,10 @@ from models.kernels.choice import FusedPasses
 from models.structure.layers import holds_experts, layer_name, prunable
 from strategies.pruning.one_shot.matrices import as_matrices, from_matrices, input_rows, site_of
 from strategies.pruning.one_shot.solvers import Budget, Problem, Solver, magnitude
-from utilities.calls import Arguments, Inputs, copied, feed, positions_of
+from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.modes import evaluating, execution_order, unfused_transformers
-from utilities.nesting import tensors_in
 from utilities.paused_passes import PausedPasses, can_pause
 from utilities.seeding import derive_seed
 
@@ -35,8 +34,8 @@ class Layerwise:
         self,
         model: nn.Module,
         keys: Iterable[str],
-        examples: Sequence[Inputs],
-        batches: Callable[[], Sequence[Inputs]],
+        examples: Sequence[Arguments],
+        batches: Callable[[], Sequence[Arguments]],
     ) -> None:
         """`model` is still dense, and `keys` are the weights to prune. Two small `examples` show
         how it runs. Each call of `batches` gives the calibration inputs anew, since a model may
@@ -51,9 +50,9 @@ class Layerwise:
                 hooks.enter_context(
                     site.register_forward_pre_hook(lambda m, _: n_calls.update([m]))
                 )
-            order = execution_order(model, used := copied(examples[0]), lambda module: True)
+            order = execution_order(model, used := examples[0].copy(), lambda module: True)
         self.repeated = {s for s in sites.values() if n_calls[model.get_submodule(s)] > 1}
-        self._keeps_inputs = all(map(torch.equal, _tensors(examples[0]), _tensors(used)))
+        self._keeps_inputs = all(map(torch.equal, examples[0].tensors, used.tensors))
         # The weights in the order of fitting. Those that the example did not reach come last.
         self.keys = sorted(sites, key=lambda key: [*order, sites[key]].index(sites[key]))
         self.sites = {key: sites[key] for key in self.keys}
@@ -115,7 +114,7 @@ class Layerwise:
         if not self._inputs:  # at the start, or after a resume
             own = self.batches()
             # Large images are a good part of the memory, so both models read the same if they can.
-            same = [copied(batch, shares_tensors=self._keeps_inputs) for batch in own]
+            same = [b.mapped(torch.detach) if self._keeps_inputs else b.copy() for b in own]
             self._inputs = tuple(
                 LayerInputs(model, self.sites, batches, self.can_pause, self.repeated)
                 for model, batches in ((self.model, own), (self.dense, same))
@@ -142,10 +141,6 @@ class Layerwise:
         return problem
 
 
-def _tensors(inputs: Inputs) -> list[Tensor]:
-    return inputs.tensors if isinstance(inputs, Arguments) else tensors_in(inputs)
-
-
 class LayerInputs:
     """This collects what each weight of a model multiplies, one weight after another."""
 
@@ -153,7 +148,7 @@ class LayerInputs:
         self,
         model: nn.Module,
         sites: Mapping[str, str],
-        batches: Sequence[Inputs],
+        batches: Sequence[Arguments],
         can_pause: bool,
         repeated: Collection[str],
     ) -> None:
@@ -161,8 +156,8 @@ class LayerInputs:
         The `repeated` modules run several times in a pass.
         """
         self.model, self.sites, self.weights = model, sites, prunable(model)
-        self._positions = list(map(positions_of, batches))
-        self._repeated, self._batches = repeated, list(map(copied, batches)) if repeated else []
+        self._positions = [batch.positions for batch in batches]
+        self._repeated, self._batches = repeated, [b.copy() for b in batches] if repeated else []
         self._passes = PausedPasses(model, batches, sites.values(), restarts=not can_pause)
         self._fused = FusedPasses(model)
         self._fused.decide(batches[0])
@@ -199,12 +194,12 @@ class LayerInputs:
         """Record every call in a pass, since a fit to the first alone may fail on later ones."""
         calls: list[Arguments] = []
         hook = site.register_forward_pre_hook(
-            lambda _, *given: calls.append(Arguments(*given).mapped(torch.clone)),
+            lambda _, *given: calls.append(Arguments(*given).copy()),
             with_kwargs=True,
             prepend=True,
         )
         with hook, evaluating(self.model), unfused_transformers():
-            feed(self.model, copied(self._batches[number]))
+            self._batches[number].copy()(self.model)
         return calls
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from strategies.pruning.one_shot.matrices import as_matrices
 from strategies.pruning.one_shot.solvers import Budget, Problem, refit
 from strategies.pruning.options import REFITTING_METHODS
 from strategies.pruning.selection import apportion
-from utilities.calls import Inputs, positions_of
+from utilities.calls import Arguments
 from utilities.seeding import generator_for
 
 MOST_GRADIENTS = 8  # of each weight. Further batches add to those, as their signs are independent.
@@ -41,7 +41,7 @@ class OutputError:
     A weight's rows count as independent, which makes a few batches enough.
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Inputs]) -> None:
+    def __init__(self, model: nn.Module, batches: Iterable[Arguments]) -> None:
         plain = plain_copy(model).eval().requires_grad_(False)
         by_name, table = prunable(plain), prunable(model)
         weights = {key: by_name[weight.name] for key, weight in table.items()}
@@ -51,7 +51,7 @@ class OutputError:
         for number, batch in enumerate(batches):
             # cuDNN has no gradient of a recurrent layer in evaluation mode.
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                counted = positions_of(batch).in_outputs(fused(batch))
+                counted = batch.positions.in_outputs(fused(batch))
             outputs = [tensor for tensor in counted if tensor.requires_grad]
             generator = generator_for("signs", number)
             signs = [torch.randn(t.shape, generator=generator).sign_().to(t) for t in outputs]
@@ -165,7 +165,7 @@ class Sensitivity:
         layerwise: Layerwise,
         method: str,
         fitted: Collection[str],
-        small_batches: Callable[[], Sequence[Inputs]],
+        small_batches: Callable[[], Sequence[Arguments]],
     ) -> None:
         """`layerwise` has the weights to look at, and the method will get those in `fitted`."""
         self.layerwise, self.method, self._small_batches = layerwise, method, small_batches

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from models.structure.layers import layer_name
-from strategies.base import Context, Procedure, Strategy
-from strategies.planning import PlannedStage, Values, WithOwnOptimizers
+from strategies.base import Context, PlannedStage, Procedure, Values, WithOwnOptimizers
 from strategies.pruning.one_shot.layerwise import Layerwise
 from strategies.pruning.one_shot.sensitivity import Sensitivity
 from strategies.pruning.one_shot.solvers import SOLVERS
@@ -23,7 +22,7 @@ from strategies.pruning.options import (
 from strategies.pruning.patterns import Pattern, Removed, goals_in_words, make_pattern
 from strategies.training import recalibration
 from utilities import distributed
-from utilities.calls import Inputs, copied, feed, positions_of
+from utilities.calls import Arguments
 from utilities.modes import evaluating
 from utilities.names import counted, listing
 from utilities.nesting import mapped
@@ -40,7 +39,7 @@ FEW_SAMPLES = 32  # below which a refit can do worse than magnitude pruning
 N_COMPARED_SAMPLES = 64
 
 
-class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
+class OneShot(WithOwnOptimizers[OneShotSettings]):
     """OneShot makes a model sparse from calibration inputs, with no labels and no training."""
 
     settings_class = OneShotSettings
@@ -84,11 +83,9 @@ class OneShot(WithOwnOptimizers[OneShotSettings], Strategy[OneShotSettings]):
         change = total = squares = 0.0
         n_values = 0
         with evaluating(self.model), evaluating(dense):
-            for batch in samples.evaluation_batches(SMALL_BATCH_SIZE):
-                inputs = task.arguments(self.model, batch)
-                counted = positions_of(inputs).in_outputs
-                outputs = (counted(feed(m, copied(inputs))) for m in (self.model, dense))
-                for own, wanted in zip(*outputs, strict=False):
+            for inputs in task.batch_arguments(self.model, samples, SMALL_BATCH_SIZE):
+                outputs = (inputs.copy()(model) for model in (self.model, dense))
+                for own, wanted in zip(*map(inputs.positions.in_outputs, outputs), strict=False):
                     if own.shape == wanted.shape:
                         change += float((own.float() - wanted.float()).square().sum())
                         values = wanted.cpu().double()  # so that a large offset cancels
@@ -200,8 +197,8 @@ class FittedStep:
             )
         return layerwise
 
-    def _inputs(self, n_samples: int, batch_size: int) -> Sequence[Inputs]:
+    def _inputs(self, n_samples: int, batch_size: int) -> Sequence[Arguments]:
         task, model = self.context.task, self.context.model
         samples = task.data.train.balanced_subset(n_samples, self.settings.seed)
-        batches = samples.evaluation_batches(min(batch_size, self.settings.data.forward_size))
-        return [task.arguments(model, batch) for batch in batches]
+        size = min(batch_size, self.settings.data.forward_size)
+        return list(task.batch_arguments(model, samples, size))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from models.structure.layers import select_parameters
+from strategies.base import Values
 from strategies.dense import Dense
-from strategies.planning import Values
 from strategies.pruning.masks import aimed_masks
 from strategies.pruning.rivals.settings import DecayingSettings, LCSettings
 from strategies.training.optimizers import gradient

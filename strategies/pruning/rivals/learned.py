@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from models.structure.cost import n_to_prune
 from models.structure.layers import LayerWeight
-from strategies.planning import Values
+from strategies.base import Values
 from strategies.pruning.masks import included_weights
 from strategies.pruning.reweighted import Reweighted, ReweightedTraining
 from strategies.pruning.rivals.settings import CSSettings, PenaltySettings, STRSettings
@@ -57,7 +57,6 @@ class STR(ReweightedTraining[STRSettings]):
 
     settings_class = STRSettings
     knob = "weight_decay"
-    former_defaults: ClassVar[dict[str, Any]] = {"steer_to": None}
     module: SoftThresholded
 
     @classmethod

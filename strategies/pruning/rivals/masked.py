@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from strategies.planning import Values
+from strategies.base import Values
 from strategies.pruning.masks import aimed_masks
 from strategies.pruning.options import AimedSettings
 from strategies.pruning.reweighted import Masked, ReweightedTraining

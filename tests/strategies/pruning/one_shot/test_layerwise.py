@@ -8,6 +8,7 @@ from strategies.pruning.one_shot import layerwise
 from strategies.pruning.one_shot.layerwise import LayerInputs, Layerwise
 from strategies.pruning.one_shot.sensitivity import OutputError
 from strategies.pruning.one_shot.solvers import alps
+from utilities.calls import Arguments
 from utilities.seeding import seeded
 
 KEYS = ("0.weight", "4.weight")
@@ -20,7 +21,7 @@ def batches(monkeypatch):
     for name, value in small.items():
         monkeypatch.setattr(layerwise, name, value)
     with seeded(0):
-        return torch.randn(48, 3, 8, 8).split(4)
+        return [Arguments((images,)) for images in torch.randn(48, 3, 8, 8).split(4)]
 
 
 def test_batches_start_only_at_the_first_layer_that_needs_them(batches):
@@ -38,7 +39,8 @@ def test_batches_start_only_at_the_first_layer_that_needs_them(batches):
         allowed = torch.ones_like(model.get_parameter(key), dtype=torch.bool)
         fitter.prune(key, solver, allowed, allowed.numel() // 2, None)
     assert [(counts, p.n_rows) for counts, p in seen] == [([2, 2], 256), ([12, 12], 48)]
-    own, dense = (m[:4](torch.cat(batches)).detach() for m in (model, fitter.dense))
+    images = torch.cat([batch.tensors[0] for batch in batches])
+    own, dense = (m[:4](images).detach() for m in (model, fitter.dense))
     torch.testing.assert_close(seen[1][1].products[0], own.T @ own)
     torch.testing.assert_close(seen[1][1].correlations[0], fitter.dense[4].weight @ dense.T @ own)
 
@@ -51,11 +53,11 @@ def test_the_batches_are_spread_and_a_stride_takes_more(batches, stride, numbers
     assert LayerInputs(model, {KEYS[0]: "0"}, batches, True, ()).batch_numbers(KEYS[0]) == numbers
 
 
-def test_many_small_batches_share_eight_gradients_and_estimate_the_damage():
+def test_many_small_batches_share_eight_gradients_and_estimate_the_error():
     with seeded(0):
         model, inputs = nn.Sequential(nn.Linear(6, 200)), torch.randn(64, 6)
         change = torch.randn(1, 200, 6)
-    damage = OutputError(model, inputs.split(1))
-    assert len(damage._gradients[KEYS[0]]) == 8
+    error = OutputError(model, [Arguments((row,)) for row in inputs.split(1)])
+    assert len(error._gradients[KEYS[0]]) == 8
     exact = float((inputs @ change[0].T).square().sum())
-    assert damage.of(KEYS[0], change) == pytest.approx(exact, rel=0.15)
+    assert error.of(KEYS[0], change) == pytest.approx(exact, rel=0.15)
