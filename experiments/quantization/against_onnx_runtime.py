@@ -20,10 +20,9 @@ from models.description import ModelDescription
 from models.export.onnx_file import OnnxModel, to_onnx
 from runners.api.exporting import export_run
 from runners.dispatch import run_job
-from runners.resolve.jobs import Job, resolve_job
+from runners.resolve.jobs import resolve_job
 from runners.resolve.stored_sources import RunSource
 from runners.resolve.tasks import prepare_job
-from strategies.quantization.ptq import calibration_split
 from strategies.quantization.settings import PTQSettings
 from utilities.calls import Arguments
 from utilities.data.splits import Split
@@ -63,13 +62,13 @@ def quantized_by_runtime(float_file: Path, calibration: Split, weight_type: str)
     return OnnxModel(output.read_bytes())
 
 
-def all_models(job: Job, run: Run, calibration: Split, directory: Path) -> dict[str, nn.Module]:
+def all_models(
+    source: nn.Module, run: Run, calibration: Split, directory: Path
+) -> dict[str, nn.Module]:
     description, float_file = (
         ModelDescription.model_validate(run.description()),
         directory / "f.onnx",
     )
-    assert job.source
-    source = job.source.model(prepare_job(job))
     float_file.write_bytes(to_onnx(source, description.input_shape, {}))
     models = {
         "float": OnnxModel(float_file.read_bytes()),
@@ -117,11 +116,12 @@ def main(arguments: Sequence[str]) -> None:
     if job.source is None:
         raise InputError("Name the float model with --checkpoint or --pretrained.")
     assert isinstance(job.settings, PTQSettings)
-    run, data = Run(Path(run_job(job)["run_dir"])), prepare_job(job).images
-    calibration = calibration_split(data, job.settings)
+    run, task = Run(Path(run_job(job)["run_dir"])), prepare_job(job)
+    source, data, size = job.source.model(task), task.images, job.settings.grids.calibration_size
+    calibration = task.calibration_samples(source, size, job.settings.seed)
     unseen = data.train.select(~torch.isin(data.train.members, calibration.members))
     with tempfile.TemporaryDirectory() as directory:
-        models = all_models(job, run, calibration, Path(directory))
+        models = all_models(source, run, calibration, Path(directory))
     found = predictions(models, [unseen, data.val, data.test])
     right = {name: found[name] == found["label"] for name in models}
 

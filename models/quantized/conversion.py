@@ -103,7 +103,7 @@ def _obstacle_of_call(node: fx.Node, module: nn.Module, uses: Counter[int]) -> s
 
 @dataclass(frozen=True)
 class FoldedNorm:
-    """What the BatchNorm made of its input: the mean β and the deviation |γ| of each channel."""
+    """A folded BatchNorm, whose outputs had the mean β and the deviation |γ| in each channel."""
 
     gamma: Tensor
     beta: Tensor

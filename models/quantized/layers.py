@@ -29,7 +29,7 @@ class Form(Enum):
 
 
 class Quantizer(nn.Module):
-    """It rounds to `step * (code - zero_point)`. The zero point is a code, so 0 stays exact."""
+    """A grid of the values `step * (code - zero_point)`. The zero point is a code: 0 is exact."""
 
     def __init__(
         self,
@@ -162,7 +162,7 @@ class Site:
 
 
 class QuantizedLayer(nn.Module):
-    """Its input arrives quantized. It always has a bias, for the tuning stages to move."""
+    """A layer whose input arrives quantized. It always has a bias, for the later stages to move."""
 
     weight: Tensor
     bias: Any
@@ -257,7 +257,7 @@ class QuantizedConv3d(_QuantizedConvolution, nn.Conv3d):
 
 
 class _QuantizedTransposedConvolution(QuantizedLayer):
-    """Its weight is inputs x outputs of a group, so the groups share the grids of that axis."""
+    """The weight is inputs x outputs of a group, so the groups share the grids of that axis."""
 
     def compute(self: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         convolve = getattr(functional, f"conv_transpose{len(self.kernel_size)}d")

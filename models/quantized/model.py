@@ -1,4 +1,4 @@
-"""The quantized model, which is a float model's converted graph, and what it takes to store."""
+"""The quantized model, its stored form, and the parts of it that stay in float."""
 
 import copy
 import itertools
@@ -59,13 +59,13 @@ LayerBits = dict[str, tuple[Bits, Bits]]
 
 
 class Quantization(BaseModel):
-    """What rebuilds a quantized model from its float architecture."""
+    """The stored facts that rebuild a quantized model from its float architecture."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     placement: Literal["deploy", "inputs"]
     per_channel: bool
-    bits: LayerBits = {}  # none: 8 and 8 in every layer
+    bits: LayerBits = {}  # if empty, 8 and 8 in every layer
     # A stored model is rebuilt by the rules that made it. Version 1 leaves transposed convolutions
     # and Hugging Face's Conv1D in float, and a float layer keeps its weight or spectral norm.
     # Versions 1 and 2 round the raw input, even if no integer kernel reads it.
@@ -78,8 +78,9 @@ class Quantization(BaseModel):
 
 
 class QuantizedModel(nn.Module):
-    """The layers keep their names, so this class's attributes have names that no model would use.
+    """A float model's graph, with its BatchNorms folded and with quantizers in it.
 
+    The layers keep their names, so the other attributes have names that no model is likely to use.
     It has no training mode: dropout is gone, and any BatchNorm that is left keeps its statistics.
     """
 
@@ -196,7 +197,7 @@ class QuantizedModel(nn.Module):
         return {f"{QUANTIZERS}.{n}": quantizer for n, quantizer in quantizers}  # type: ignore[misc]
 
     def set_bits(self, bits: Mapping[str, Sequence[int]]) -> None:
-        """Set the layers' widths. A tensor gets the most that a reader needs: 8 if no layer."""
+        """Give each tensor the largest width that a reader needs. All but layers need 8 bits."""
         if misfits := sorted(bits.keys() ^ set(self.layer_names)):
             raise InputError(
                 f"This architecture's layers are not the ones that were quantized: "

@@ -236,7 +236,7 @@ def _trace_with_sizes(model: nn.Module, new_tracer: Callable[..., "_SizeTracer"]
 
 
 def _with_sizes_in_a_tuple(make: Callable[..., Tensor]) -> Any:
-    """PyTorch takes a node as the first size only there: `zeros((batch, 4))`."""
+    """PyTorch takes a node as the first size only in a tuple, as in `zeros((batch, 4))`."""
     return lambda *sizes, **options: make(*([sizes] if len(sizes) > 1 else sizes), **options)
 
 

@@ -120,7 +120,7 @@ def _kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor
 
 
 class ChannelTracer:
-    """It works on a copy of the model with random weights, so that the groups depend on the
+    """The tracer works on a copy of the model with random weights, so that the groups depend on the
     architecture alone, and no dead channel hides a mismatch. If some layers run only in training,
     it tries both modes.
     """

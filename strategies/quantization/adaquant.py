@@ -230,7 +230,7 @@ def _mean(parts: Iterable[Tensor]) -> float:
 
 @torch.no_grad()
 def _kurtosis(parts: Sequence[Tensor]) -> float | None:
-    """It is 3 for a normal distribution, and more where a few large values stretch the grid."""
+    """Return 3 for a normal distribution, and more where a few large values stretch the grid."""
     size = sum(part.numel() for part in parts)
     mean = sum(part.sum(dtype=torch.float64) for part in parts) / max(size, 1)
     second, fourth = (sum(float((p.double() - mean).pow(n).sum()) for p in parts) for n in (2, 4))

@@ -185,7 +185,7 @@ class Candidates:
         vars(self).update(state)
 
     def count_costs(self) -> None:
-        """Set the budget, again once quantizers are left out. A pruned weight costs nothing."""
+        """Count again whenever quantizers are left out. A pruned weight costs nothing."""
         model, settings = self.model, self.settings
         counts_operations = settings.budget.budget_cost == "bit_operations"
         n_factors = 2 if counts_operations else 1  # the weights' width, and the input's

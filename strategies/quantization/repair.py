@@ -131,7 +131,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 class Repair:
-    """It finds the quantizers that ruin a model even at 8 bits, and mends or leaves out each."""
+    """The search for quantizers that ruin a model at 8 bits. Each is mended or left out."""
 
     def __init__(
         self,
@@ -149,9 +149,8 @@ class Repair:
 
     @cached_property
     def damages(self) -> list[Damage]:
-        """The measures on usual samples and on any outliers, which are too few to show among those.
-
-        Large samples are costly, so fewer of them are measured.
+        """Measure the usual samples, and apart from them any outliers, which are too few to show
+        among the others. Large samples are costly, so fewer of them are taken.
         """
         calibration, size = self.calibration, self.calibration.batch_size
         affordable = max(LEAST_SAMPLES, MOST_VALUES // math.prod(calibration.input_shape))
@@ -233,7 +232,7 @@ class Repair:
             self._apply_factors(name)
 
     def _equalise_around(self, harmful: Sequence[str]) -> set[str]:
-        """Equalise the pairs that are still untried, and return the quantizers that it affects."""
+        """Equalise the pairs that are still untried, and return the affected quantizers."""
         untried = (pair for name, pair in self.pairs.items() if name not in self.equalised)
         pairs = {pair.first: pair for pair in untried if pair.quantizers.intersection(harmful)}
         peaks = _channel_peaks(self.calibration, pairs)

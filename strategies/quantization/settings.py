@@ -7,7 +7,6 @@ from pydantic import AfterValidator, model_validator
 from strategies.settings import DISTILLATION, PretrainedSettings
 from utilities import distributed
 from utilities.settings.fields import Names, Settings, WholeNumbers, one_of, setting, some_of
-from utilities.settings.training import AugmentationSettings
 
 OBSERVERS = ("mean_minmax", "minmax", "std", "mse")
 LOSSES = ("kl", "cross_entropy", "error", "mse", "auto")
@@ -241,9 +240,6 @@ class PTQSettings(PretrainedSettings):
         """The candidate widths of the weights, with the widest first."""
         bits = self.grids.weight_bits
         return self.budget.candidate_bits if bits is None else (bits,)
-
-    def augments(self) -> bool:
-        return any(map(self.is_set, AugmentationSettings.model_fields))
 
     def steps(self) -> list[Step]:
         tuning, effort = self.tuning, f"{self.fitting.adaquant_steps:,} steps a layer"

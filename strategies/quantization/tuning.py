@@ -28,6 +28,7 @@ from strategies.training.objectives import (
     Objective,
     Outcome,
     RecordedTeacher,
+    Teacher,
     distillation,
     teacher_probabilities,
 )
@@ -35,7 +36,7 @@ from utilities.data.batch import Batch
 from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError
 from utilities.schedules import Schedule
-from utilities.settings.training import LossSettings
+from utilities.settings.training import AugmentationSettings, LossSettings
 from utilities.tensors import Weights, cloned
 
 NORM_MOMENTUM, NORM_BATCH_SIZE = 0.1, 200
@@ -197,7 +198,7 @@ class RepeatedBatches:
 
 
 class Tuning:
-    """Training biases, thresholds or weights by distillation from the float model."""
+    """The stage that trains biases, thresholds or weights by distillation from the float model."""
 
     def __init__(
         self,
@@ -275,18 +276,16 @@ class Tuning:
         return torch.optim.SGD([group], momentum=0.9 if self.tunes_weights else 0)
 
     def _objective(self, task: Task) -> Objective:
-        """Pixels may be augmented and mixed, which takes the classification's own distillation."""
-        settings, calibration = self.settings, self.calibration
+        """Images may be augmented and mixed, and `Classification` knows how to distil those."""
         if self.loss_kind == "mse" or not task.has_pixels:
             return self._imitation
-        teacher = (
-            LiveTeacher(calibration.reference)
-            if settings.augments()
-            else RecordedTeacher(
-                calibration.float_logits, task.data, settings.tuning.tuning_batch_size
-            )
-        )
-        averages = settings.augmentation.average_outputs
+        teacher: Teacher
+        if any(map(self.settings.is_set, AugmentationSettings.model_fields)):
+            teacher = LiveTeacher(self.calibration.reference)
+        else:
+            logits, size = self.calibration.float_logits, self.calibration.batch_size
+            teacher = RecordedTeacher(logits, task.data, size)
+        averages = self.settings.augmentation.average_outputs
         return Classification(self.model, ONLY_DISTILLATION, averages, teacher)
 
     def _imitation(self, module: Forward, batch: Batch) -> Outcome:
