@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.kernels.choice import kernels_for
 from models.kernels.stand_ins import OWN, PYTORCH, using_kernels
 from models.loading.fitting import fitting_notices
 from models.registry import LIVE
@@ -28,7 +27,7 @@ from runners.earlier_runs import (
 from runners.identity import Identity
 from runners.loop.monitor import Journal
 from runners.loop.trainer import Trainer
-from runners.loop.update import can_fuse
+from runners.loop.update import choose_kernels
 from runners.resolve.jobs import Job, total_epochs, total_steps
 from runners.resolve.teachers import load_teacher
 from strategies.base import Context, SourceFacts
@@ -193,16 +192,15 @@ class Runner:
             logger.info("The earlier run is kept in %s.", self.store.set_aside(self.run))
         if self.run.finished:
             return None
-        machine = self.settings.machine
+        machine, update = self.settings.machine, self.settings.update
         began = self.run.provenance() if self.run.started else None
         threads = began["threads"] if began else machine.threads or DEFAULT_THREADS
         torch.set_num_threads(threads)
         are_wanted = began["kernels"] == OWN if began else machine.kernels == "auto"
         if self.run.is_stored:
             logger.info("%s %s", "Resuming" if began else "Starting", self.run.path)
-        are_usable = are_wanted and can_fuse(self.settings.update, self.task.device)
-        kernels = kernels_for(self.strategy.model) if are_usable else PYTORCH
-        now = environment(self.task.device, self.settings.update.compile, kernels)
+        kernels = choose_kernels(self.strategy.model, update, self.task.device, are_wanted)
+        now = environment(self.task.device, update.compile, kernels)
         if began:
             self._reopen(began, now)
         else:
@@ -275,7 +273,6 @@ class Runner:
             update = {"widths": description.widths | changed, "stock_flops": self.stock_flops}
         if description.arch.startswith(LIVE):  # whose class may be wider than the model was
             update["widths"] = self.first_widths | changed
-        if inputs := self.task.model_inputs(model):
-            update["inputs"] = InputRecord.of(inputs)
+        update["inputs"] = InputRecord.of(self.task.inputs(model))
         update |= self.strategy.description_changes()
         return description.model_copy(update=update).model_dump(mode="json")

@@ -12,7 +12,9 @@ was quantized without the repairs             warns                           wa
 did not record `--class_folders`              infers it from the classes      had_class_folders
 did not record its images                     refuses to split them anew      refuse_redrawn_splits
 
-A file's own reader fills in a key that older files lack, as `Run.provenance` does for `kernels`.
+Three things have to stay with the code that reads them. `Run.provenance` fills in `kernels`.
+`Quantization.version` says how a stored quantized model is traced. `Context.is_of_first_release`
+keeps channel pruning to the layers that release 0.1 could narrow.
 """
 
 from __future__ import annotations

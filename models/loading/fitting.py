@@ -23,7 +23,7 @@ CONV1D_DEVIATION = 0.02
 def fitted(
     model: nn.Module, arch: str, input_shape: tuple[int, int, int], n_classes: int
 ) -> nn.Module:
-    """The model with a head for `n_classes`, in the fastest memory layout that it can run in."""
+    """Give the model a head for `n_classes`, and the fastest memory layout that it can run in."""
     if isinstance(model, nn.DataParallel):
         model = model.module
     model = model.cpu().float()
@@ -33,7 +33,7 @@ def fitted(
         _logits(model, images[:1], arch)  # as an epoch's last batch may be
         order = execution_order(model, images, _may_be_head)
     with forked():  # a new head's weights must not depend on the dropout of these trials
-        trial = _trial(model, arch)
+        trial = _training_copy(model, arch)
         has_several = not isinstance(_output(trial, images, arch), Tensor)
         notices = [_keep_first_output(model, images, arch, order)] if has_several else []
         is_replaced = n_outputs != n_classes
@@ -46,10 +46,10 @@ def fitted(
     if not prunable_weights(model):
         raise InputError(f"{arch} has no convolution, linear or recurrent weight to prune.")
     if notices:  # the model has changed since
-        trial = _trial(model, arch)
+        trial = _training_copy(model, arch)
     _logits(trial, images, arch)
     if _runs_channels_last(trial, images):
-        return _channels_last(model)
+        return model.to(memory_format=torch.channels_last)
     model.register_forward_pre_hook(_contiguous_input)
     return model
 
@@ -58,8 +58,7 @@ def fitting_notices(model: nn.Module) -> tuple[str, ...]:
     return getattr(model, NOTICES_ATTRIBUTE, ())
 
 
-def _trial(model: nn.Module, arch: str) -> nn.Module:
-    """A copy in training mode."""
+def _training_copy(model: nn.Module, arch: str) -> nn.Module:
     try:
         return copy_of(model).train()
     except (RuntimeError, TypeError) as error:
@@ -106,9 +105,9 @@ def _may_be_head(layer: nn.Module) -> bool:
 
 
 def _keep_first_output(model: nn.Module, images: Tensor, arch: str, order: list[str]) -> str:
-    """Of the several that the model returns in training. Returns the notice."""
+    """Make the model return only the first of its outputs in training, and return the notice."""
     return_first_output(model)
-    trial = _trial(model, arch)
+    trial = _training_copy(model, arch)
     _logits(trial, images, arch)
     if order and not _feeds_output(trial, order[-1], images):
         raise InputError(
@@ -135,7 +134,7 @@ def _replace_heads(
     side_layers: list[str],
     n_classes: int,
 ) -> str:
-    """The last layer, and those like it that run only in training. Returns the notice."""
+    """Renew the last layer and those like it that run only in training, and return the notice."""
     with evaluating(model):
         n_outputs = _logits(model, images, arch).shape[1]
         widths = layer_widths(model)
@@ -164,7 +163,7 @@ def _replace_heads(
 
 
 def _renew_head(model: nn.Module, name: str, n_classes: int) -> bool:
-    """False if that layer cannot have another number of outputs."""
+    """Return False if that layer cannot have another number of outputs."""
     layer: Any = model.get_submodule(name)
     if has_fixed_shape(layer):
         return False
@@ -184,21 +183,17 @@ def _renew_head(model: nn.Module, name: str, n_classes: int) -> bool:
 
 
 def _runs_channels_last(trial: nn.Module, images: Tensor) -> bool:
-    """A model that calls `view` on its activations does not."""
+    """A model that calls `view` on its activations fails in that layout."""
     try:
-        logits = _channels_last(trial)(images.contiguous(memory_format=torch.channels_last))
-        logits.sum().backward()
+        trial.to(memory_format=torch.channels_last)
+        trial(images.contiguous(memory_format=torch.channels_last)).sum().backward()
     except RuntimeError:
         return False
     return True
 
 
-def _channels_last(model: nn.Module) -> nn.Module:
-    return model.to(memory_format=torch.channels_last)
-
-
 def takes_contiguous_images(model: nn.Module) -> bool:
-    """Whether a hook of `fitted` converts them, which tracing would not see."""
+    """Tell whether a hook of `fitted` converts the images, which tracing would not see."""
     return _contiguous_input in model._forward_pre_hooks.values()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from utilities.errors import InputError
@@ -13,14 +14,16 @@ from utilities.names import suggestion
 if TYPE_CHECKING:
     from torch import nn
 
-HUBS = ("timm", "torchvision")
+Shape = tuple[int, int, int]  # channels, height and width
+
+HUBS = {"timm": "timm", "torchvision": "torchvision.models"}  # each with its slow module
 # These train with extra heads, and their weights expect pixels in [-1, 1].
 INCEPTIONS = ("googlenet", "inception_v3")
 
 
 @dataclass(frozen=True)
 class Card:
-    """What a hub says about a model's published weights."""
+    """A card holds what a hub says about a model's published weights."""
 
     n_classes: int
     image_size: int
@@ -36,10 +39,11 @@ def is_from_hub(arch: str) -> bool:
 
 
 def canonical_name(arch: str) -> str:
-    """`HUB:MODEL`, or `HUB:MODEL.WEIGHTS`. Only listed names pass, so none can be an address."""
+    """Check `HUB:MODEL` or `HUB:MODEL.WEIGHTS`. Only listed names pass, so none is an address."""
     hub, _, name = arch.lower().partition(":")
     model, _, weights = name.strip().partition(".")
-    models = _models(hub)
+    library = _library(hub)
+    models = library.list_models() if hub == "timm" else library.list_models(library)
     if model not in models:
         raise InputError(f"{hub} has no model {model!r}.{suggestion(model, models, f'{hub}:')}")
     if weights and weights not in (known := _weights(hub, model)):
@@ -48,33 +52,21 @@ def canonical_name(arch: str) -> str:
     return f"{hub}:{name.strip()}"
 
 
-def _models(hub: str) -> list[str]:
-    if hub == "timm":
-        import timm
-
-        return list(timm.list_models())
-    from torchvision import models
-
-    return list(models.list_models(models))
+def _library(hub: str) -> Any:
+    return import_module(HUBS[hub])
 
 
 def _weights(hub: str, model: str) -> list[str]:
     if hub == "timm":
-        import timm
-
-        names = timm.list_models(f"{model}.*", include_tags=True)
+        names = _library(hub).list_models(f"{model}.*", include_tags=True)
         return [name.partition(".")[2] for name in names]
-    from torchvision import models
-
-    return [name.lower() for name in models.get_model_weights(model).__members__]
+    return [name.lower() for name in _library(hub).get_model_weights(model).__members__]
 
 
 def card(arch: str) -> Card:
     hub, _, name = arch.partition(":")
     if hub == "timm":
-        import timm
-
-        facts = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+        facts = _timm_facts(name)
         return Card(
             facts.num_classes,
             facts.input_size[-1],
@@ -97,12 +89,10 @@ def card(arch: str) -> Card:
     )
 
 
-def build(
-    arch: str, input_shape: tuple[int, int, int], n_classes: int, pretrained: bool
-) -> nn.Module:
-    """With `pretrained`, the head is new if it has another number of classes than the hub's."""
+def build(arch: str, input_shape: Shape, n_classes: int, pretrained: bool) -> nn.Module:
+    """Build a hub's model. A pretrained one gets a new head for another number of classes."""
     hub, _, name = arch.partition(":")
-    if pretrained and not _has_weights(hub, name):
+    if pretrained and hub == "timm" and not _timm_facts(name).has_weights:
         raise InputError(f"{hub} publishes no weights for {name}. Leave --pretrained out.")
     try:
         # Standard output is for results, and torchvision announces downloads there.
@@ -122,36 +112,27 @@ def build(
 
 
 def imagenet_classes() -> tuple[str, ...]:
-    """The WordNet ids, in the order of the hubs' 1,000 outputs."""
+    """Return the WordNet ids, in the order of the hubs' 1,000 outputs."""
     from timm.data import ImageNetInfo
 
     return tuple(ImageNetInfo().label_names())
 
 
-def _has_weights(hub: str, name: str) -> bool:
-    if hub != "timm":
-        return True
-    import timm
-
-    facts = timm.models.get_pretrained_cfg(name)
-    return bool(facts and facts.has_weights)
+def _timm_facts(name: str) -> Any:
+    models = _library("timm").models
+    return models.get_pretrained_cfg(name) or models.PretrainedCfg()
 
 
-def _from_timm(
-    name: str, input_shape: tuple[int, int, int], n_classes: int, pretrained: bool
-) -> nn.Module:
-    import timm
-
+def _from_timm(name: str, input_shape: Shape, n_classes: int, pretrained: bool) -> Any:
     channels, size, _ = input_shape
-    options: dict[str, Any] = {"img_size": size} if card(f"timm:{name}").is_size_fixed else {}
-    return timm.create_model(name, pretrained, num_classes=n_classes, in_chans=channels, **options)
+    options = {"in_chans": channels} | (
+        {"img_size": size} if _timm_facts(name).fixed_input_size else {}
+    )
+    return _library("timm").create_model(name, pretrained, num_classes=n_classes, **options)
 
 
-def _from_torchvision(
-    name: str, input_shape: tuple[int, int, int], n_classes: int, pretrained: bool
-) -> nn.Module:
-    from torchvision import models
-
+def _from_torchvision(name: str, input_shape: Shape, n_classes: int, pretrained: bool) -> Any:
+    models = _library("torchvision")
     name, weights = _torchvision_weights(name)
     channels, size, _ = input_shape
     if channels != 3:
@@ -171,7 +152,5 @@ def _from_torchvision(
 
 
 def _torchvision_weights(name: str) -> tuple[str, Any]:
-    from torchvision import models
-
     model, _, weights = name.partition(".")
-    return model, models.get_model_weights(model)[weights.upper() or "DEFAULT"]
+    return model, _library("torchvision").get_model_weights(model)[weights.upper() or "DEFAULT"]

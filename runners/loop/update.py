@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from models.kernels.choice import FusedPasses
-from models.kernels.stand_ins import fast_kernels, repeatable_pooling
+from models.kernels.choice import FusedPasses, kernels_for
+from models.kernels.stand_ins import PYTORCH, fast_kernels, repeatable_pooling
 from models.quantized.layers import QuantizedLayer
 from models.registry import ARCHITECTURES
 from strategies.base import Stage, Strategy
@@ -34,9 +34,12 @@ def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtyp
     return dtype
 
 
-def can_fuse(settings: UpdateSettings, device: torch.device) -> bool:
-    """Whether prunelab's training kernels can take such steps."""
-    return device.type == "cpu" and settings.precision == "float32" and not settings.compile
+def choose_kernels(
+    model: nn.Module, settings: UpdateSettings, device: torch.device, are_own_wanted: bool
+) -> str:
+    """Choose prunelab's training kernels if they can take such steps, and else PyTorch's."""
+    is_plain = device.type == "cpu" and settings.precision == "float32" and not settings.compile
+    return kernels_for(model) if are_own_wanted and is_plain else PYTORCH
 
 
 class Updater:

@@ -54,13 +54,13 @@ def resolve_settings(
     inherited = cls.parsed({key: v for key, v in handed_on.items() if given.get(key) is None})
     if (dataset := given.get("dataset") or inherited.get("dataset")) is None:
         raise InputError(NO_DATASET)
-    if is_own(dataset):
+    if is_own_data := is_own(dataset):
         refuse_unfit_settings(strategy, given)
         inherited = {key: value for key, value in inherited.items() if key not in IMAGE_SETTINGS}
     stated = _merged(cls, inherited, given)
     size = stated.get("preset", "full")
     arch = stated.get("arch") or strategy.default_arch(dataset, size)
-    if is_own(dataset) and not arch:
+    if is_own_data and not arch:
         raise InputError(
             "Data of your own has no default model. Pass --arch FILE.py:FACTORY, or for batches of "
             "(images, labels) a name such as ResNet20."
@@ -73,7 +73,7 @@ def resolve_settings(
         source.refuse_contradictions(strategy, stated)
     # How an existing model was trained is a fact, for which a preset cannot stand in.
     fallback = preset_values(preset) | ({} if source else preset.schedule(n_epochs))
-    if is_own(dataset):
+    if is_own_data:
         fallback |= _own_data_defaults(own_data, stated, given, preset)
         inherited |= {"batch_size": fallback["batch_size"]}
     else:

@@ -1,5 +1,6 @@
-"""The sources on disk: a run, a weights file and an ONNX file. How each is found, which settings it
-hands on, and whether it suits the data.
+"""The sources on disk: a run, a weights file and an ONNX file.
+
+This module finds them, says which settings they hand on, and checks that they suit the data.
 """
 
 import json
@@ -202,7 +203,7 @@ class RunSource(StoredSource):
         return self.run.unseeded_identity()
 
     def may_have_seen_validation(self, task: Task) -> bool:
-        """It has not if its whole training was on this data's training split."""
+        """A run has not seen it if all its training was on this data's training split."""
         first, data = self.run.unseeded_identity(), task.data.fingerprint
         while first.get("data") == data and "source" in first:
             first = first["source"]

@@ -13,9 +13,9 @@ import torch
 from torch.nn import functional
 
 from models.description import ModelDescription, build_model
-from models.kernels.choice import Fused, kernels_for
-from models.kernels.stand_ins import PYTORCH, using_kernels
-from runners.loop.update import autocast_dtype, can_fuse
+from models.kernels.choice import Fused
+from models.kernels.stand_ins import using_kernels
+from runners.loop.update import autocast_dtype, choose_kernels
 from runners.resolve.jobs import Job, stages_of, total_epochs
 from runners.sweeps.aiming import MAX_TRIALS
 from runners.sweeps.assignments import Assignment, source_key
@@ -25,6 +25,7 @@ from utilities.errors import InputError
 from utilities.files import hash_value, to_json
 from utilities.names import counted
 from utilities.seeding import forked
+from utilities.settings.training import UpdateSettings
 from utilities.terminal.tables import Table
 
 TIMED_SECONDS = 0.1  # a shorter step is too noisy to time
@@ -107,9 +108,8 @@ def _training_seconds(job: Job) -> float | None:
     threads = settings.machine.threads or DEFAULT_THREADS
     n_images = min(training_size(data.info.sizes[0]), data.limit_train or torch.inf)
     n_epochs = sum(stage.n_epochs * job.strategy.epoch_share(settings, stage) for stage in stages)
-    dtype = autocast_dtype(settings.update, device)
-    may_fuse = settings.machine.kernels == "auto" and can_fuse(settings.update, device)
-    each = _seconds_per_image(*model, data.forward_size, device, threads, dtype, may_fuse)
+    may_fuse = settings.machine.kernels == "auto"
+    each = _seconds_per_image(*model, data.forward_size, device, threads, settings.update, may_fuse)
     return n_epochs * n_images * each * (DISTILLING if settings.loss.distill else 1)
 
 
@@ -121,7 +121,7 @@ def _seconds_per_image(
     batch_size: int,
     device: torch.device,
     threads: int,
-    dtype: torch.dtype,
+    update: UpdateSettings,
     may_fuse: bool,
 ) -> float:
     def seconds_at(size: int) -> float:
@@ -139,12 +139,13 @@ def _seconds_per_image(
         return min(timeit.repeat(step, number=1, repeat=2))
 
     torch.set_num_threads(threads)
+    dtype = autocast_dtype(update, device)
     description = ModelDescription(
         arch=arch, input_shape=shape, class_names=classes, mean=(), std=()
     )
     with forked(device):
         model = build_model(description, device=device).train()
-        with using_kernels(kernels_for(model) if may_fuse else PYTORCH):
+        with using_kernels(choose_kernels(model, update, device, may_fuse)):
             return per_image(seconds_at, batch_size)
 
 
