@@ -15,7 +15,7 @@ import torch
 from hypothesis import settings
 
 from models.kernels import build, layer
-from runners.api import exporting
+from runners.deploy import exporting
 from runners.report import document
 from runners.resolve import plugins
 from tests.support import installation
@@ -98,8 +98,7 @@ def no_figures(monkeypatch):
 def export_without_source(monkeypatch):
     """`export` also writes the run's source, to compare sizes, which takes as long again."""
     source = SimpleNamespace(name="a stand-in", written=lambda *_: b"-", nonzero_flops=lambda: 1)
-    monkeypatch.setattr(exporting, "_source", lambda *_: source)
-    monkeypatch.setattr(exporting, "_earlier_dense", lambda *_: None)
+    monkeypatch.setattr(exporting, "_rivals", lambda *_: {exporting.SOURCE: source})
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ import pytest
 from runners.resolve import tasks
 from tests.support import ROOT, datasets
 from tests.support.drills import drill
-from utilities.metrics import latency
+from utilities import latency
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAM = "python main.py "

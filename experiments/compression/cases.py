@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 
 import prunelab
 from experiments.common import data_folder
-from runners.api.evaluation import named_or_hub, task_for
 from runners.compress.score import validation_and_test
+from runners.deploy.evaluation import named_or_hub, task_for
 from runners.resolve.precedence import resolve_settings
 from strategies.settings import EvaluateSettings
 from utilities.data.batch import Batch

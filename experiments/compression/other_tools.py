@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from experiments.compression.cases import Batches, Case
-from models.export.onnx_file import OnnxModel
+from models.export.onnx_model import OnnxModel
 from models.export.runtimes import Deployment
 
 N_CALIBRATION_IMAGES = 300

@@ -15,10 +15,10 @@ import prunelab
 from experiments.common import run_program
 from experiments.compression import cases, other_tools
 from experiments.compression.other_tools import accuracy
-from models.export.onnx_file import OnnxModel
+from models.export.onnx_model import OnnxModel
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
-from utilities.metrics.latency import take_turns
+from utilities.latency import take_turns
 from utilities.settings.flags import Parser
 from utilities.terminal.tables import Table
 

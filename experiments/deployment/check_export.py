@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.common import run_program
-from models.export.metadata import read_metadata
+from models.export.files import read_metadata
 from models.loading.weights import load_model, read_weights
-from runners.api.evaluation import evaluate
+from runners.deploy.evaluation import evaluate
 from utilities.seeding import CPU
 from utilities.store.run import MODEL, Run
 

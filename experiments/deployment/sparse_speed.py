@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 import prunelab
 from experiments.common import run_program
-from models.export.runtime_names import ONNXRUNTIME, ONNXRUNTIME_INT8, OPENVINO, PYTORCH
+from models.export.registry import ONNXRUNTIME, ONNXRUNTIME_INT8, OPENVINO, PYTORCH
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
-from utilities.metrics.latency import take_turns
+from utilities.latency import take_turns
 from utilities.settings.flags import Parser
 from utilities.terminal.tables import Table
 

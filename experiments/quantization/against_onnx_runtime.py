@@ -4,21 +4,20 @@ It takes the flags of a PTQ run, and scores every image that calibration has not
 machine.
 """
 
-import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from onnxruntime import quantization
 from scipy import stats
 from torch import Tensor, nn
 
 from experiments.common import hardware, run_parser, run_program
-from models.description import ModelDescription
-from models.export.onnx_file import OnnxModel, to_onnx
-from runners.api.exporting import export_run
+from models.export.onnx_export import write_onnx
+from models.export.onnx_model import OnnxModel
+from models.export.runtimes import quantized_statically
+from models.structure.inputs import ModelInputs
+from runners.deploy.exporting import export_run
 from runners.dispatch import run_job
 from runners.resolve.jobs import resolve_job
 from runners.resolve.stored_sources import RunSource
@@ -27,7 +26,7 @@ from strategies.quantization.settings import PTQSettings
 from utilities.calls import Arguments
 from utilities.data.splits import Split
 from utilities.errors import InputError
-from utilities.metrics.latency import compare_latency
+from utilities.latency import compare_latency
 from utilities.seeding import CPU
 from utilities.store.run import Run
 from utilities.terminal.output import show_notices
@@ -35,49 +34,21 @@ from utilities.terminal.tables import Table
 
 BATCH_SIZE = 20
 TIMED_BATCH_SIZES = (1, 16)
-WEIGHT_TYPES = {"uint8": quantization.QuantType.QUInt8, "int8": quantization.QuantType.QInt8}
-
-
-class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, split: Split) -> None:
-        self.batches = split.evaluation_batches(BATCH_SIZE)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        batch = next(self.batches, None)
-        return {"images": batch.images.contiguous().numpy()} if batch else None
-
-
-def quantized_by_runtime(float_file: Path, calibration: Split, weight_type: str) -> OnnxModel:
-    """Quantize as its manual recommends: pre-processed, QDQ, per channel, uint8 activations."""
-    prepared, output = float_file.with_stem("prepared"), float_file.with_stem(weight_type)
-    quantization.quant_pre_process(float_file, prepared, skip_symbolic_shape=True)
-    quantization.quantize_static(
-        prepared,
-        output,
-        Reader(calibration),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-        weight_type=WEIGHT_TYPES[weight_type],
-    )
-    return OnnxModel(output.read_bytes())
+WEIGHT_TYPES = ("uint8", "int8")
 
 
 def all_models(
     source: nn.Module, run: Run, calibration: Split, directory: Path
 ) -> dict[str, nn.Module]:
-    description, float_file = (
-        ModelDescription.model_validate(run.description()),
-        directory / "f.onnx",
-    )
-    float_file.write_bytes(to_onnx(source, description.input_shape, {}))
-    models = {
-        "float": OnnxModel(float_file.read_bytes()),
-        "simulation": RunSource(run).load(description, CPU),
-    }
+    description = RunSource(run).described()
+    dense = OnnxModel(write_onnx(source, {}, ModelInputs.noise(description.input_shape)))
+    batches = [Arguments((batch.images,)) for batch in calibration.evaluation_batches(BATCH_SIZE)]
+    models = {"float": dense, "simulation": RunSource(run).load(description, CPU)}
     for name in WEIGHT_TYPES:
         export_run(run, "onnx", directory / "own.onnx", timed=False, int8_weights=name == "int8")
         models[f"prunelab, {name}"] = OnnxModel((directory / "own.onnx").read_bytes())
-        models[f"quantize_static, {name}"] = quantized_by_runtime(float_file, calibration, name)
+        rival = quantized_statically(dense, batches, int8_weights=name == "int8")
+        models[f"quantize_static, {name}"] = OnnxModel(rival)
     return models
 
 
@@ -111,7 +82,6 @@ def comparisons(
 def main(arguments: Sequence[str]) -> None:
     parser = run_parser("experiments/quantization/quantization_onnx.sh", __doc__)
     show_notices()
-    logging.getLogger().addHandler(logging.NullHandler())  # quantize_static logs to the root
     job = resolve_job(parser.read(arguments)[1] | {"strategy": "PTQ", "device": "cpu"})
     if job.source is None:
         raise InputError("Name the float model with --checkpoint or --pretrained.")

@@ -13,12 +13,14 @@ import torch
 
 from experiments.common import hardware, run_program
 from models.description import ModelDescription
-from models.export.onnx_file import OnnxModel, to_onnx
+from models.export.onnx_export import write_onnx
+from models.export.onnx_model import OnnxModel
+from models.structure.inputs import ModelInputs
 from runners.report.replicates import Replicates, Spread, read_groups
 from runners.resolve.stored_sources import RunSource
 from strategies.vit_search.settings import FAMILIES
 from utilities.calls import Arguments
-from utilities.metrics.latency import compare_latency
+from utilities.latency import compare_latency
 from utilities.seeding import CPU
 from utilities.store.run import Run
 from utilities.terminal.tables import Table
@@ -31,7 +33,7 @@ HEADER = ("Method", "Test (%)", "Multiply-adds (%)", "Parameters")
 def in_onnx(path: Path) -> OnnxModel:
     description = ModelDescription(**Run(path).description())
     model = RunSource(Run(path)).load(description, CPU)
-    return OnnxModel(to_onnx(model, description.input_shape, {}))
+    return OnnxModel(write_onnx(model, {}, ModelInputs.noise(description.input_shape)))
 
 
 def label(group: Replicates) -> str:

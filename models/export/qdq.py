@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -11,13 +10,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.onnx.ops import symbolic
 
-from models.export.graphs import shield_float_constants
-from models.export.metadata import FileMetadata
-from models.export.onnx_file import OnnxModel, exported, serialised
-from models.export.own_onnx import Signature
+from models.export.onnx_model import WEIGHTED_OPERATORS, OnnxModel, computed_from_inputs
 from models.quantized.layers import FULL_BITS, Form, QuantizedLayer, Quantizer
 from models.quantized.model import QuantizedModel
-from models.structure.inputs import ModelInputs
 from models.structure.operators import (
     Kind,
     bypass,
@@ -28,35 +23,13 @@ from models.structure.operators import (
     operands,
 )
 from models.structure.reparametrizations import plain_copy
-from utilities.calls import Arguments
 from utilities.errors import RunError
 from utilities.nesting import compared
 
-CODES = "codes"  # the stem of the names of the quantized activations
 
-
-def to_qdq(
-    model: QuantizedModel,
-    record: FileMetadata,
-    int8_weights: bool = False,
-    inputs: ModelInputs | None = None,
-) -> bytes:
-    """Weights of 8 bits are uint8 unless `int8_weights` is set: without VNNI, an x86 processor
-    saturates on int8 codes beyond ±63. `inputs` are those of a model for the user's own data.
-    """
-    network, n_tensors = _with_qdq_nodes(model, int8_weights), len(_active(model))
-    codes, metadata = [f"{CODES}_{number}" for number in range(n_tensors)], record.metadata()
-    if inputs is None:
-        graph = exported(network, record.description.input_shape, ["logits", *codes])
-    else:
-        inputs = replace(inputs, arguments=Arguments(tuple(inputs.tensors)))
-        signature = replace(Signature.of(model, inputs), inputs=[model.input_name])
-        graph = signature.traced(network, inputs, codes)
-        metadata |= signature.metadata()
-    # They were outputs only to get their names.
-    del graph.graph.output[len(graph.graph.output) - n_tensors :]
-    shield_float_constants(graph.graph)
-    return serialised(graph, metadata)
+def code_names(model: QuantizedModel) -> list[str]:
+    """Name the quantized activations in the graph, so that `check_steps` can find them."""
+    return [f"codes_{number}" for number in range(len(_active(model)))]
 
 
 @torch.no_grad()
@@ -67,14 +40,13 @@ def check_steps(
     tolerance: float,
     int8_weights: bool = False,
 ) -> None:
-    """A code that ONNX Runtime rounds the other way spreads through the later layers. So the
-    simulation goes on from the runtime's codes at each tensor, and must come within one step of
-    the next.
+    """Compare the graph with the simulation, from one quantized tensor to the next.
+
+    A code that ONNX Runtime rounds the other way spreads through the later layers. So the
+    simulation goes on from the runtime's codes, and must come within one step of the next ones.
     """
     quantizers, graph = _active(model), onnx.load_from_string(content)
-    graph.graph.output.extend(
-        onnx.ValueInfoProto(name=f"{CODES}_{number}") for number in range(len(quantizers))
-    )
+    graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in code_names(model))
     runtime = OnnxModel(graph.SerializeToString())
     feed = {runtime.input.name: images.contiguous().numpy()}
     outputs = list(map(torch.from_numpy, runtime.session.run(None, feed)))
@@ -110,7 +82,7 @@ def _active(model: QuantizedModel) -> dict[str, Quantizer]:
 
 
 def _last_module_before(model: QuantizedModel, quantizer: Quantizer) -> str:
-    """The name of the last one with parameters that runs before this quantizer."""
+    """Name the last module with parameters that runs before this quantizer."""
     name = "the first operations"
     for node in model.traced_graph.nodes:
         if (module := called_module(model, node)) is quantizer:
@@ -120,8 +92,12 @@ def _last_module_before(model: QuantizedModel, quantizer: Quantizer) -> str:
     return name
 
 
-def _with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule:
-    """It returns the logits, and each quantizer's codes."""
+def with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule:
+    """Make the network that is traced. It returns the model's outputs and each quantizer's codes.
+
+    Weights of 8 bits are uint8 unless `int8_weights` is set: without VNNI, an x86 processor
+    saturates on int8 codes beyond ±63.
+    """
     network = fx.GraphModule(plain_copy(model), copy.deepcopy(model.traced_graph))
     graph, quantizers = network.graph, _active(model)
     placed = [n for n in graph.nodes if n.op == "call_module" and n.target in quantizers]
@@ -148,6 +124,25 @@ def _with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule
     return network
 
 
+def shield_float_constants(graph: onnx.GraphProto) -> None:
+    """By default, ONNX Runtime quantizes a layer's float weight and bias if the layer lies between
+    DequantizeLinear and QuantizeLinear. A Sum of one term after the layer keeps it from that.
+    """
+    decoded = [node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"]
+    settled, nodes = computed_from_inputs(graph, decoded), []
+    with_constant = [n for n in graph.node if not settled.issuperset(filter(None, n.input))]
+    # The runtime takes what is added to a MatMul for its bias.
+    biased = {name for node in with_constant if node.op_type == "Add" for name in node.input}
+    exposed = {node.output[0] for node in with_constant if node.op_type in WEIGHTED_OPERATORS}
+    for node in graph.node:
+        nodes.append(node)
+        if (output := node.output[0]) in exposed or (node.op_type == "MatMul" and output in biased):
+            node.output[0] = f"{output}_in_float"
+            nodes.append(onnx.helper.make_node("Sum", node.output, [output], f"shield_{output}"))
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
 def _moved_on(node: fx.Node) -> Iterator[fx.Node]:
     """A pooled or reshaped tensor must pass Q and DQ again for its reader to be fused."""
     for user in node.users:
@@ -168,12 +163,10 @@ class _Quantize(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         codes = _node("QuantizeLinear", torch.uint8, values, self.scale, self.zero_point)
-        # On the codes: a Clip before the quantizer would prevent fusion.
-        return (
-            _node("Clip", torch.uint8, codes, self.lowest, self.highest)
-            if self.is_narrow
-            else codes
-        )
+        # The codes are clipped, since a Clip before the quantizer would prevent fusion.
+        if self.is_narrow:
+            return _node("Clip", torch.uint8, codes, self.lowest, self.highest)
+        return codes
 
 
 class _Dequantize(nn.Module):

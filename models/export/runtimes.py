@@ -1,48 +1,36 @@
-"""The CPU runtimes: each makes of a model and its inputs a module that is called like the model.
+"""Running one model in each of the CPU runtimes that `registry.py` lists, to compare them."""
 
-That module uses as many threads as PyTorch has when it is made.
-"""
-
-import contextlib
+import logging
+import sys
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor, nn
 
-from models.description import ModelDescription
-from models.export import runtime_names as names
-from models.export.graphs import is_quantized
-from models.export.metadata import FileMetadata
-from models.export.onnx_file import OnnxModel
-from models.export.onnx_writing import write_onnx
-from models.export.openvino_model import OpenVinoModel, imported_openvino
-from models.export.processor import has_exact_int8
-from models.export.static_int8 import quantized_statically
+from models.export.files import has_exact_int8
+from models.export.onnx_export import write_onnx
+from models.export.onnx_model import OnnxModel
+from models.export.registry import PRUNELAB, RUNTIMES
 from models.quantized.model import QuantizedModel
 from models.runtime.acceleration import accelerate
 from models.structure.inputs import ModelInputs
 from models.structure.layers import prunable
 from models.structure.reparametrizations import plain_copy
+from utilities import latency
 from utilities.calls import Arguments, as_arguments
 from utilities.errors import InputError, RunError, memory_advice
-from utilities.metrics import latency
-from utilities.names import canonical
 from utilities.nesting import n_samples_in
 
-Example = Tensor | tuple[Any, ...] | Mapping[str, Any] | Arguments
-
-# A graph that is only run here, and never saved, needs no description.
-_NO_RECORD = FileMetadata(
-    run="",
-    description=ModelDescription(arch="", input_shape=(), class_names=(), mean=(), std=()),
-    settings={},
-)
+OPENVINO_TELEMETRY = "openvino_telemetry"
 
 
 class Deployment:
@@ -50,38 +38,41 @@ class Deployment:
 
     Args:
         model: A float module, a `QuantizedModel` or an `OnnxModel`. It is left as it is.
-        example: A batch, with its samples on the first axis, or `ModelInputs`.
+        example: `ModelInputs`, or a batch with its samples on the first axis.
         calibration: The batches by which `onnxruntime_int8` quantizes a float model. By default
             it is the example, which is good enough for a timing.
 
     Example:
-        deployment = Deployment(model, images)
-        rivals = {name: deployment.running_in(name) for name in ("onnxruntime", "openvino")}
+        modules = dict(Deployment(model, images).running_in_each(["pytorch", "onnxruntime"], 1))
+        take_turns(modules, Arguments((images[:1],))).fastest(modules)
     """
 
     def __init__(
-        self, model: nn.Module, example: Example | ModelInputs, calibration: Iterable[Example] = ()
+        self,
+        model: nn.Module,
+        example: ModelInputs | Arguments | Tensor,
+        calibration: Iterable[Arguments | Tensor] = (),
     ) -> None:
         self.model = model if isinstance(model, OnnxModel) else plain_copy(model).cpu().eval()
         self.inputs = example if isinstance(example, ModelInputs) else _batched(example)
+        self.left_out: dict[str, str] = {}  # why `running_in_each` skipped a runtime
         self._calibration = calibration
         self._graphs: dict[bool, bytes | RunError] = {}
-        self.left_out: dict[str, str] = {}  # why a runtime of `running_in_each` was skipped
 
-    def running_in(self, runtime: str, batch_size: int | None = None) -> nn.Module:
-        """Tuned for that batch size, by default the example's. It takes others too.
+    def running_in(self, runtime: str, batch_size: int) -> nn.Module:
+        """Return a module that is tuned for this batch size and PyTorch's number of threads.
 
         Raises:
             InputError: The runtime is not installed, or does not take such a model.
             RunError: The model could not be converted.
         """
-        inputs = self.inputs if batch_size is None else self.inputs.batch(batch_size)
-        return RUNTIMES[canonical(runtime, RUNTIMES, "runtime")](self, inputs.arguments)
+        module: nn.Module = RUNTIMES[runtime](self, self.inputs.batch(batch_size).arguments)
+        return module
 
     def running_in_each(
         self, runtimes: Iterable[str], batch_size: int
     ) -> Iterator[tuple[str, nn.Module]]:
-        """Yield each runtime that runs the model, with its module. None at all is an error."""
+        """Yield each runtime that runs the model, with its module. None at all is an InputError."""
         arguments, runs_somewhere = self.inputs.batch(batch_size).arguments, False
         for runtime in (name for name in runtimes if name not in self.left_out):
             try:
@@ -98,7 +89,7 @@ class Deployment:
     @cached_property
     def is_quantized(self) -> bool:
         if isinstance(self.model, OnnxModel):
-            return is_quantized(onnx.load_from_string(self.model.content).graph)
+            return self.model.is_quantized()
         return isinstance(self.model, QuantizedModel)
 
     def module(self) -> nn.Module:
@@ -109,10 +100,10 @@ class Deployment:
         return self.model
 
     def graph(self, int8_weights: bool = False) -> bytes:
-        """What `export` writes as ONNX. A failure is kept too, since it takes as long."""
+        """Export the model once. A failure is remembered too, since it takes as long."""
         if int8_weights not in self._graphs:
             try:
-                self._graphs[int8_weights] = self._exported(self.inputs, int8_weights)
+                self._graphs[int8_weights] = self._exported(int8_weights)
             except RunError as error:
                 self._graphs[int8_weights] = error
         if isinstance(graph := self._graphs[int8_weights], RunError):
@@ -121,31 +112,42 @@ class Deployment:
 
     @cached_property
     def int8_graph(self) -> bytes:
-        """A quantized model's own, and else what ONNX Runtime's quantizer makes."""
+        """A quantized model has a graph of its own. ONNX Runtime's quantizer makes any other's."""
         if isinstance(self.model, QuantizedModel):
             return self.graph(has_exact_int8() and self.model.quantization.placement == "deploy")
         if self.is_quantized:
             return self.graph()
         batches = list(map(as_arguments, self._calibration)) or [self.inputs.arguments]
-        return quantized_statically(_in_session(self.graph()), batches, has_exact_int8())
+        return quantized_statically(OnnxModel(self.graph()), batches, has_exact_int8())
 
-    def _exported(self, inputs: ModelInputs, int8_weights: bool) -> bytes:
+    def _exported(self, int8_weights: bool) -> bytes:
         if isinstance(self.model, OnnxModel):
             return bytes(self.model.whole_graph().SerializeToString())
-        if not inputs.holds_only(int, float, str):
-            raise InputError(
-                "ONNX needs a model whose forward the loss calls, with tensors in tuples, lists or "
-                "dicts."
-            )
-        if inputs.free:
-            with contextlib.suppress(RunError):  # the sizes of the example may still do
-                return write_onnx(self.model, _NO_RECORD, inputs, int8_weights)
-        return write_onnx(self.model, _NO_RECORD, replace(inputs, free=()), int8_weights)
+        if self.inputs.free:
+            with suppress(RunError):  # the sizes of the example may still do
+                return write_onnx(self.model, {}, self.inputs, int8_weights)
+        return write_onnx(self.model, {}, replace(self.inputs, free=()), int8_weights)
+
+
+def _batched(example: Arguments | Tensor) -> ModelInputs:
+    arguments = as_arguments(example)
+    size = n_samples_in(tensors := arguments.tensors)
+    return ModelInputs(arguments, tuple(0 if t.shape[:1] == (size,) else None for t in tensors))
 
 
 @torch.no_grad()
-def _pytorch(deployment: Deployment, example: Arguments) -> nn.Module:
-    """In the faster of the two memory layouts. A convolution's output follows its weight's."""
+def _try_out(module: nn.Module, arguments: Arguments) -> None:
+    try:
+        arguments.mapped(torch.clone)(module)
+    except Exception as error:  # the runtimes' errors share no other base
+        if memory_advice(error):
+            raise
+        raise RunError(f"The model fails there: {error}") from None
+
+
+@torch.no_grad()
+def in_pytorch(deployment: Deployment, example: Arguments) -> nn.Module:
+    """Choose the faster of the two memory layouts. A convolution's output follows its weight's."""
     model = deployment.module()
     if all(parameter.dim() != 4 for parameter in model.parameters()):
         return model
@@ -154,7 +156,7 @@ def _pytorch(deployment: Deployment, example: Arguments) -> nn.Module:
         copy = plain_copy(model)
         for parameter in (parameter for parameter in copy.parameters() if parameter.dim() == 4):
             parameter.data = parameter.data.clone(memory_format=layout)
-        with contextlib.suppress(RuntimeError):  # a `view` in the model may need the other layout
+        with suppress(RuntimeError):  # a `view` in the model may need the other layout
             example(copy)
             copies.append(copy)
     if len(copies) < 2:
@@ -162,39 +164,108 @@ def _pytorch(deployment: Deployment, example: Arguments) -> nn.Module:
     return latency.take_turns({c: c for c in copies}, example, latency.SECONDS / 5).fastest(copies)
 
 
-def _onnxruntime(deployment: Deployment, _example: Arguments) -> nn.Module:
-    return _in_session(deployment.graph())
+def in_onnxruntime(deployment: Deployment, _example: Arguments) -> nn.Module:
+    return OnnxModel(deployment.graph())
 
 
-def _onnxruntime_int8(deployment: Deployment, _example: Arguments) -> nn.Module:
-    return _in_session(deployment.int8_graph)
+def in_onnxruntime_int8(deployment: Deployment, _example: Arguments) -> nn.Module:
+    return OnnxModel(deployment.int8_graph)
 
 
-def _openvino(deployment: Deployment, example: Arguments) -> nn.Module:
-    imported_openvino()  # its absence shows before the export, which is slow
-    if deployment.is_quantized:
-        raise InputError("OpenVINO is only run in float32, and this model is quantized.")
-    return OpenVinoModel(_in_session(deployment.graph()), example)
-
-
-def _prunelab(deployment: Deployment, example: Arguments) -> nn.Module:
+def on_sparse_kernels(deployment: Deployment, example: Arguments) -> nn.Module:
     return accelerate(deployment.module(), example)
 
 
-RUNTIMES: dict[str, Callable[[Deployment, Arguments], nn.Module]] = {
-    names.PYTORCH: _pytorch,
-    names.ONNXRUNTIME: _onnxruntime,
-    names.ONNXRUNTIME_INT8: _onnxruntime_int8,
-    names.OPENVINO: _openvino,
-    names.PRUNELAB: _prunelab,
-}
+def in_openvino(deployment: Deployment, example: Arguments) -> nn.Module:
+    openvino = _imported_openvino()  # its absence shows before the export, which is slow
+    if deployment.is_quantized:
+        raise InputError("OpenVINO is only run in float32, and this model is quantized.")
+    example(module := OpenVinoModel(OnnxModel(deployment.graph()), openvino))
+    return module
+
+
+def _imported_openvino() -> ModuleType:
+    """Hide its telemetry package, which would report the import over the network."""
+    is_hidden = sys.modules.setdefault(OPENVINO_TELEMETRY, None) is None  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ImportError:
+        raise InputError("OpenVINO is not installed. `pip install openvino` adds it.") from None
+    finally:
+        if is_hidden:
+            del sys.modules[OPENVINO_TELEMETRY]
+    return openvino  # type: ignore[no-any-return, unused-ignore]
+
+
+class OpenVinoModel(nn.Module):
+    """It compiles the graph for each size of input, since OpenVINO is fastest on fixed sizes."""
+
+    def __init__(self, model: OnnxModel, openvino: ModuleType) -> None:
+        super().__init__()
+        self.onnx, self._core, self.n_threads = model, openvino.Core(), torch.get_num_threads()
+        self._requests: dict[tuple[tuple[int, ...], ...], Any] = {}
+
+    def forward(self, *positional: Any, **keywords: Any) -> Any:
+        feeds = self.onnx.feeds(*positional, **keywords)
+        return self.onnx.joined([self._request(feed).infer(feed).to_tuple() for feed in feeds])
+
+    def _request(self, feed: dict[str, Any]) -> Any:
+        shapes = tuple(array.shape for array in feed.values())
+        if shapes not in self._requests:
+            options = {
+                "PERFORMANCE_HINT": "LATENCY",
+                "INFERENCE_PRECISION_HINT": "f32",  # or it takes bfloat16 where it can
+                "INFERENCE_NUM_THREADS": self.n_threads,
+                "ENABLE_CPU_PINNING": False,  # which would outlast its calls
+            }
+            try:
+                graph = self._core.read_model(self.onnx.content)
+                graph.reshape(dict(zip(feed, map(list, shapes), strict=True)))
+                compiled = self._core.compile_model(graph, "CPU", options)
+            except RuntimeError as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                raise RunError(f"OpenVINO cannot run this model: {cause}") from None
+            self._requests[shapes] = compiled.create_infer_request()
+        return self._requests[shapes]
+
+
+def quantized_statically(
+    model: OnnxModel, batches: Iterable[Arguments], int8_weights: bool
+) -> bytes:
+    """Quantize a float graph with ONNX Runtime's own quantizer, on the batches' extreme values.
+
+    It follows that manual's advice: pre-processed, QDQ, per channel, with uint8 activations.
+    Without `int8_weights` the weights are uint8, which is exact on every processor.
+    """
+    from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
+
+    feeds = iter([feed for b in batches for feed in model.feeds(*b.positional, **b.keywords)])
+    with tempfile.TemporaryDirectory() as directory, ExitStack() as restoring:
+        # The quantizer calls `logging.warning`, which gives a bare root logger a handler for good.
+        logging.root.addHandler(handler := logging.NullHandler())
+        restoring.callback(logging.root.removeHandler, handler)
+        given, prepared, output = (Path(directory, f"{name}.onnx") for name in "abc")
+        given.write_bytes(model.content)
+        try:
+            quant_pre_process(given, prepared, skip_symbolic_shape=True)
+            quantize_static(
+                prepared,
+                output,
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                per_channel=True,
+                activation_type=QuantType.QUInt8,
+                weight_type=QuantType.QInt8 if int8_weights else QuantType.QUInt8,
+            )
+        except Exception as error:  # its errors share no other base
+            raise RunError(f"ONNX Runtime cannot quantize this model: {error}") from None
+        return output.read_bytes()
 
 
 @torch.no_grad()
 def layer_seconds(model: nn.Module, arguments: Arguments, runtime: str) -> dict[str, float]:
     """Time the layer of each prunable weight, by its key, in `pytorch` or in `prunelab`."""
     plain = plain_copy(model).cpu().eval()
-    if runtime == names.PRUNELAB:
+    if runtime == PRUNELAB:
         seconds = {p.layer: p.milliseconds / 1000 for p in accelerate(plain, arguments).table}
     else:
         seconds = _seconds_between_hooks(plain, arguments)
@@ -202,6 +273,7 @@ def layer_seconds(model: nn.Module, arguments: Arguments, runtime: str) -> dict[
 
 
 def _seconds_between_hooks(model: nn.Module, arguments: Arguments) -> dict[str, float]:
+    """The hooks stay on the model. The best pass counts, since other work only adds time."""
     passes: list[dict[str, float]] = []
 
     def note(name: str, sign: int, *_call: object) -> None:
@@ -218,27 +290,3 @@ def _seconds_between_hooks(model: nn.Module, arguments: Arguments) -> dict[str, 
 
 def _path(weight_name: str) -> str:
     return weight_name.removesuffix("weight").rstrip("._")
-
-
-@torch.no_grad()
-def _try_out(module: nn.Module, arguments: Arguments) -> None:
-    try:
-        arguments.mapped(torch.clone)(module)
-    except Exception as error:  # the runtimes' errors share no other base
-        if memory_advice(error):
-            raise
-        raise RunError(f"The model fails there: {error}") from None
-
-
-def _in_session(graph: bytes) -> OnnxModel:
-    try:
-        return OnnxModel(graph)
-    except Exception as error:  # its errors share no other base
-        raise RunError(f"ONNX Runtime cannot run this model: {error}") from None
-
-
-def _batched(example: Example) -> ModelInputs:
-    arguments = as_arguments(example)
-    tensors = arguments.tensors
-    size = n_samples_in(tensors)
-    return ModelInputs(arguments, tuple(0 if t.shape[:1] == (size,) else None for t in tensors))

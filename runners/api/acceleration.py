@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from models.description import ModelDescription
-from models.export.metadata import is_onnx, read_metadata
+from models.export.files import read_metadata
+from models.export.registry import is_onnx
 from models.runtime import acceleration
 from models.runtime.acceleration import Accelerated
 from runners.api.loading import load

@@ -9,9 +9,8 @@ from torch import nn
 
 from models.quantized.model import QuantizedModel
 from models.structure.layers import prunable
-from runners.api.handover import confirm_own_weights, confirm_scores, confirm_zeros
 from runners.api.process import borrowed_process
-from runners.api.result import Result
+from runners.api.result import Result, confirm_own_weights, confirm_scores, confirm_zeros
 from runners.dispatch import run_job
 from runners.earlier_runs import has_former_loss
 from runners.report.summary import close_call

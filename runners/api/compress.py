@@ -8,16 +8,15 @@ from typing import Any
 from torch import nn
 
 from runners.api.calls import plain_keywords
-from runners.api.exporting import refuse_a_runs_file
-from runners.api.handover import confirm_zeros
 from runners.api.process import borrowed_process
-from runners.api.result import Result
+from runners.api.result import Result, confirm_zeros
 from runners.compress import display
 from runners.compress.make import Maker
 from runners.compress.score import Scoring, check_scoring
 from runners.compress.search import Search
 from runners.compress.settings import ACCURACY, METRIC, CompressSettings, divided
 from runners.compress.trials import POINTS
+from runners.deploy.exporting import refuse_a_runs_file
 from runners.resolve.known_settings import read_config
 from runners.resolve.own_data import OwnData, naming_users_line
 from runners.resolve.sources import LiveSource

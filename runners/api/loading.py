@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from models.description import ModelDescription
-from models.export.metadata import is_onnx, read_metadata
-from models.loading.user_code import is_from_file, portable_name
+from models.export.files import read_metadata
+from models.export.registry import is_onnx
+from models.loading.user_code import is_from_file
 from models.loading.weights import load_into, load_model, read_weights
 from models.quantized.model import QuantizedModel
-from models.registry import LIVE, canonical_arch
+from models.registry import canonical_arch
 from models.structure.widths import Widths, layer_widths, makes_channels
 from runners.api.process import borrowed_process
+from runners.deploy.subjects import described_as
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource, locate
 from runners.resolve.trust import refuse_unnamed_file
@@ -73,17 +74,9 @@ def load(
             return _from_file(found, stock, arch).to(home).eval()
         if model is not None or arch is not None:
             raise InputError(f"{found} is a whole graph, and fits no class. Load it by itself.")
-        from models.export.onnx_file import OnnxModel
+        from models.export.onnx_model import OnnxModel
 
         return OnnxModel.read(found).eval()
-
-
-def described_as(description: ModelDescription, arch: str, name: str) -> ModelDescription:
-    """With the architecture that the user named: a moved file, or a live model's class."""
-    old = description.arch
-    if not old.startswith(LIVE) and portable_name(arch) != portable_name(old):
-        raise InputError(f"{name} is a {old}, not a {arch}. Leave --arch out.")
-    return description.model_copy(update={"arch": arch})
 
 
 def _copy_to_fill(model: object) -> nn.Module:
@@ -146,7 +139,7 @@ def _from_bare_weights(weights: Weights, origin: str, stock: nn.Module | None) -
     model = load_into(stock, weights, origin)
     after = _widths_of_makers(model)
     for name in _narrowed_but_unread(before, after):
-        # Not the logger, which `load` keeps quiet.
+        # This is no log record, since `load` keeps the logger quiet.
         warnings.warn(
             f"In {origin}, {name or 'the model'} has {after[name][1]} outputs instead of "
             f"{before[name][1]}, and no layer seems to read fewer inputs to match. So the loaded "
@@ -163,7 +156,7 @@ def _widths_of_makers(model: nn.Module) -> Widths:
 
 
 def _narrowed_but_unread(before: Widths, after: Widths) -> list[str]:
-    """The layers that lost outputs which no other layer lost as inputs.
+    """Name the layers that lost outputs which no other layer lost as inputs.
 
     Without an input to trace, the widths must tell. A reader loses the same share as its source,
     even through a flattening. One that matches no layer may read a concatenation of any.

@@ -1,6 +1,6 @@
 """Time a model on the CPU in each runtime, beside the dense model that it came from.
 
-The contenders take turns, and each one's outputs are checked. Nothing is written to the store.
+The runtimes take turns, and each one's outputs are checked. Nothing is written to the store.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import field_validator
 
-from models.export.runtime_names import ONNXRUNTIME_INT8, PRUNELAB, PYTORCH, RUNTIME_NAMES
+from models.export.registry import ONNXRUNTIME_INT8, PRUNELAB, PYTORCH, RUNTIMES
 from runners.commands.parsing import program, with_plugins
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
@@ -31,8 +31,8 @@ class TimingSettings(Settings):
     batch_size: WholeNumbers = setting(
         "A size or a list, such as 1,64. Each is timed apart.", DEFAULT_BATCH_SIZES
     )
-    runtime: Annotated[Names, some_of(RUNTIME_NAMES, "runtime")] | None = setting(
-        f"One or a list of: {', '.join(RUNTIME_NAMES)}. Unset: all.", None
+    runtime: Annotated[Names, some_of(RUNTIMES, "runtime")] | None = setting(
+        f"One or a list of: {', '.join(RUNTIMES)}. Unset: all.", None
     )
     threads: int | None = setting(
         "CPU threads, the same in every runtime. Unset: as PyTorch chooses.", None, ge=1, le=1024
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> None:
     timing = TimingSettings.create(
         {k: v for k, v in flags.items() if k in TimingSettings.model_fields and v is not None}
     )
-    runtimes = [name for name in RUNTIME_NAMES if name in (timing.runtime or RUNTIME_NAMES)]
+    runtimes = [name for name in RUNTIMES if name in (timing.runtime or RUNTIMES)]
     if options.layers and PRUNELAB not in runtimes:
         raise InputError(f"--layers describes the runtime {PRUNELAB}. Add it to --runtime.")
     given = _naming_the_model(options.model, flags)
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
     # Only here, so that the help and a refusal of the flags do not wait for torch.
     import torch
 
-    from runners.api.benchmarking import benchmark
+    from runners.deploy.benchmarking import benchmark
     from utilities.devices import DEFAULT_THREADS
 
     torch.set_num_threads(timing.threads or DEFAULT_THREADS)
@@ -115,7 +115,7 @@ def _print_report(report: dict[str, Any], with_layers: bool) -> None:
 def _table(batch: dict[str, Any]) -> Table:
     """A column that would be empty is left out."""
     rows = []
-    for runtime in (name for name in RUNTIME_NAMES if name in batch["model"] | batch["source"]):
+    for runtime in (name for name in RUNTIMES if name in batch["model"] | batch["source"]):
         row = {"Runtime": runtime}
         if dense := batch["source"].get(runtime):
             row["Dense (ms)"] = _milliseconds(dense)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from models.export.runtime_names import RUNTIME_NAMES
+from models.export.registry import RUNTIMES
 from runners.commands.parsing import program, with_plugins
 from strategies.settings import EvaluateSettings
 from utilities import distributed
@@ -15,21 +15,16 @@ from utilities.settings.flags import Parser
 def main(arguments: Sequence[str]) -> None:
     parser = Parser(program("evaluate"), __doc__)
     parser.add_switch("json", "Print the result as one JSON object.")
-    parser.add_argument(
-        "--runtime", help=f"Score on the CPU in one of: {', '.join(RUNTIME_NAMES)}."
-    )
+    parser.add_argument("--runtime", help=f"Score on the CPU in one of: {', '.join(RUNTIMES)}.")
     parser.add_settings("settings; a run brings its own", EvaluateSettings.model_fields)
     options, flags = parser.read(arguments)
     device = EvaluateSettings.parsed(flags).get("device")
-    runtime = (
-        None
-        if options.runtime in (None, "None")
-        else canonical(options.runtime, RUNTIME_NAMES, "runtime")
-    )
+    is_named = options.runtime not in (None, "None")
+    runtime = canonical(options.runtime, RUNTIMES, "runtime") if is_named else None
     if runtime and device not in (None, "auto", "cpu"):
         raise InputError(f"--runtime {runtime} runs on the CPU. Leave --device out.")
-    # Only now, since these import torch.
-    from runners.api.evaluation import evaluate
+    # These import torch, for which the help and a refusal of the flags must not wait.
+    from runners.deploy.evaluation import evaluate
     from runners.report.summary import print_result
 
     with distributed.joined():

@@ -6,7 +6,7 @@ The file is read back and compared with the run, then sized and timed on the CPU
 from collections.abc import Sequence
 from typing import Any
 
-from models.export.suffixes import SUFFIXES, chosen_format
+from models.export.registry import FORMATS, chosen_format
 from runners.commands.parsing import program
 from strategies.settings import ModelSettings
 from utilities.errors import InputError
@@ -21,7 +21,7 @@ from utilities.terminal.tables import Table
 def main(arguments: Sequence[str]) -> None:
     parser = Parser(program("export"), __doc__)
     parser.add_argument("run", help="A run's id or directory, or its ema or best file.")
-    parser.add_argument("--format", help=f"{', '.join(SUFFIXES)}. Unset: by the output's ending.")
+    parser.add_argument("--format", help=f"{', '.join(FORMATS)}. Unset: by the output's ending.")
     parser.add_argument("--output", metavar="PATH", help="Unset: the run's name, here.")
     parser.add_switch("force", "Replace the output if it exists.")
     parser.add_switch("no_latency", "Skip the timing, which takes a large model minutes.")
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     # Only here, so that the help and a refusal of the flags do not wait for torch.
     import torch
 
-    from runners.api.exporting import checked_output, export_run
+    from runners.deploy.exporting import checked_output, export_run
     from utilities.devices import DEFAULT_THREADS
 
     output = checked_output(options.output or ".", run, name, options.force)

@@ -10,15 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models.export.formats import FORMATS
-from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
+from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment
 from models.runtime.acceleration import accelerate
 from models.runtime.native import kernels
 from models.structure.layers import prunable_weights
 from runners.api.calls import finished, job_for
-from runners.api.exporting import live_subject
-from runners.api.readback import refuse_unfit_inputs, written_and_checked
 from runners.api.result import Result
 from runners.compress.settings import (
     FOR_EVERY_STEP,
@@ -29,6 +26,7 @@ from runners.compress.settings import (
     CompressSettings,
 )
 from runners.compress.trials import CHANNEL, UNSTRUCTURED, Candidate, TrainingSpeed
+from runners.deploy.exporting import written_and_checked
 from runners.resolve.jobs import Job
 from runners.resolve.own_data import OwnData
 from runners.resolve.stored_sources import named_source
@@ -38,7 +36,7 @@ from strategies.settings import EvaluateSettings
 from utilities.data.set_aside import n_batches, set_aside
 from utilities.data.splits import Samples
 from utilities.errors import InputError
-from utilities.metrics.latency import Latency, compare_latency, take_turns
+from utilities.latency import Latency, compare_latency, take_turns
 from utilities.snapshots import lookup
 from utilities.store.store import MemoryStore
 from utilities.terminal.output import silenced
@@ -237,11 +235,8 @@ class Exporter:
         self.runtime, self.format = settings.running_in, FORMATS[settings.format]
         self.seconds = min(MOST_SECONDS, max(LEAST_SECONDS, TIMED_SHARE * settings.time_budget))
         self.is_timing = settings.minimised == LATENCY
-        result = source.result
-        subject = live_subject(result.model, result.run, result._inputs, result._stock)
-        refuse_unfit_inputs(subject, self.format)
-        batches = subject.batches((settings.speed_batch_size,), FORMATS["onnx"])
-        ((self.batch_size, self.arguments),) = batches.items()
+        subject = source.result.subject()
+        ((self.batch_size, self.arguments),) = subject.batches((settings.speed_batch_size,)).items()
         self.source = self.export([source], is_tuned=False)
         self.baseline_runtime, self.baseline = ONNXRUNTIME, self.source.module
         if self.runtime == PRUNELAB:
@@ -261,8 +256,9 @@ class Exporter:
 
     def export(self, steps: list[Step], is_tuned: bool) -> Artifact:
         result = steps[-1].result
-        subject = live_subject(result.model, result.run, result._inputs, result._stock)
-        _, content, loaded, _ = written_and_checked(subject, self.format, result.run.config())
+        _, content, loaded, _ = written_and_checked(
+            result.subject(), self.format, result.run.config()
+        )
         return Artifact(steps, content, loaded, self._running(loaded, is_tuned), is_tuned)
 
     def _running(self, loaded: nn.Module, is_tuned: bool) -> nn.Module:

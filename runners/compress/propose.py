@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from models.export.runtime_names import PRUNELAB
+from models.export.registry import PRUNELAB
 from runners.compress.choose import PLANNED_RISK, Target
 from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY
 from runners.compress.trials import (

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from models.export.onnx_file import OnnxModel
-from models.export.runtime_names import ONNXRUNTIME
+from models.export.onnx_model import OnnxModel
+from models.export.registry import ONNXRUNTIME
 from models.loading.user_code import is_from_file
 from models.registry import LIVE
 from runners.commands.parsing import program

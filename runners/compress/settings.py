@@ -8,8 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from models.export.runtime_names import ONNXRUNTIME, PRUNELAB
-from models.export.suffixes import SUFFIXES
+from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB
 from runners.resolve.known_settings import strategies_using
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
@@ -135,7 +134,7 @@ class CompressSettings(Settings):
         if self.runtime not in (None, self.running_in):
             raise ValueError(
                 f"--output {self.output} runs in {self.running_in}. For --runtime {self.runtime}, "
-                f"let it end in {SUFFIXES[FORMAT_IN[self.runtime]]}."
+                f"let it end in {FORMATS[FORMAT_IN[self.runtime]].suffix}."
             )
         if self.running_in == ONNXRUNTIME and self.methods == (SPARSITY,):
             raise ValueError(
@@ -168,7 +167,7 @@ class CompressSettings(Settings):
 
     @property
     def usual_name(self) -> str:
-        return f"compressed{SUFFIXES[self.format]}"
+        return f"compressed{FORMATS[self.format].suffix}"
 
     @property
     def file(self) -> Path | None:

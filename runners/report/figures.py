@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from models.export.suffixes import SUFFIXES
+from models.export.registry import FORMATS
 from runners.identity import respelt_identity
 from runners.report.drawing import (
     DENSE_LOOK,
@@ -289,7 +289,7 @@ def _mean_costs(groups: list[Replicates]) -> dict[str, dict[Replicates, list[flo
     """Return, by axis label, each group's cost and its source's, over the seeds that have them."""
     runs = [record.run for group in groups for record in group.records]
     format_name = max(
-        ["onnx", *SUFFIXES], key=lambda name: sum(bool(noted_export(run, name)) for run in runs)
+        ["onnx", *FORMATS], key=lambda name: sum(bool(noted_export(run, name)) for run in runs)
     )
     costs: dict[str, dict[Replicates, list[float]]] = {}
     for group in groups:

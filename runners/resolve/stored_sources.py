@@ -16,7 +16,8 @@ from pydantic import ValidationError
 from torch import nn
 
 from models.description import ModelDescription
-from models.export.metadata import is_onnx, read_metadata
+from models.export.files import read_metadata
+from models.export.registry import is_onnx
 from models.loading.user_code import identifying_name, is_from_file, portable_name
 from models.loading.weights import load_backbone, load_model, read_weights
 from models.registry import LIVE
@@ -310,7 +311,7 @@ class OnnxSource(FileSource):
         return stand_in | super().handed_on(strategy, given)
 
     def runnable(self, task: Task) -> nn.Module:
-        from models.export.onnx_file import OnnxModel
+        from models.export.onnx_model import OnnxModel
 
         self.check_data(task)
         model = OnnxModel.read(self.path)

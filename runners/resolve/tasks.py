@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from models.description import CHANGES, ModelDescription
-from models.export.metadata import read_metadata
+from models.export.files import read_metadata
 from models.loading import hubs
 from models.registry import ARCHITECTURES, LIVE
 from runners.earlier_runs import refuse_redrawn_splits

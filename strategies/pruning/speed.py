@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from models.export.runtime_names import ONNXRUNTIME, PRUNELAB, PYTORCH
+from models.export.registry import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment, layer_seconds
 from models.runtime.native import kernels
 from models.structure.layers import prunable
@@ -29,7 +29,7 @@ from strategies.pruning.options import StepSettings
 from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.errors import InputError
-from utilities.metrics.latency import compare_latency
+from utilities.latency import compare_latency
 
 logger = logging.getLogger("prunelab")
 

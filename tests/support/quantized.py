@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from models.description import ModelDescription
-from models.export.metadata import FileMetadata
 from models.quantized.model import NEWEST_VERSION, Quantization, QuantizedModel
+from models.structure.inputs import ModelInputs
 from strategies.quantization.calibration import CalibrationSet, calibrate
 from tests.support.residual import Residual
 from utilities.data.catalog import DATASETS
@@ -16,11 +15,6 @@ SOURCE = "--dataset digits --limit_train 300 --limit_test 100 --n_epochs 3 --arc
 SMALL = f"{SOURCE} --strategy PTQ --calibration_size 100"
 NARROW = f"{SMALL} --weight_bits 3 --activation_bits 3"
 SHAPE = (1, 8, 8)
-RECORD = FileMetadata(
-    run="",
-    description=ModelDescription(arch="", input_shape=SHAPE, class_names=(), mean=(), std=()),
-    settings={},
-)
 
 
 def pixels(n=96):
@@ -64,6 +58,12 @@ def calibrated(
     model.set_bits(dict.fromkeys(model.layer_names, (bits, bits)))
     calibrate(model, calibration, **observers)
     return model, calibration
+
+
+def as_onnx(model, int8_weights=False):
+    from models.export.onnx_export import write_onnx  # slow to import
+
+    return write_onnx(model, {}, ModelInputs.noise(SHAPE), int8_weights)
 
 
 def codes(model):

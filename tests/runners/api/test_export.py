@@ -86,7 +86,7 @@ def test_the_model_is_written_as_it_is_now_and_stays_so(capsys):
 
 @pytest.mark.parametrize("out_dir", [None, "runs"])
 def test_a_result_of_run_exports_and_times(out_dir, monkeypatch):
-    monkeypatch.setattr("utilities.metrics.latency.SECONDS", 0)
+    monkeypatch.setattr("utilities.latency.SECONDS", 0)
     small = {"dataset": "digits", "n_epochs": 1, "limit_train": 32, "limit_test": 10}
     result = prunelab.run(**small, strategy="IMP", out_dir=out_dir)
     report = result.export("out/", "safetensors", timed=True)

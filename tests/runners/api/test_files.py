@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import prunelab
-from models.export import onnx_writing
+from models.export import files
 from models.quantized.model import QuantizedModel
 from tests.support import hugging_face
 from tests.support.drills import drill
@@ -111,7 +111,7 @@ def test_a_model_over_two_gigabytes_is_refused_before_it_is_traced(monkeypatch):
 @pytest.mark.drill
 def test_a_quantized_model_is_exported_though_its_source_is_too_large(monkeypatch):
     result = prunelab.quantize(nn.Sequential(nn.Linear(8, 500)), FEATURES, pipeline="calibrate")
-    monkeypatch.setattr(onnx_writing, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(files, "MOST_ONNX_BYTES", 10_000)
     assert result.export("a.onnx", timed=True)["source"]["bytes"] == 4 * 9 * 500
 
 

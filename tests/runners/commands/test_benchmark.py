@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from utilities.metrics import latency
+from utilities import latency
 
 PRUNED = "--dataset digits --arch SimpleCNN --strategy IMP --n_epochs 2 --n_epochs_per_phase 1"
 

@@ -17,8 +17,8 @@ from runners.commands import export
 from runners.resolve.jobs import resolve_job
 from runners.resolve.tasks import prepare
 from tests.support.drills import drill
+from utilities import latency
 from utilities.calls import Arguments
-from utilities.metrics import latency
 from utilities.own_modules import ROOT
 from utilities.store import compact
 

@@ -11,13 +11,12 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from models.export import qdq
-from models.export.onnx_file import OnnxModel, to_onnx
+from models.export.onnx_model import OnnxModel
 from strategies.base import Strategy
 from strategies.quantization import ptq
 from tests.support import hard_to_quantize as networks
 from tests.support.cli import interrupted
-from tests.support.quantized import RECORD, SHAPE, calibrated, float_model, images
+from tests.support.quantized import as_onnx, calibrated, float_model, images
 
 pytestmark = [
     pytest.mark.usefixtures("export_without_source"),
@@ -62,7 +61,7 @@ def assert_exports_score_alike(cli, result, *outputs):
 @pytest.mark.drill
 def test_a_default_session_rounds_nothing_that_the_simulation_keeps(factory, bits, placement):
     model, _ = calibrated(bits, placement, model=float_model(factory))
-    content = qdq.to_qdq(model, RECORD)
+    content = as_onnx(model)
     onnx.checker.check_model(content, full_check=True)
     differences = (default_session_logits(content, images()) - model(images())).abs().amax(1)
     assert (differences < 1e-4).sum() >= 90  # of 96; a tie may round the other way
@@ -130,7 +129,7 @@ def test_float_onnx_of_a_recurrent_model_that_takes_len():
     model = float_model(Rows)
     model.gru.weight_hh_l0.detach()[:5] = 0
     model.head.weight_v.detach()[:, 0] = 0
-    content = to_onnx(model, SHAPE, {})
+    content = as_onnx(model)
     torch.testing.assert_close(default_session_logits(content, images(5)), model(images(5)))
     counts = OnnxModel(content).weight_counts()
     assert (counts["n_zero_weights"], counts["n_prunable_weights"]) == (30, 12 * 36 + 40)

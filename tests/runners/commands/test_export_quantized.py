@@ -16,7 +16,7 @@ from models.export import qdq
 from tests.support import ROOT
 from tests.support.cli import without_timings
 from tests.support.drills import drill
-from tests.support.quantized import RECORD, calibrated, images
+from tests.support.quantized import as_onnx, calibrated, images
 from utilities.errors import RunError
 from utilities.store import compact
 
@@ -31,7 +31,7 @@ def quantized_run(cli, arch, flags):
 
 @cache
 def exported(bits, per_channel, int8_weights=False):
-    return qdq.to_qdq(calibrated(bits, per_channel=per_channel)[0], RECORD, int8_weights)
+    return as_onnx(calibrated(bits, per_channel=per_channel)[0], int8_weights)
 
 
 def optimised_operators(content):

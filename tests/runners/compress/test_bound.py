@@ -17,7 +17,7 @@ import prunelab
 from runners.compress import make, search
 from runners.compress.trials import Candidate, Method
 from tests.support import stored_search
-from utilities.metrics.latency import Latency
+from utilities.latency import Latency
 
 SPARSE = Method(pattern="unstructured")
 MILD, RUINOUS = Candidate(method=SPARSE, kept=0.5), Candidate(method=SPARSE, kept=0.002)

@@ -21,7 +21,7 @@ from strategies.pruning.speed import OutOfReach
 from tests.support import own_task
 from tests.support.cli import interrupted
 from utilities.data.splits import Split
-from utilities.metrics.latency import Latency
+from utilities.latency import Latency
 from utilities.signals import TIME_UP
 
 DENSE = "--dataset digits --n_epochs 5"

@@ -7,8 +7,8 @@ from runners.report import document, figures
 from runners.report.replicates import make_sections, read_groups
 from tests.support import own_task
 from tests.support.latex import assert_compiles
+from utilities import latency
 from utilities.files import write_json
-from utilities.metrics import latency
 from utilities.store.store import Store
 
 BASE = "--dataset digits --limit_train 64 --limit_test 20"

@@ -7,7 +7,7 @@ from torch import nn
 import prunelab
 from strategies.pruning import speed
 from tests.support.cli import interrupted
-from utilities.metrics import latency
+from utilities import latency
 
 SOURCE = "--dataset digits --arch SimpleCNN --n_epochs 1 --limit_train 96 --limit_test 40"
 

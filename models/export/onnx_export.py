@@ -1,0 +1,392 @@
+"""The one export to ONNX, for any model, inputs and outputs. It starts at `to_onnx`."""
+
+import functools
+import inspect
+import itertools
+import json
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import onnx
+import sympy
+import torch
+from google.protobuf.message import EncodeError, Message
+from onnxscript import ir
+from torch import Tensor, nn
+from torch.fx.experimental.sym_node import SymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from models.export.files import refuse_if_too_large_for_onnx
+from models.export.onnx_model import (
+    CONSTANTS_KEY,
+    LAYOUT_KEY,
+    REFUSAL,
+    REQUIRED_KEY,
+    constants_in,
+    widened,
+)
+from models.export.qdq import code_names, shield_float_constants, with_qdq_nodes
+from models.quantized.model import QuantizedModel
+from models.structure.capture import symbolic_len
+from models.structure.inputs import ModelInputs
+from models.structure.reparametrizations import plain_copy
+from utilities.calls import Arguments
+from utilities.errors import InputError, RunError
+from utilities.modes import evaluating
+from utilities.nesting import layout_of, named_tensors
+
+OUTPUT = "output"  # the name of an output that has none, and the stem of a tuple's
+# These modules pass a question about a size on, and the code that called them has asked it.
+RELAYS = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
+ONNX_NAMES = {  # of SymPy's operators
+    **{name: name for name in ("Add", "Mul", "Max", "Min", "Mod", "Abs", "And", "Or", "Not")},
+    "PythonMod": "Mod",
+    "Equality": "Equal",
+    "StrictLessThan": "Less",
+    "LessThan": "LessOrEqual",
+    "StrictGreaterThan": "Greater",
+    "GreaterThan": "GreaterOrEqual",
+}
+
+Answer = tuple[SymNode, bool | int | float]  # a formula of sizes, and its value on the example
+
+
+class Signature(NamedTuple):
+    """The names of a graph's flat lists of tensors, and what `OnnxModel` needs to nest them."""
+
+    inputs: list[str]
+    outputs: list[str]
+    metadata: dict[str, str]
+
+
+# The inputs of fixed size are those of a data set of images. Their files all have these names.
+IMAGE_CLASSIFIER = Signature(["images"], ["logits"], {})
+
+
+def to_onnx(
+    model: nn.Module,
+    inputs: ModelInputs,
+    metadata: dict[str, str] | None = None,
+    int8_weights: bool = False,
+) -> onnx.ModelProto:
+    """Trace a float or quantized model, which is left as it is.
+
+    Args:
+        model: The model, on the CPU.
+        inputs: Example arguments. The batch's axis is free in the graph, and so are the axes of
+            `inputs.free` that the exporter leaves so.
+        metadata: More entries for the graph's metadata.
+        int8_weights: Store a quantized model's 8-bit weights as int8, and not as uint8.
+
+    Example:
+        graph = to_onnx(model, task.inputs(model).with_free_axes(model))
+    """
+    refuse_if_too_large_for_onnx(model)
+    if not inputs.holds_only(int, float, str):
+        raise InputError(
+            "ONNX needs a model whose forward the loss calls, with tensors in tuples, lists or "
+            "dicts. Choose another --format."
+        )
+    if isinstance(model, QuantizedModel):
+        inputs = replace(inputs, arguments=Arguments(tuple(inputs.tensors)))
+        names, outputs, entries = _signature(model, inputs, [model.input_name])
+        network = with_qdq_nodes(model, int8_weights)
+        proto = _traced(network, inputs, names, [*outputs, *code_names(model)])
+        del proto.graph.output[len(outputs) :]  # the codes were outputs only to get their names
+        shield_float_constants(proto.graph)
+    else:
+        model, inputs = without_bfloat16(model, inputs)
+        names, outputs, entries = _signature(model, inputs)
+        proto = _traced(model, inputs, names, outputs)
+    _drop_notes(proto)
+    onnx.helper.set_model_props(proto, (metadata or {}) | entries)
+    # Older runtimes refuse a version that they do not know, whatever the graph holds.
+    proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    return proto
+
+
+def write_onnx(
+    model: nn.Module, metadata: dict[str, str], inputs: ModelInputs, int8_weights: bool = False
+) -> bytes:
+    proto = to_onnx(model, inputs, metadata, int8_weights)
+    try:
+        return bytes(proto.SerializeToString())
+    except (EncodeError, ValueError):
+        raise RunError("The graph exceeds ONNX's 2 GiB. Choose another --format.") from None
+
+
+def without_bfloat16(model: nn.Module, inputs: ModelInputs) -> tuple[nn.Module, ModelInputs]:
+    """Return a plain copy of the model and its inputs, with float32 in the place of that type."""
+    model = plain_copy(model)._apply(widened)
+    for module in model.modules():
+        vars(module).update({k: widened(v) for k, v in vars(module).items() if type(v) is Tensor})
+    return model, inputs.with_tensors(list(map(widened, inputs.tensors)))
+
+
+def _signature(model: nn.Module, inputs: ModelInputs, names: Sequence[str] = ()) -> Signature:
+    """Name the inputs after the parameters of `forward`, unless they have `names`, and the outputs
+    after their keys.
+    """
+    if inputs.is_fixed:
+        return IMAGE_CLASSIFIER
+    with evaluating(model):
+        output = inputs.arguments(model)
+    layout = layout_of(output)
+    outputs = named_tensors(output, "" if isinstance(layout, dict) else OUTPUT)
+    if not (outputs and inputs.tensors):
+        raise InputError(
+            f"{type(model).__name__} {'takes' if outputs else 'returns'} no tensor, so it has no "
+            "ONNX graph. Choose another --format."
+        )
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    given = _by_parameter(inputs.arguments, parameters)
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    defaults = {p.name: None if p.default is p.empty else p.default for p in named}
+    constants = {name: constants_in(value) for name, value in (defaults | given).items()}
+    # Leaving out a parameter that has no default can only mean the traced value.
+    mandatory = {p.name for p in parameters if p.default is p.empty}
+    required = [
+        name
+        for name in given
+        if name not in mandatory and constants[name] != constants_in(defaults.get(name))
+    ]
+    names = list(names or named_tensors(given))
+    entries = {LAYOUT_KEY: layout, CONSTANTS_KEY: constants, REQUIRED_KEY: required}
+    return Signature(
+        names,
+        [f"{OUTPUT}.{name}" if name in names else name for name in outputs],
+        {key: json.dumps(entry) for key, entry in entries.items()},
+    )
+
+
+def _by_parameter(arguments: Arguments, parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{number}" for number in range(len(names), len(arguments.positional))]
+    return {**dict(zip(names, arguments.positional, strict=False)), **arguments.keywords}
+
+
+class _Flat(nn.Module):
+    """It takes and returns the model's tensors in flat tuples, as a graph does."""
+
+    def __init__(self, model: nn.Module, inputs: ModelInputs) -> None:
+        super().__init__()
+        self.model = model
+        # In a function, the examples are out of the exporter's sight, which would store them.
+        self.arguments = lambda tensors: inputs.with_tensors(tensors).arguments
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(named_tensors(self.arguments(list(tensors))(self.model)).values())
+
+
+def _traced(
+    model: nn.Module, inputs: ModelInputs, input_names: list[str], output_names: list[str]
+) -> onnx.ModelProto:
+    inputs = inputs.batch(2)
+    flat, axes = _Flat(model, inputs).eval(), _axis_names(inputs)
+    try:
+        # Fused attention gives other strides than its translation, and a later `view` then fails.
+        attention = sdpa_kernel(SDPBackend.MATH)
+        with _quiet_exporter(), symbolic_len(flat), attention, _recorded_answers() as answers:
+            program = torch.onnx.export(
+                flat,
+                # Copies, since the exporter takes one tensor that is passed twice for one input.
+                tuple(map(torch.clone, inputs.tensors)),
+                input_names=input_names,
+                output_names=output_names,
+                dynamic_shapes=(tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes),),
+                verbose=False,
+            )
+    except (torch.onnx.OnnxExporterError, ir.passes.PassError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunError(
+            f"PyTorch cannot express this model in ONNX ({cause}). Choose another --format."
+        ) from None
+    assert program is not None
+    _add_conditions(program, answers)
+    proto = program.model_proto
+    for value, axis in zip(proto.graph.input, inputs.batch_axes, strict=True):
+        if axis is not None and value.type.tensor_type.shape.dim[axis].HasField("dim_value"):
+            raise RunError(
+                "This model fixes the batch size when it is traced. Keep it as x.shape[0]: do not "
+                "loop or branch on it, or pass it to int()."
+            )
+    _rename_axes(proto.graph, axes)
+    # The inputs go in the order of `forward`, and not as a batch's dict happened to list them.
+    places = {name: n for n, name in enumerate(inspect.signature(model.forward).parameters)}
+    proto.graph.input.sort(key=lambda value: places.get(value.name.partition(".")[0], len(places)))
+    return proto
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    with ExitStack() as restoring, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def _axis_names(inputs: ModelInputs) -> list[dict[int, str]]:
+    """Name the free axes of each tensor."""
+    free = [extent for extent, _ in inputs.free]
+    return [
+        ({} if batch is None else {batch: "batch"})
+        | {extent[0]: f"size_{free.index(extent) + 1}" for extent in extents if extent in free}
+        for batch, extents in zip(inputs.batch_axes, inputs.extents(), strict=True)
+    ]
+
+
+def _rename_axes(graph: onnx.GraphProto, axes: list[dict[int, str]]) -> None:
+    """The exporter numbers the axes, as in `s27`, and writes other sizes as formulas of those."""
+    names: dict[str, str] = {}
+    for value, own in zip(graph.input, axes, strict=True):
+        for axis, name in own.items():
+            names.setdefault(value.type.tensor_type.shape.dim[axis].dim_param, name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for size in (size for size in value.type.tensor_type.shape.dim if size.dim_param):
+            size.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), size.dim_param)
+
+
+def _drop_notes(part: Message) -> None:
+    """The exporter's notes hold stack traces with this machine's paths, in subgraphs too."""
+    for field, value in part.ListFields():
+        if field.name == "metadata_props":
+            part.ClearField(field.name)
+        elif field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                _drop_notes(inner)
+
+
+# `torch.export` follows one path through the model's code and notes what that assumes about sizes,
+# but the translation to ONNX drops those notes. What follows makes the graph refuse other sizes.
+
+
+@contextmanager
+def _recorded_answers() -> Iterator[list[Answer]]:
+    """Collect the sizes that became numbers, and the comparisons that the model's code made.
+
+    PyTorch's own operators compare sizes too, but only to choose strides and kernels.
+    """
+    answers: list[Answer] = []
+    evaluate = SymNode.evaluate
+
+    def recording(node: SymNode, *arguments: Any, **options: Any) -> Any:
+        answer = evaluate(node, *arguments, **options)
+        if not node.is_bool() or _is_asked_by_the_model():
+            answers.append((node, answer))
+        return answer
+
+    with mock.patch.object(SymNode, "evaluate", recording):
+        yield answers
+
+
+def _add_conditions(program: torch.onnx.ONNXProgram, answers: Sequence[Answer]) -> None:
+    """Reshape the graph's first output to its own shape, in a node that waits for every check."""
+    graph, axes = program.model.graph, _free_axes(program)
+    conditions = _conditions(answers, axes)
+    if not conditions:
+        return
+    nodes, names = _Nodes(graph, axes), {s: _axis_symbol(*places[0]) for s, places in axes.items()}
+    checks = {str(c.xreplace(names)): nodes.value(c) for c in conditions if c is not sympy.true}
+    if sympy.true in conditions:
+        for first, *others in axes.values():
+            for other in others:
+                text = f"{_axis_symbol(*first)} == {_axis_symbol(*other)}"
+                checks[text] = nodes.add("Equal", nodes.size(*first), nodes.size(*other))
+    output = graph.outputs[0]
+    shape = nodes.add("Shape", output)
+    for text, holds in checks.items():
+        length = nodes.add("Cast", holds, to=ir.DataType.INT64)  # one zero fits no length of 0
+        zero = nodes.add("Reshape", nodes.constant(0), length, allowzero=1)
+        zero.producer().name = f"{REFUSAL}{text}."  # type: ignore[union-attr]
+        shape = nodes.add("Add", shape, zero)
+    graph.outputs[0] = checked = nodes.add("Reshape", output, shape, allowzero=1)
+    name, output.name = output.name, f"{output.name}_unchecked"
+    checked.name, checked.type, checked.shape = name, output.type, output.shape
+
+
+def _is_asked_by_the_model() -> bool:
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back.f_back
+    while (module := frame.f_globals.get("__name__", "")) in RELAYS:
+        frame = frame.f_back
+    # Where the exporter falls back on Dynamo, that interprets the model's code.
+    return not module.startswith("torch.") or module.startswith(("torch.nn.", "torch._dynamo.var"))
+
+
+def _free_axes(program: torch.onnx.ONNXProgram) -> dict[Any, list[tuple[ir.Value, int]]]:
+    """Return each of the exporter's symbols with the inputs' axes that it stands for."""
+    exported: Any = program.exported_program
+    examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    axes: dict[Any, list[tuple[ir.Value, int]]] = {}
+    names = exported.graph_signature.user_inputs
+    for value, name in zip(program.model.graph.inputs, names, strict=True):
+        for axis, size in enumerate(examples[name].shape):
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+                axes.setdefault(size.node.expr, []).append((value, axis))
+    return axes
+
+
+def _conditions(answers: Sequence[Answer], axes: dict[Any, Any]) -> list[Any]:
+    """Return what must hold. `true` says that the code compared two axes, which now are one."""
+    above_one = {s: sympy.Symbol(str(s), integer=True, positive=True) + 1 for s in axes}
+    found = []
+    for node, answer in answers:
+        if node.is_bool():
+            condition = node.expr if answer else sympy.Not(node.expr)
+        else:
+            condition = sympy.Eq(node.expr, answer)
+        if condition == sympy.true and len(getattr(node._expr, "free_symbols", ())) > 1:
+            found.append(sympy.true)
+        # Code often treats a size of 1 apart, mostly to the same effect. `export` tries that size.
+        is_about_inputs = condition.free_symbols <= axes.keys()
+        if is_about_inputs and condition.xreplace(above_one) != sympy.true:
+            found.append(condition)
+    return list(dict.fromkeys(found))
+
+
+def _axis_symbol(value: ir.Value, axis: int) -> Any:
+    return sympy.Symbol(f"{value.name}.shape[{axis}]")
+
+
+class _Nodes:
+    """It appends arithmetic on sizes to a graph. Each number is a tensor of one element."""
+
+    def __init__(self, graph: ir.Graph, axes: dict[Any, list[tuple[ir.Value, int]]]) -> None:
+        self.graph, self.axes, self.numbers = graph, axes, itertools.count()
+
+    def add(self, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        node = ir.node(operator, inputs, attributes, name=f"condition_{next(self.numbers)}")
+        node.outputs[0].name = node.name
+        self.graph.append(node)
+        return node.outputs[0]
+
+    def constant(self, number: int) -> ir.Value:
+        return self.add("Constant", value_ints=[number])
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        return self.add("Shape", value, start=axis, end=axis + 1)
+
+    def value(self, formula: Any) -> ir.Value:
+        if formula in self.axes:
+            return self.size(*self.axes[formula][0])
+        if formula.is_Atom and getattr(formula, "is_Integer", False):
+            return self.constant(int(formula))
+        kind, parts = type(formula).__name__, list(map(self.value, formula.args))
+        if kind == "Unequality":
+            return self.add("Not", self.add("Equal", *parts))
+        if kind in ("FloorDiv", "CleanDiv"):  # ONNX's division rounds towards zero
+            return self.add("Div", self.add("Sub", parts[0], self.add("Mod", *parts)), parts[1])
+        if kind in ("Pow", "PowByNatural") and formula.args[1].is_positive:
+            return self.add("Pow", *parts)
+        if kind not in ONNX_NAMES:
+            raise RunError(f"This model decides by {formula}, which an ONNX graph cannot check.")
+        if len(parts) == 1:
+            return self.add(ONNX_NAMES[kind], *parts)
+        return functools.reduce(functools.partial(self.add, ONNX_NAMES[kind]), parts)
