@@ -26,7 +26,7 @@ S = TypeVar("S", bound=RunSettings)
 # The settings so far, by their flat names. Each is valid, but they may not fit together.
 Values = Mapping[str, Any]
 
-# Among the values that `defaults` gets: the training samples of a folder or of the user's own data.
+# Under this key, `defaults` gets the number of training samples in a folder or the user's own data.
 N_SAMPLES = "n_folder_images"
 
 
@@ -139,7 +139,7 @@ class Strategy(ABC, Generic[S]):
     takes_any_backbone: ClassVar[bool] = False
     needs_images: ClassVar[bool] = False  # then it cannot take the user's own batches
     makes_backbone: ClassVar[bool] = False  # and so no classifier
-    # Where the strategy cannot aim at a sparsity: the setting that raises it. `aim` searches it.
+    # If the strategy takes no goal, this setting raises its sparsity. `prunelab aim` searches it.
     knob: ClassVar[str | None] = None
     # The attributes that a checkpoint keeps, besides the stage's module and optimizer: plain
     # values, tensors, or objects that have a `state_dict`.

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from utilities.nesting import mapped, tensors_in
 
@@ -108,6 +109,14 @@ def as_arguments(example: Any) -> Arguments:
 
 # What a `Relay` takes: a tensor for the model, or a function of the model, such as `Arguments`.
 Inputs = Tensor | Callable[[nn.Module], Any]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside any wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(model, DistributedDataParallel | DataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
 
 
 class Relay(nn.Module):

@@ -16,7 +16,7 @@ from runners.api.loading import load
 from runners.api.process import borrowed_process
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource, locate
-from strategies.pruning.own_loop.zeros import unwrapped
+from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.names import counted
 from utilities.seeding import generator_for

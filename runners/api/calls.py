@@ -23,9 +23,9 @@ from runners.resolve.stored_sources import RunSource
 from runners.resolve.tasks import prepare_job
 from strategies.pruning.masks import included_weights
 from strategies.pruning.options import layers_of
-from strategies.pruning.own_loop.zeros import unwrapped
 from strategies.pruning.recipes import recipe_for_call
 from strategies.tasks.base import Loss, Metric
+from utilities.calls import unwrapped
 from utilities.data.catalog import OWN
 from utilities.errors import InputError
 from utilities.modes import eagerly

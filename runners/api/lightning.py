@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from strategies.pruning.masks import unmasked_norm
 from strategies.pruning.own_loop.pruner import Pruner
 from strategies.pruning.own_loop.settings import PrunerSettings
-from strategies.pruning.own_loop.zeros import unwrapped
 from strategies.training.optimizers import optimized_parameters
+from utilities.calls import unwrapped
 from utilities.errors import InputError, RunError
 from utilities.names import naming_keywords, suggestion
 

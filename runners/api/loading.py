@@ -22,7 +22,7 @@ from runners.deploy.subjects import described_as
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource, locate
 from runners.resolve.trust import refuse_unnamed_file
-from strategies.pruning.own_loop.zeros import unwrapped
+from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
 from utilities.store import compact

@@ -188,11 +188,11 @@ class Channels(Pattern):
         def shares(widths: Sequence[int]) -> dict[str, float]:
             return {key: new / old for key, (new, old) in self._sizes(widths).items()}
 
-        timed = (
-            [widths[round((1 - share) * (len(widths) - 1))] for widths in self.options]
-            for share in TIMED_SHARES
-        )
-        times = self.speed.layer_times(phase, ((self._narrowed(w), shares(w)) for w in timed))
+        def shrink(size: float) -> tuple[nn.Module, dict[str, float]]:
+            widths = [options[round((1 - size) * (len(options) - 1))] for options in self.options]
+            return self._narrowed(widths), shares(widths)
+
+        times = self.speed.layer_times(phase, TIMED_SHARES, shrink)
 
         def seconds(widths: Sequence[int]) -> float:
             return sum(float(times[key](share)) for key, share in shares(widths).items())

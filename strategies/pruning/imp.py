@@ -16,7 +16,9 @@ from utilities.snapshots import Snapshot, nested
 
 
 class IMP(InPhases[IMPSettings]):
-    """Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015)."""
+    """Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015) removes the smallest
+    weights of a trained model and retrains the rest, once in each phase.
+    """
 
     settings_class = IMPSettings
     inherited = (*Strategy.inherited, *SOURCE_OPTIMIZER)

@@ -82,7 +82,7 @@ class SparsifyingSettings(ScratchSettings):
 
 
 class AimedSettings(SparsifyingSettings):
-    """These settings are for such a method if it ends at exactly `goal_sparsity`."""
+    """These settings are for a method that trains from scratch to exactly `goal_sparsity`."""
 
     unsupported: ClassVar[dict[str, str]] = SparsifyingSettings.unsupported | {
         "allocation error": "that is measured on a trained model"
@@ -111,7 +111,7 @@ def as_pattern(value: object) -> str:
 
 
 class Structure(NamedTuple):
-    """A pattern's rule for consecutive inputs of a layer. By default there is none."""
+    """This is what a pattern requires of a layer's consecutive inputs: by default, nothing."""
 
     ratio: tuple[int, int] | None = None  # at most N weights stay of every M (Mishra et al., 2021)
     block: int = 1  # this many stay or go together

@@ -9,7 +9,7 @@ from typing import Any
 from strategies.pruning.retraining import DERIVED_SCHEDULES
 
 RECIPES = ("paper", "fast")
-# Among the values that `recipe_defaults` gets: whether the user has given a loss function.
+# Under this key, `recipe_defaults` is told whether the user has given a loss function.
 HAS_OWN_LOSS = "has_own_loss"
 
 DISTILLATION_DEFAULTS = {"distill": True, "distill_weight": 0.9, "distill_temperature": 4.0}

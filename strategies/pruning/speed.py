@@ -7,7 +7,7 @@ the model's, so the budget itself comes from timing whole models.
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -34,6 +34,8 @@ from utilities.latency import compare_latency
 logger = logging.getLogger("prunelab")
 
 T = TypeVar("T")
+# A smaller model, with the share that it has kept of each weight, or of its multiply-adds.
+Shrunk = tuple[nn.Module, dict[str, float]]
 
 TIMED_SHARES = (1, 0.5, 0.25, 0.12, 0.06, 0.025)  # of the weights that a layer still has
 MOST_CANDIDATES = 5  # besides the smallest and the whole model
@@ -86,9 +88,10 @@ class SpeedTarget:
             counts = np.ceil(np.maximum(most * shares, masks.least) / block) * block
             return np.minimum(counts, most).astype(int).tolist()
 
-        thinned = partial(_thinned, model, masks)
-        timed = ((thinned(counts_at(s)), dict.fromkeys(masks.keys, s)) for s in TIMED_SHARES)
-        times, choices = self.layer_times(phase, timed), np.append(SHARES, 1)
+        thinned, choices = partial(_thinned, model, masks), np.append(SHARES, 1)
+        times = self.layer_times(
+            phase, TIMED_SHARES, lambda s: (thinned(counts_at(s)), dict.fromkeys(masks.keys, s))
+        )
         seconds = np.stack([times[key](choices) for key in masks.keys])
         errors = np.pad(errors, ((0, 0), (0, 1)))  # a layer that keeps all its weights has none
 
@@ -105,18 +108,14 @@ class SpeedTarget:
         return counts_within(self.budget(phase, least, whole, lambda b: thinned(counts_within(b))))
 
     def layer_times(
-        self, phase: int, models: Iterable[tuple[nn.Module, dict[str, float]]]
+        self, phase: int, sizes: Sequence[float], shrink: Callable[[float], Shrunk]
     ) -> dict[str, Callable[[Any], Any]]:
-        """Return for each weight the function from its share to its layer's seconds.
-
-        Each of the models comes with the share that it has kept of each weight, or of its
-        multiply-adds. They are not made if the timings are recorded.
-        """
+        """Return for each weight the function from its share to its layer's seconds."""
 
         def measure() -> list[dict[str, list[float]]]:
-            logger.info("Timing each layer at several sizes.")
+            logger.info("Timing each layer at %d sizes.", len(sizes))
             runtime, measured = PRUNELAB if self.is_sparse else PYTORCH, []
-            for model, shares in models:
+            for model, shares in map(shrink, sizes):
                 times = layer_seconds(model, self._arguments, runtime)
                 measured.append({key: [share, times[key]] for key, share in shares.items()})
             return measured

@@ -198,8 +198,8 @@ class Sensitivity:
         return np.exp(np.interp(-np.log(ODDS), -np.log(odds), logs))
 
     def least_error_counts(self, masks: Masks, by_magnitude: Sequence[int]) -> list[int]:
-        """Share the weights that magnitude pruning would keep anew, in whole blocks. The error is
-        least when one more weight is worth the same in every layer.
+        """Redistribute the counts of magnitude pruning among the layers, in whole blocks. The error
+        is least when one more weight is worth the same in every layer.
         """
         errors, most, n_kept = self.error_curves(masks), masks.counts(), sum(by_magnitude)
         counts, least = np.outer(most, SHARES), list(map(min, masks.least, most))

@@ -15,9 +15,10 @@ from models.structure.cost import n_to_prune, parameter_norm
 from strategies.pruning.masks import blank_weights, lost_class_warning
 from strategies.pruning.own_loop.restarts import Restarts
 from strategies.pruning.own_loop.settings import PrunerSettings
-from strategies.pruning.own_loop.zeros import Averages, HeldZeros, unwrapped
+from strategies.pruning.own_loop.zeros import Averages, HeldZeros
 from strategies.pruning.selection import pruned_fraction
 from strategies.training.optimizers import optimized_parameters
+from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.names import listing, naming_keywords, with_keywords
 

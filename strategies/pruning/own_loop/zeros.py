@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
@@ -27,14 +26,6 @@ from utilities.errors import Diverged, InputError
 from utilities.names import listing
 
 NEGLIGIBLE = 1e-3  # of the weights' norm, as what a moving average remembers of pruned weights
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside any wrappers of `torch.compile` and of data parallelism."""
-    if isinstance(model, DistributedDataParallel | DataParallel):
-        return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
 
 
 class HeldZeros:
