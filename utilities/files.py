@@ -29,6 +29,15 @@ def expanded_path(text: str | Path) -> Path:
 
 
 @contextmanager
+def reading_input() -> Iterator[None]:
+    """Turn a failure to read one of the user's files into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file that appears at `path` whole, or not at all."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")

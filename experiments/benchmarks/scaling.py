@@ -28,9 +28,8 @@ from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
 from strategies.pruning.masks import Masks
 from utilities.data.catalog import DATASETS
-from utilities.data.raw import EncodedImages
-from utilities.data.splits import Normaliser
-from utilities.data.streaming import StreamedSplit
+from utilities.data.image_files import EncodedImages
+from utilities.data.splits import Normaliser, StreamedSplit
 from utilities.environment import keep_freed_memory
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU

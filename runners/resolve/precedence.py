@@ -23,8 +23,8 @@ from strategies.pruning.recipes import HAS_OWN_LOSS
 from strategies.registry import STRATEGIES
 from strategies.settings import ModelSettings, RunSettings
 from utilities.data.catalog import DATASETS, FOLDER, info_of, is_own
-from utilities.data.formats.layout import LayoutChoices
-from utilities.data.formats.own_folder import Folder, scan
+from utilities.data.folder.layout import Folder, LayoutChoices
+from utilities.data.folder.scan import scan
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.settings.common import LAYOUT_SETTINGS

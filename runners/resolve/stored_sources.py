@@ -29,7 +29,7 @@ from strategies.base import SourceFacts, Strategy, Values
 from strategies.settings import LOSS_CHANGING, CheckpointSettings, ModelSettings, RunSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, OWN, info_of, is_own
-from utilities.data.class_names import paired
+from utilities.data.folder.names import paired
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import listing

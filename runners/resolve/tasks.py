@@ -25,7 +25,7 @@ from strategies.tasks.images import ImageTask
 from strategies.tasks.own import OwnTask
 from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, info_of, is_own
-from utilities.data.folder_content import ImageSplits
+from utilities.data.image_files import ImageSplits
 from utilities.data.loading import Data, load_data
 from utilities.data.set_aside import n_batches, set_aside
 from utilities.devices import DEFAULT_THREADS, select_device, set_determinism

@@ -17,9 +17,9 @@ from strategies.training.objectives import Classification, Teacher
 from utilities import distributed
 from utilities.calls import Arguments
 from utilities.copying import copy_of
+from utilities.data.augmentation import INPUT
 from utilities.data.batch import Batch
 from utilities.data.loading import Data
-from utilities.data.mixing import INPUT
 from utilities.data.splits import Split
 from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError

@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 from unittest import TestCase
 
-from utilities.data.catalog import DATASETS
-from utilities.data.reading import read_dataset
+from utilities.data.folder.content import read_folder
+from utilities.data.folder.scan import scan
 
 ROOT = Path("mine")
 
@@ -35,5 +35,5 @@ def labels_by_split(folder):
 def read_with_notices(**options):
     """The folder's content, and all that reading it logs."""
     with TestCase().assertLogs("prunelab") as logs:
-        content = read_dataset(DATASETS["folder"], ROOT, **options)
+        content = read_folder(scan(ROOT), **options)
     return content, "\n".join(logs.output)

@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from utilities.data.raw import Integers, hash_arrays
 from utilities.errors import RunError
-from utilities.files import atomic_file, hash_value, write_bytes
+from utilities.files import hash_value, write_bytes
 
 logger = logging.getLogger("prunelab")
 
@@ -32,17 +31,18 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prunelab"
 
 
-def key_for(purpose: str, files: Sequence[Path]) -> str:
+def key_for(purpose: str, files: Sequence[str | Path]) -> str:
+    """Name the entry for work on these files as they are now."""
     digest, here = hashlib.sha256(), bytes(Path.cwd())
     for path in files:
         status = os.stat(path)
         times = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        digest.update(os.path.join(here, bytes(path)) + times.encode())
+        digest.update(os.path.join(here, os.fsencode(path)) + times.encode())
     return f"{purpose}-{digest.hexdigest()[:24]}"
 
 
 def load(key: str) -> tuple[Arrays, Any] | None:
-    """The arrays and the note stored under `key`, if they are there and whole."""
+    """Return the arrays and the note stored under `key`, if they are there and whole."""
     path = directory() / f"{key}.safetensors"
     if not os.path.exists(path):
         return None
@@ -68,23 +68,12 @@ def store(key: str, arrays: Arrays, note: Any = None) -> None:
         logger.warning("Going on without a data cache (PRUNELAB_CACHE moves it): %s", error)
 
 
-def unpacked(
-    files: Sequence[Path], rows: Callable[[], Iterator[tuple[bytes, str, int]]]
-) -> tuple[list[tuple[Path, int, int]], Integers]:
-    """Copy encoded images end to end into one file; their places in it, and their labels."""
-    key = key_for("unpacked", files)
-    path = directory() / f"{key}.bin"
-    entry = load(key)
-    if entry and path.exists() and entry[1] == key_for("copy", [path]):
-        index = entry[0]["index"]
-    else:
-        logger.info("Unpacking the images into %s, once. PRUNELAB_CACHE moves it.", path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as file:
-            places = [(file.tell(), file.write(content), label) for content, _, label in rows()]
-        index = np.array(places, dtype=np.int64).reshape(-1, 3)
-        store(key, {"index": index}, key_for("copy", [path]))
-    return [(path, offset, length) for offset, length, _ in index.tolist()], index[:, 2].copy()
+def hash_arrays(*arrays: NDArray[np.generic]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def _checksum(arrays: Arrays, note: str) -> str:

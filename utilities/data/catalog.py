@@ -109,7 +109,7 @@ DATASET_FACTORIES: dict[str, Callable[..., object]] = {}
 
 
 def training_size(n_official: int) -> int:
-    """A tenth of an official training set is held out for validation."""
+    """Return what is left of an official training set once a tenth is held out for validation."""
     return n_official * 9 // 10
 
 
@@ -118,7 +118,7 @@ def is_own(dataset: str) -> bool:
 
 
 def info_of(dataset: str) -> DatasetInfo:
-    """Of the user's own data, nothing is known in advance."""
+    """Return a data set's facts, which are blank for the user's own data."""
     return DATASETS.get(dataset) or DatasetInfo(OWN, (1, 0, 0), 0, (0, 0))
 
 

@@ -102,7 +102,7 @@ def _try_mirrors(file: RemoteFile, partial: Path) -> None:
                 return
             except (OSError, http.client.HTTPException) as error:
                 problems[url] = f"{url}: {error}"
-                if not _may_pass(error):
+                if not _is_transient(error):
                     mirrors.remove(url)
         if _size(partial) > most_bytes:
             pauses, most_bytes = iter(PAUSE_SECONDS), _size(partial)
@@ -146,8 +146,8 @@ def _receive(url: str, partial: Path, file: RemoteFile) -> None:
     raise OSError("the file is corrupted, or another page came in its place")
 
 
-def _may_pass(error: Exception) -> bool:
-    """A busy or broken server may recover. A missing file or a machine offline is told at once."""
+def _is_transient(error: Exception) -> bool:
+    """Tell whether to try again: for a busy server, but not a missing file or network."""
     if isinstance(error, HTTPError):
         return error.code >= 500 or error.code in (408, 429)
     cause = getattr(error, "reason", error)

@@ -1,39 +1,63 @@
-"""From settings to the training, validation and test splits."""
+"""From settings to the training, validation and test splits.
 
+A public data set is found on disk (`formats`) or downloaded, and then checked and fingerprinted
+here. A folder of the user's own is scanned and read by `folder`. Both give a `RawData`.
+"""
+
+import functools
+import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Generic, cast
 
+import numpy as np
 import torch
 from typing_extensions import TypeVar
 
+from utilities.data import cache, formats
 from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, training_size
-from utilities.data.class_names import paired
-from utilities.data.folder_content import FolderContent, ImageSplits
-from utilities.data.formats.layout import LayoutChoices
-from utilities.data.pixel_range import PixelRange
-from utilities.data.raw import EncodedImages, RawSplit
-from utilities.data.reading import read_dataset
-from utilities.data.splits import Normaliser, ResidentSplit, Samples, Split
-from utilities.data.streaming import StreamedSplit
+from utilities.data.download import download
+from utilities.data.folder.content import read_folder
+from utilities.data.folder.layout import LayoutChoices
+from utilities.data.folder.names import paired
+from utilities.data.folder.scan import scan
+from utilities.data.image_files import (
+    EncodedImages,
+    ImageSplits,
+    PixelRange,
+    RawData,
+    RawSplit,
+    inspected,
+    open_image,
+    to_pixels,
+)
+from utilities.data.splits import Normaliser, ResidentSplit, Samples, Split, StreamedSplit
 from utilities.errors import InputError
-from utilities.files import expanded_path, hash_value
+from utilities.files import expanded_path, hash_value, reading_input
 from utilities.settings.common import LAYOUT_SETTINGS, DataSettings
+
+logger = logging.getLogger("prunelab")
 
 SHAPING_SETTINGS = {
     *("dataset", "mean", "std", "limit_train", "limit_test"),
     *("image_size", "channels", "crop_share", "interpolation", "flips", "pixel_range"),
 }
 SPLIT_SEED = 42  # the paper's; the split is the same whatever the run's seed
-
+# It is read as a file, since importing scikit-learn takes longer than training on it.
+DIGITS_TABLE = "sklearn/datasets/data/digits.csv.gz"  # a row: 64 pixels from 0 to 16, and the label
 
 S = TypeVar("S", bound=Samples, default=Split, covariant=True)
+
+# The runs of a sweep share their data, so a process keeps what it read last.
+_last_read: dict[str, RawData] = {}
 
 
 @dataclass(frozen=True)
 class Data(Generic[S]):
-    """`train` and `val` are empty if only the test set is on disk."""
+    """The three splits. `train` and `val` are empty if only the test set is on disk."""
 
     train: S
     val: S
@@ -55,29 +79,31 @@ def load_data(
     model_range: PixelRange | None = None,
     known: ImageSplits | None = None,
 ) -> Data:
-    """A folder that has some of `model_classes` takes their labels. `whole` is for evaluation: a
-    folder without splits is then all test set. `model_range` is the model's scale of pixels,
-    and `known` has the splits that its images were in.
+    """Load the images that `settings` name.
+
+    Args:
+        model_classes: A folder that has some of these classes takes their labels.
+        whole: For evaluation. A folder without splits is then all test set.
+        model_range: The model's scale of pixels with more than 8 bits.
+        known: The splits that a folder's images were in for the model's training.
     """
-    pixel_range = cast(PixelRange | None, settings.pixel_range) or model_range
-    choices = LayoutChoices(**settings.model_dump(include=set(LAYOUT_SETTINGS)))
     data_dir = expanded_path(settings.data_dir)
-    stock = DATASETS[settings.dataset]
-    content = read_dataset(stock, data_dir, whole, choices, pixel_range, model_classes, known)
-    raw, names = content.raw, content.raw.class_names
-    pairs = paired(names, model_classes)
-    if len(pairs) == len(names) and (
-        settings.dataset == FOLDER or len(names) == len(model_classes)
-    ):
-        names, own_names = tuple(model_classes), tuple(pairs.values())
+    if is_folder := settings.dataset == FOLDER:
+        pixel_range = cast(PixelRange | None, settings.pixel_range) or model_range
+        choices = LayoutChoices(**settings.model_dump(include=set(LAYOUT_SETTINGS)))
+        raw = read_folder(scan(data_dir, whole, choices), pixel_range, model_classes, known)
     else:
-        own_names = names
+        raw = read_dataset(DATASETS[settings.dataset], data_dir)
+    names = own_names = raw.class_names
+    pairs = paired(names, model_classes)
+    if len(pairs) == len(names) and (is_folder or len(names) == len(model_classes)):
+        names, own_names = tuple(model_classes), tuple(pairs.values())
     if len(names) < 2:
         raise InputError(
-            f"{content.directory} has only the class {names[0]}, and a classifier needs two. "
+            f"{raw.directory} has only the class {names[0]}, and a classifier needs two. "
             "--data_dir names the directory that holds the class folders."
         )
-    info = replace(settings.info, n_classes=len(names), pixel_range=content.pixel_range)
+    info = replace(settings.info, n_classes=len(names), pixel_range=raw.pixel_range)
     normalise = Normaliser(settings.mean, settings.std, device, info)
 
     def split(part: RawSplit) -> Split:
@@ -88,20 +114,20 @@ def load_data(
             return StreamedSplit(part.images, labels, info, normalise, num_workers)
         return ResidentSplit(torch.from_numpy(part.images), labels, info, normalise)
 
-    test = split(raw.test)
-    train = split(raw.train) if raw.train else test.select(torch.arange(0))
-    train, val = (train, split(raw.val)) if raw.val else _nine_to_one(train)
+    splits = {name: split(part) for name, part in raw.splits.items()}
+    train = splits.get("train", splits["test"].select(torch.arange(0)))
+    train, val = (train, splits["val"]) if "val" in splits else _nine_to_one(train)
     shaping = settings.model_dump(include=SHAPING_SETTINGS, exclude_none=True)
     return Data(
         train=train.balanced_subset(settings.limit_train),
         val=val.balanced_subset(settings.limit_test),
-        test=test.balanced_subset(settings.limit_test),
+        test=splits["test"].balanced_subset(settings.limit_test),
         info=info,
         class_names=names,
-        fingerprint=content.fingerprint,
-        directory=content.directory,
-        identity=hash_value([content.fingerprint, names, shaping]),
-        image_splits=content.image_splits if isinstance(content, FolderContent) else None,
+        fingerprint=raw.fingerprint,
+        directory=raw.directory,
+        identity=hash_value([raw.fingerprint, names, shaping]),
+        image_splits=raw.image_splits,
     )
 
 
@@ -109,3 +135,106 @@ def _nine_to_one(official: Split) -> tuple[Split, Split]:
     order = torch.randperm(len(official), generator=torch.Generator().manual_seed(SPLIT_SEED))
     n_train = training_size(len(official))
     return official.select(order[:n_train]), official.select(order[n_train:])
+
+
+@reading_input()
+def read_dataset(info: DatasetInfo, data_dir: Path) -> RawData:
+    """Read and check a public data set, downloading it if need be."""
+    if info.name == "digits":
+        splits = _digits()
+        return RawData(splits, info.class_names, _fingerprint(splits))
+    if (found := formats.find(info, data_dir)) is None:
+        download(info, data_dir)
+        return read_dataset(info, data_dir)
+    key = cache.key_for(info.name, found.files)
+    if key not in _last_read:
+        _last_read.clear()
+        raw = _decoded(found, info, key) if found.slow and not info.streamed else found.read()
+        _check(raw, info, found.directory)
+        fingerprint = _files_fingerprint(raw, found) if info.streamed else _fingerprint(raw.splits)
+        names = raw.class_names or info.class_names or tuple(map(str, range(info.n_classes)))
+        _last_read[key] = RawData(raw.splits, names, fingerprint, found.directory)
+    return _last_read[key]
+
+
+@functools.cache  # each run of a sweep asks again
+def _digits() -> dict[str, RawSplit]:
+    """Read the 8 x 8 digits that ship inside scikit-learn (Alpaydin and Kaynak, UCI)."""
+    path = metadata.distribution("scikit-learn").locate_file(DIGITS_TABLE)
+    rows = np.loadtxt(str(path), delimiter=",")
+    pixels = np.rint(rows[:, :-1] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
+    labels = rows[:, -1].astype(np.int64)
+    # This copy has no official test set, so a fixed fifth is held out.
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).numpy()
+    parts = zip(("train", "test"), np.split(order, [len(order) * 4 // 5]), strict=True)
+    return {name: RawSplit(pixels[part], labels[part]) for name, part in parts}
+
+
+def _decoded(found: formats.Found, info: DatasetInfo, key: str) -> RawData:
+    """Decode all images, or take them from the cache."""
+    if entry := cache.load(key):
+        arrays, class_names = entry
+    else:
+        logger.info("Decoding %s from %s, once.", info.name, found.directory)
+        raw = found.read()
+        arrays, class_names = {}, raw.class_names
+        for name, split in raw.splits.items():
+            images = split.images
+            if isinstance(images, EncodedImages):
+                shape, rows = info.input_shape, range(len(images))
+                images = np.stack([to_pixels(images.read(n), images.name(n), shape) for n in rows])
+            arrays |= {name: images, f"{name}.labels": split.labels}
+        cache.store(key, arrays, class_names)
+    splits = {
+        n: RawSplit(arrays[n], arrays[f"{n}.labels"]) for n in ("train", "test") if n in arrays
+    }
+    return RawData(splits, tuple(class_names))
+
+
+def _check(raw: RawData, info: DatasetInfo, directory: Path) -> None:
+    def wrong(finding: str) -> InputError:
+        return InputError(
+            f"{directory} does not hold {info.name}: {finding}. Check --dataset and --data_dir."
+        )
+
+    channels, height, width = info.input_shape
+    if raw.class_names and len(raw.class_names) != info.n_classes:
+        raise wrong(f"it names {len(raw.class_names)} classes, not {info.n_classes}")
+    for name, split in raw.splits.items():
+        labels, official_size = split.labels, info.sizes[name == "test"]
+        if len(labels) < (2 if name == "train" else 1):
+            raise wrong(f"its {name} set has {len(labels)} images")
+        if labels.min() < 0 or labels.max() >= info.n_classes:
+            raise wrong(f"its {name} labels run from {labels.min()} to {labels.max()}")
+        if name == "train" and labels.max() < info.n_classes - 1:
+            raise wrong(f"it has {labels.max() + 1} classes, not {info.n_classes}")
+        shape = getattr(split.images, "shape", None)
+        if shape and shape[1:] != (height, width, channels):
+            raise wrong(f"its images have {shape[2]} x {shape[1]} pixels")
+        if len(labels) != official_size:
+            logger.warning(
+                "The %s set in %s has %s images; the official one has %s.",
+                *(name, directory, f"{len(labels):,}", f"{official_size:,}"),
+            )
+
+
+def _fingerprint(splits: dict[str, RawSplit]) -> str:
+    return hash_value({name: split.hashed() for name, split in splits.items()})
+
+
+def _files_fingerprint(raw: RawData, found: formats.Found) -> str:
+    """Fingerprint a streamed data set by its files' bytes, and check that each can be decoded."""
+
+    def checked_hash(content: bytes, name: str) -> bytes:
+        open_image(content, name, channels=3, draft=True, as_shown=True)
+        return hashlib.sha256(content).digest()
+
+    key = cache.key_for("fingerprint", found.files)
+    if entry := cache.load(key):
+        return str(entry[1])
+    logger.info("Checking every image in %s, once.", found.directory)
+    parts = [cast(EncodedImages, split.images) for split in raw.splits.values()]
+    hashes = dict(zip(raw.splits, inspected(parts, checked_hash), strict=True))
+    fingerprint = hash_value({name: s.hashed(hashes[name]) for name, s in raw.splits.items()})
+    cache.store(key, {}, fingerprint)
+    return fingerprint

@@ -1,26 +1,36 @@
-"""A split of a data set, as batches on the device."""
+"""A split of a data set, as batches on the device: held there whole, or streamed from files."""
 
 import copy
+import math
+import multiprocessing
+import os
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_bool
 from dataclasses import replace
+from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from utilities import distributed
 from utilities.data.augmentation import N_DRAWS, augment
 from utilities.data.batch import Batch
-from utilities.data.catalog import DatasetInfo
-from utilities.seeding import derive_seed, generator_for
+from utilities.data.catalog import FOLDER, DatasetInfo
+from utilities.data.image_files import EncodedImages, open_image
+from utilities.seeding import derive_seed, generator_for, seeded
 
 # Turns a batch's uint8 pixels, and its number in the epoch, into the model's input.
 Finisher = Callable[[Tensor, int], Tensor]
 
 
 class Normaliser:
-    """With `info`, it also brings the images to that input shape."""
+    """Turns pixels into a model's input. With `info`, it also gives them that input shape."""
 
     def __init__(
         self,
@@ -35,7 +45,7 @@ class Normaliser:
         self.shift = torch.tensor(shift, device=device) if any(shift) else None
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """From uint8 (batch, height, width, channels) to what a model takes."""
+        """Turn uint8 (batch, height, width, channels) into floats with the channels second."""
         images = pixels.float()
         if self.info and (images.shape[3], *images.shape[1:3]) != self.info.input_shape:
             images = _reshaped(images, self.info)
@@ -55,7 +65,7 @@ def _reshaped(images: Tensor, info: DatasetInfo) -> Tensor:
 
 
 class Samples(Protocol):
-    """What measuring a model takes of a split, be it of images or of the user's own data."""
+    """What measuring a model needs of a split, be it of images or of the user's own data."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -90,31 +100,28 @@ class Split(ABC):
     def __len__(self) -> int:
         return len(self.members)
 
-    def select(self, positions: Tensor) -> Self:
-        """A view of the images at these positions of this split."""
+    def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)
-        view.members = self.members[positions]
+        vars(view).update(changes)
         return view
+
+    def select(self, positions: Tensor) -> Self:
+        """Return a view of the images at these positions of this split."""
+        return self._view(members=self.members[positions])
 
     def divided(self) -> Self:
-        """A view whose batches hold only this process's part of the samples."""
-        view = copy.copy(self)
-        view.is_divided = True
-        return view
+        """Return a view whose batches hold only this process's part of the samples."""
+        return self._view(is_divided=True)
 
     def plain(self) -> Self:
-        """A view whose training batches are shuffled, but not augmented."""
-        view = copy.copy(self)
-        view.is_plain = True
-        return view
+        """Return a view whose training batches are shuffled, but not augmented."""
+        return self._view(is_plain=True)
 
     def with_info(self, **changes: Any) -> Self:
-        view = copy.copy(self)
-        view.info = replace(self.info, **changes)
-        return view
+        return self._view(info=replace(self.info, **changes))
 
     def balanced_subset(self, size: int | None, *seed: int) -> Self:
-        """A subset whose classes are as equal in size as they can be. It is fixed by any seed."""
+        """Return a subset whose classes are as equal in size as they can be. `seed` fixes it."""
         if size is None or size >= len(self):
             return self
         order = torch.randperm(len(self), generator=generator_for("subset", *seed))
@@ -124,14 +131,14 @@ class Split(ABC):
         return self.select(order[chosen].sort().values)
 
     def decoded(self, batch_size: int) -> "ResidentSplit":
-        """These images as evaluation sees them, never augmented; in memory, numbered from 0."""
+        """Hold these images in memory as evaluation sees them, unaugmented and numbered from 0."""
         positions = range(len(self))
         parts = [positions[first : first + batch_size] for first in positions[::batch_size]]
         pixels = torch.cat(list(self._pixels(self.members, parts, None, 1)))
         return ResidentSplit(pixels, self.labels[self.members], self.info, self.normalise).plain()
 
     def evaluation_batches(self, batch_size: int, n_copies: int = 1) -> Iterator[Batch]:
-        """In order. Several copies of each image are augmented, the same way in every pass."""
+        """Yield the images in order. Several copies of each are augmented, alike in every pass."""
         seed = None if n_copies == 1 else derive_seed("evaluation")
         return self._batches(self.members, batch_size, seed, 0, n_copies)
 
@@ -143,7 +150,7 @@ class Split(ABC):
         n_copies: int = 1,
         finish: Finisher | None = None,
     ) -> Iterator[Batch]:
-        """One shuffled and augmented epoch, from its batch number `start` on."""
+        """Yield one shuffled and augmented epoch, from its batch number `start` on."""
         order = torch.randperm(len(self), generator=generator_for(seed, "order"))
         return self._batches(self.members[order], batch_size, seed, start, n_copies, finish)
 
@@ -173,13 +180,13 @@ class Split(ABC):
     def _pixels(
         self, indices: Tensor, parts: Sequence[range], seed: int | None, n_copies: int
     ) -> Iterator[Tensor]:
-        """For each part of `indices`, uint8 (images, height, width, channels); augmented unless
+        """Yield uint8 (images, height, width, channels) for each part of `indices`. Augment unless
         `seed` is None, with draws that do not depend on the parts.
         """
 
 
 class ResidentSplit(Split):
-    """Decoded once, and held on the device as uint8."""
+    """A split that is decoded once, and held on the device as uint8."""
 
     def __init__(
         self, pixels: Tensor, labels: Tensor, info: DatasetInfo, normalise: Normaliser
@@ -214,3 +221,91 @@ class TensorSplit(ResidentSplit):
     ) -> None:
         super().__init__(rows, labels, info, _Unchanged((), (), device))
         self.is_plain = True
+
+
+class StreamedSplit(Split):
+    """A split too large for memory. Worker processes decode and augment its images."""
+
+    def __init__(
+        self,
+        images: EncodedImages,
+        labels: Tensor,
+        info: DatasetInfo,
+        normalise: Normaliser,
+        num_workers: int,
+    ) -> None:
+        super().__init__(labels, info, normalise)
+        self.images = images
+        self.num_workers = min(num_workers, os.cpu_count() or 1)
+
+    def _pixels(
+        self, indices: Tensor, parts: Sequence[range], seed: int | None, n_copies: int
+    ) -> Iterator[Tensor]:
+        device = self.normalise.device
+        may_end = multiprocessing.RawValue(c_bool, False)
+        loader = DataLoader(
+            _Decoder(self.images, indices, self.info, seed, n_copies),
+            batch_sampler=parts,  # type: ignore[arg-type]
+            num_workers=self.num_workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=partial(_leave_signals_to_parent, may_end),
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        # An uncaught error's traceback keeps this generator open until the exit, where
+        # multiprocessing runs its finalizers, sends each worker SIGTERM and waits for it.
+        release = Finalize(None, setattr, (may_end, "value", True), exitpriority=0)
+        try:
+            for pixels in loader:
+                yield pixels.to(device, non_blocking=True).flatten(0, 1)
+        finally:
+            release()
+
+
+class _Decoder(Dataset[Tensor]):
+    def __init__(
+        self,
+        images: EncodedImages,
+        indices: Tensor,
+        info: DatasetInfo,
+        seed: int | None,
+        n_copies: int,
+    ) -> None:
+        from torchvision import transforms
+
+        self.images, self.indices, self.seed, self.n_copies = images, indices, seed, n_copies
+        self.channels, size, _ = info.input_shape
+        self.as_shown, self.pixel_range = info.name == FOLDER, info.pixel_range
+        mode = transforms.InterpolationMode(info.interpolation)
+        if seed is None:
+            shorter_side = math.floor(round(size / info.crop_share, 6))
+            steps = [transforms.Resize(shorter_side, mode), transforms.CenterCrop(size)]
+        else:
+            steps = [
+                transforms.RandomResizedCrop(size, (info.least_crop_area, 1), interpolation=mode),
+                transforms.RandomHorizontalFlip(0.5 * info.flips),
+            ]
+        self.transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Tensor:
+        index = int(self.indices[position])
+        content, name = self.images.read(index), self.images.name(index)
+        image = open_image(
+            content, name, self.channels, as_shown=self.as_shown, pixel_range=self.pixel_range
+        )
+        # A seed for each image makes the batches independent of the number of workers.
+        with seeded(derive_seed(self.seed or 0, index)):
+            copies = [np.atleast_3d(self.transform(image)) for _ in range(self.n_copies)]
+        return torch.from_numpy(np.stack(copies))
+
+
+def _leave_signals_to_parent(may_end: c_bool, _worker: int) -> None:
+    """Make a worker obey only SIGTERM, and that only once the parent has set `may_end`. A terminal,
+    torchrun and Slurm all signal every process, and the parent wants to finish its step.
+    """
+    for name in ("SIGINT", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if may_end.value else None)

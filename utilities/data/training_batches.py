@@ -10,9 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from utilities import distributed
+from utilities.data.augmentation import erase, mixed, rand_augment
 from utilities.data.batch import Batch, OwnBatch
-from utilities.data.distortions import erase, rand_augment
-from utilities.data.mixing import mixed
 from utilities.data.own_split import OwnSplit
 from utilities.data.splits import Split
 from utilities.seeding import derive_seed

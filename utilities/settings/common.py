@@ -1,6 +1,7 @@
 """The groups of settings that several strategies and commands share."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
@@ -8,7 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, canonical_dataset, info_of, is_own
 from utilities.names import canonical
 from utilities.schedules import canonical_schedule
-from utilities.settings.fields import Numbers, PathText, Role, Settings, one_of, setting
+from utilities.settings.fields import (
+    Numbers,
+    PathText,
+    Role,
+    Settings,
+    one_of,
+    setting,
+    split_pairs,
+)
 
 PRESET_NAMES = ("full", "medium", "quick")
 INTERPOLATIONS = ("bilinear", "bicubic")
@@ -22,13 +31,8 @@ LAYOUT_SETTINGS = (
 
 
 def _as_pairs(value: object) -> object:
-    """`a=b,c=d`, or a mapping or a list of pairs, as YAML writes them."""
     if isinstance(value, str):
-        items = value.strip().removeprefix("{").removesuffix("}").split(",")
-        pairs = [item.split("=" if "=" in item else ":") for item in items]
-        if any(len(pair) != 2 for pair in pairs):
-            raise ValueError("Write pairs, such as a=b,c=d.")
-        value = [[part.strip(" '\"") for part in pair] for pair in pairs]
+        return split_pairs(value, "a=b,c=d")
     return list(value.items()) if isinstance(value, dict) else value
 
 
@@ -49,6 +53,8 @@ Pairs = Annotated[
 ]
 ScheduleText = Annotated[str, BeforeValidator(canonical_schedule)]
 
+_operational = partial(setting, role=Role.OPERATION)  # no part of a run's identity
+
 
 class DataSettings(Settings):
     title: ClassVar[str] = "data"
@@ -56,15 +62,12 @@ class DataSettings(Settings):
     dataset: Annotated[str, BeforeValidator(canonical_dataset)] = setting(
         f"The data set: {', '.join(DATASETS)}, or FILE.py:FACTORY for your own batches and loss."
     )
-    preset: Annotated[str, one_of(PRESET_NAMES, "preset")] = setting(
+    preset: Annotated[str, one_of(PRESET_NAMES, "preset")] = _operational(
         "Where defaults come from: full, the usual recipe; medium, for CIFAR an hour or two on a "
         "laptop; or quick, a few minutes there.",
         "full",
-        role=Role.OPERATION,
     )
-    data_dir: PathText = setting(
-        "The data set's own directory, or its parent.", "data", role=Role.OPERATION
-    )
+    data_dir: PathText = _operational("The data set's own directory, or its parent.", "data")
     mean: Numbers = setting("Mean of each channel, subtracted from pixels in [0, 1].", ())
     std: Numbers = setting("Standard deviation of each channel; pixels are divided by it.", ())
     image_size: int | None = setting(
@@ -95,38 +98,29 @@ class DataSettings(Settings):
         "[0, 4095]. Unset: the model's, or a range that fits all the images.",
         None,
     )
-    class_folders: bool = setting(
+    class_folders: bool = _operational(
         "Take every folder in --data_dir for a class, even if it looks like a split or a table "
         "lies beside it.",
         False,
-        role=Role.OPERATION,
     )
-    split_folders: Annotated[Pairs, AfterValidator(_as_splits)] | None = setting(
-        "The folders that are splits, as in train=A,test=B. Unset: told by their names.",
-        None,
-        role=Role.OPERATION,
+    split_folders: Annotated[Pairs, AfterValidator(_as_splits)] | None = _operational(
+        "The folders that are splits, as in train=A,test=B. Unset: told by their names.", None
     )
-    class_map: Pairs | None = setting(
-        "Rename a folder's classes, such as to a model's names: Katze=cat,Hund=dog.",
-        None,
-        role=Role.OPERATION,
+    class_map: Pairs | None = _operational(
+        "Rename a folder's classes, such as to a model's names: Katze=cat,Hund=dog.", None
     )
-    label_table: PathText | None = setting(
+    label_table: PathText | None = _operational(
         "A CSV or TSV file of a folder's image names and labels. Unset: those in --data_dir, "
         "unless it has class folders.",
         None,
-        role=Role.OPERATION,
     )
-    file_column: str | None = setting(
-        "The table's column of image names. Unset: the one whose cells name images.",
-        None,
-        role=Role.OPERATION,
+    file_column: str | None = _operational(
+        "The table's column of image names. Unset: the one whose cells name images.", None
     )
-    label_column: str | None = setting(
+    label_column: str | None = _operational(
         "The table's column of labels, or its one-hot columns, as in a,b,c. Unset: told by the "
         "header.",
         None,
-        role=Role.OPERATION,
     )
     limit_train: int | None = setting(
         "Train on a fixed, class-balanced subset of this many images.", None, if_none=None, ge=1
@@ -219,67 +213,48 @@ class DataSettings(Settings):
 class MachineSettings(Settings):
     title: ClassVar[str] = "machine"
 
-    out_dir: PathText = setting(
-        "The store: the directory that holds runs.", "runs", role=Role.OPERATION
-    )
-    device: str = setting("auto, cpu, cuda or cuda:N.", "auto", role=Role.OPERATION)
-    threads: int | None = setting(
+    out_dir: PathText = _operational("The store: the directory that holds runs.", "runs")
+    device: str = _operational("auto, cpu, cuda or cuda:N.", "auto")
+    threads: int | None = _operational(
         "CPU threads; PyTorch chooses if unset. A resumed run keeps its recorded count, because "
         "the count changes rounding.",
         None,
-        role=Role.OPERATION,
         ge=1,
         le=1024,
     )
-    kernels: Literal["auto", "pytorch"] = setting(
+    kernels: Literal["auto", "pytorch"] = _operational(
         "What computes a float32 training step on a CPU: auto takes prunelab's own kernels where "
         "they are faster. A resumed run keeps its recorded ones, because they change rounding.",
         "auto",
-        role=Role.OPERATION,
     )
-    deterministic: bool | None = setting(
+    deterministic: bool | None = _operational(
         "Use only algorithms that repeat bit for bit. Unset: on for a CPU, off for CUDA, where it "
         "costs speed.",
         None,
-        role=Role.OPERATION,
     )
-    num_workers: int = setting(
-        "Processes that decode streamed images. The result does not depend on it.",
-        4,
-        role=Role.OPERATION,
-        ge=0,
+    num_workers: int = _operational(
+        "Processes that decode streamed images. The result does not depend on it.", 4, ge=0
     )
 
 
 class TrackingSettings(Settings):
     title: ClassVar[str] = "checkpoints and tracking"
 
-    checkpoint_minutes: float = setting(
-        "The most minutes between two checkpoints.", 3.0, role=Role.OPERATION, ge=0
+    checkpoint_minutes: float = _operational("The most minutes between two checkpoints.", 3.0, ge=0)
+    save_every: int = _operational(
+        "Epochs between checkpoints; 0 for none. A stage's last epoch always has one.", 1
     )
-    save_every: int = setting(
-        "Epochs between checkpoints; 0 for none. A stage's last epoch always has one.",
-        1,
-        role=Role.OPERATION,
+    log_every: int = _operational(
+        "Also print the loss and the times every this many steps; 0 for never.", 0, ge=0
     )
-    log_every: int = setting(
-        "Also print the loss and the times every this many steps; 0 for never.",
-        0,
-        role=Role.OPERATION,
-        ge=0,
+    tensorboard: bool = _operational("Mirror the run to TensorBoard, in its own directory.", False)
+    wandb_mode: Annotated[str, one_of(WANDB_MODES, "mode")] = _operational(
+        "Mirror the run to Weights & Biases: disabled, offline or online.", "disabled"
     )
-    tensorboard: bool = setting(
-        "Mirror the run to TensorBoard, in its own directory.", False, role=Role.OPERATION
-    )
-    wandb_mode: Annotated[str, one_of(WANDB_MODES, "mode")] = setting(
-        "Mirror the run to Weights & Biases: disabled, offline or online.",
-        "disabled",
-        role=Role.OPERATION,
-    )
-    wandb_project: str = setting("The W&B project.", "prunelab", role=Role.OPERATION)
-    wandb_entity: str | None = setting("The W&B team or user.", None, role=Role.OPERATION)
-    computer: str | None = setting(
-        "A name for this machine, recorded only; the host name if unset.", None, role=Role.OPERATION
+    wandb_project: str = _operational("The W&B project.", "prunelab")
+    wandb_entity: str | None = _operational("The W&B team or user.", None)
+    computer: str | None = _operational(
+        "A name for this machine, recorded only; the host name if unset.", None
     )
 
 

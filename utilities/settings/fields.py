@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import re
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from enum import StrEnum
@@ -70,12 +69,11 @@ def traits(field: FieldInfo) -> dict[str, Any]:
 
 def one_of(choices: Iterable[str], kind: str) -> BeforeValidator:
     """Accept a name in any letter case, and keep the table's spelling."""
-
     return BeforeValidator(lambda name: canonical(name, choices, kind))
 
 
 def some_of(choices: Iterable[str], kind: str) -> AfterValidator:
-    """For `Names`: each is one of the choices."""
+    """Accept `Names` that are each one of the choices."""
     return AfterValidator(lambda names: tuple(sorted({canonical(n, choices, kind) for n in names})))
 
 
@@ -129,15 +127,20 @@ def _as_names(value: object) -> object:
     return names
 
 
+def split_pairs(text: str, example: str) -> list[list[str]]:
+    """Split `a=b,c=d`, or a mapping as YAML and Python write it."""
+    items = text.strip().removeprefix("{").removesuffix("}").split(",")
+    pairs = [item.split("=" if "=" in item else ":") for item in items]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"Write pairs, such as {example}.")
+    return [[part.strip().strip(" '\"") for part in pair] for pair in pairs]
+
+
 def _as_factors(value: object) -> object:
-    """`a=1,b=2`, or a mapping as YAML and Python write it."""
     if not isinstance(value, str):
         return value
-    pairs = [re.split("[=:]", item) for item in value.strip().strip("{}").split(",")]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError("Write pairs, such as backbone=0.1,head=2.")
-    factors = {name.strip(" '\""): factor.strip() for name, factor in pairs}
-    if len(factors) < len(pairs):
+    pairs = split_pairs(value, "backbone=0.1,head=2")
+    if len(factors := dict(pairs)) < len(pairs):
         raise ValueError("A name is given twice.")
     return factors
 
@@ -168,7 +171,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _grouped(cls, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The values that belong to no group, and those of each group."""
+        """Return the values that belong to no group, and those of each group."""
         parts = {
             group: {name: values[name] for name in kind.model_fields if name in values}
             for group, kind in cls.groups.items()
@@ -204,7 +207,7 @@ class Settings(BaseModel):
     if not TYPE_CHECKING:  # so that a checker still knows each setting's type, and any misspelling
 
         def __getattr__(self, name: str) -> Any:
-            """What a group has is also there by its flat name."""
+            """Find a group's settings and properties by their flat names too."""
             for group, kind in self.groups.items():
                 if name in kind.model_fields or (name[0] != "_" and name in vars(kind)):
                     return getattr(getattr(self, group), name)
@@ -220,20 +223,14 @@ class Settings(BaseModel):
             raise InputError("\n".join(problems)) from None
 
     @classmethod
-    def typed(cls, values: Mapping[str, Any], name: str, fallback: Any) -> Any:
-        """One of the values, validated alone; `fallback` if it is missing or None."""
-        if values.get(name) is None:
-            return fallback
-        owner = next((kind for kind in cls.groups.values() if name in kind.model_fields), cls)
-        return getattr(_only(owner, name).create({name: values[name]}), name)
-
-    @classmethod
     def parsed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """This class's settings among the values, each validated alone."""
-        parsed, problems = {}, []
-        for name in (name for name in cls.model_fields if name in values):
+        """Return this class's settings among the values, each validated alone. None stays None."""
+        parsed = {name: values[name] for name in cls.model_fields if name in values}
+        problems = []
+        for name in [name for name, value in parsed.items() if value is not None]:
+            owner = next((kind for kind in cls.groups.values() if name in kind.model_fields), cls)
             try:
-                parsed[name] = cls.typed(values, name, None)
+                parsed[name] = getattr(_only(owner, name).create({name: values[name]}), name)
             except InputError as error:
                 problems.append(str(error))
         if problems:
@@ -241,11 +238,11 @@ class Settings(BaseModel):
         return parsed
 
     def is_set(self, name: str) -> bool:
-        """Whether a setting differs from its declared default."""
+        """Tell whether a setting differs from its declared default."""
         return bool(getattr(self, name) != type(self).model_fields[name].default)
 
     def without(self, names: Iterable[str]) -> Self:
-        """A copy with these settings at their declared defaults."""
+        """Return a copy with these settings at their declared defaults."""
         return self.model_copy(
             update={name: type(self).model_fields[name].default for name in names}
         )
@@ -260,7 +257,7 @@ class Settings(BaseModel):
         return self
 
     def identifying(self, *roles: Role) -> dict[str, Any]:
-        """The values that a hash over settings of these roles covers."""
+        """Return the values that a hash over settings of these roles covers."""
         values = self.model_dump(mode="json")
         return {
             name: values[name]

@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         self._setting_names: list[str] = []
 
     def add_switch(self, name: str, meaning: str) -> None:
-        """A flag that is on when bare, and that also takes True or False as a sweep writes them."""
+        """Add a flag that is on when bare, and also takes True or False as a sweep writes them."""
         self.add_argument(
             f"--{name}",
             nargs="?",
@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_any_setting(self, fields: Mapping[str, FieldInfo], program: str) -> None:
-        """For a command that takes every setting of a run: its help points there."""
+        """Accept every setting of a run, and point to their help instead of listing them."""
         self.epilog = f"Any setting of a run is a flag too: see `{program} --strategy NAME --help`."
         self.add_settings(argparse.SUPPRESS, fields)
 
@@ -69,7 +69,7 @@ class Parser(argparse.ArgumentParser):
                 self._setting_names.append(spelling)
 
     def read(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-        """The command's own options, and the settings that were given, still as text."""
+        """Return the command's own options, and the settings that were given, still as text."""
         options, unknown = self.parse_known_args([_with_underscores(a) for a in arguments])
         if unknown:
             self._refuse(unknown[0])
@@ -91,7 +91,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def normalise(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """One spelling for each key, and None for the text `None`."""
+    """Give each key its one spelling, and turn the text `None` into None."""
     result: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for spelling, value in values.items():

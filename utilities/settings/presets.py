@@ -33,17 +33,17 @@ class Preset:
     options: Mapping[str, Any] = field(default_factory=dict)  # further settings of its training
 
     def for_optimizer(self, name: str) -> "Preset":
-        """The presets are SGD's. The other optimizers start from their customary rates."""
+        """Give an optimizer other than SGD, which the presets are for, its customary rate."""
         changes: dict[str, Any] = OPTIMIZER_DEFAULTS.get(name, {})
         return replace(self, **changes)
 
     def for_fine_tuning(self) -> "Preset":
-        """Trained weights need only a short linear decay from a tenth of the rate."""
+        """Shorten the training to a linear decay from a tenth of the rate, for trained weights."""
         rate, n_epochs = float(f"{self.rate / 10:g}"), min(self.n_epochs, 10)
         return replace(self, rate=rate, n_epochs=n_epochs, milestones=(), n_epochs_warmup=0)
 
     def schedule(self, n_epochs: int) -> dict[str, Any]:
-        """The preset's schedule, stretched to `n_epochs`."""
+        """Return the settings of the preset's schedule, stretched to `n_epochs`."""
         epochs = "|".join(f"{m * n_epochs / self.n_epochs:.6f}" for m in self.milestones)
         stepped = f"MultiStepLR, {self.rate}, [{epochs}], {self.decay_factor}"
         return {
@@ -119,7 +119,7 @@ TRANSFORMERS = {presets["full"].arch for presets in TRANSFORMER_PRESETS.values()
 _VIEWS_CIFAR = Preset("ResNet18", 800, 512, 0.06, 5e-4, shape="Cosine")
 _VIEWS_QUICK = replace(
     Preset("ResNet20", 5, 64, 0.06, 5e-4, limit_train=10_000, limit_test=2_000, shape="Cosine"),
-    # The long recipe's values pay off late: after five epochs they tie with no training.
+    # The full preset's values pay off late: after five epochs they tie with no training.
     options={"contrast_temperature": 0.2, "jitter_strength": 0.5, "zero_init_residual": False},
 )
 _VIEWS_DIGITS = Preset(
@@ -163,7 +163,7 @@ def choose_preset(dataset: str, name: str, arch: str | None, optimizer: str | No
 
 
 def preset_values(preset: Preset) -> dict[str, Any]:
-    """The preset as settings, apart from its schedule."""
+    """Return the preset as settings, apart from its schedule."""
     return {
         "arch": preset.arch or None,
         "batch_size": preset.batch_size,

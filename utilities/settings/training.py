@@ -1,5 +1,6 @@
 """The training settings that every strategy composes. Each feature is off by default."""
 
+from functools import partial
 from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
@@ -19,20 +20,20 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "lars", "muon")
 PRECISIONS = ("float32", "bfloat16", "float16")
 SELECTORS = "weights, biases, norms, head, backbone, or patterns such as layer1 and *.conv2.weight"
 
+_feature = partial(setting, neutral=True)  # a run's identity omits it at its default
+
 
 class OptimizerSettings(Settings):
     title: ClassVar[str] = "optimizer"
 
-    optimizer: Annotated[str, one_of(OPTIMIZERS, "optimizer")] = setting(
-        f"{', '.join(OPTIMIZERS)}. It also sets the preset's rate.", "sgd", neutral=True
+    optimizer: Annotated[str, one_of(OPTIMIZERS, "optimizer")] = _feature(
+        f"{', '.join(OPTIMIZERS)}. It also sets the preset's rate.", "sgd"
     )
     momentum: float = setting("The momentum; for Adam, the first beta.", if_none=0.0, ge=0, lt=1)
-    beta2: float = setting("Adam's second beta.", 0.999, neutral=True, ge=0, lt=1)
+    beta2: float = _feature("Adam's second beta.", 0.999, ge=0, lt=1)
     weight_decay: float = setting("An L2 term; for adamw, decoupled decay.", if_none=0.0, ge=0)
-    nesterov: Annotated[str, one_of(("auto", "True", "False"), "value")] = setting(
-        "Nesterov momentum for sgd: True, False, or auto (on if there is weight decay).",
-        "auto",
-        neutral=True,
+    nesterov: Annotated[str, one_of(("auto", "True", "False"), "value")] = _feature(
+        "Nesterov momentum for sgd: True, False, or auto (on if there is weight decay).", "auto"
     )
     no_decay: Names | None = setting(
         f"Parameters without weight decay, as in [biases, norms]: {SELECTORS}.", None, if_none=None
@@ -43,8 +44,8 @@ class OptimizerSettings(Settings):
         None,
         if_none=None,
     )
-    layer_decay: float = setting(
-        "Each block's rate is this times the next one's.", 1.0, neutral=True, gt=0, le=1
+    layer_decay: float = _feature(
+        "Each block's rate is this times the next one's.", 1.0, gt=0, le=1
     )
     trainable: Names | None = setting("Train only these, with the names of no_decay.", None)
     frozen: Names | None = setting("Leave these out of the training.", None)
@@ -61,12 +62,11 @@ class OptimizerSettings(Settings):
 class UpdateSettings(Settings):
     title: ClassVar[str] = "update"
 
-    precision: Annotated[str, one_of(PRECISIONS, "precision")] = setting(
+    precision: Annotated[str, one_of(PRECISIONS, "precision")] = _feature(
         f"Autocast for training: {', '.join(PRECISIONS)}. Weights and evaluation stay float32.",
         "float32",
-        neutral=True,
     )
-    use_amp: bool = setting("Precision float16 on CUDA, and float32 on a CPU.", False, neutral=True)
+    use_amp: bool = _feature("Precision float16 on CUDA, and float32 on a CPU.", False)
     loss_scale: float | None = setting(
         "A fixed factor on the loss, taken out of the gradients. Unset, float16 adapts one.",
         None,
@@ -78,8 +78,8 @@ class UpdateSettings(Settings):
         False,
         role=Role.OPERATION,
     )
-    clip_norm: float = setting(
-        "Clip the gradient's global L2 norm to this; 0 does not clip.", 0.0, neutral=True, ge=0
+    clip_norm: float = _feature(
+        "Clip the gradient's global L2 norm to this; 0 does not clip.", 0.0, ge=0
     )
 
     @model_validator(mode="after")
@@ -92,39 +92,32 @@ class UpdateSettings(Settings):
 class AugmentationSettings(Settings):
     title: ClassVar[str] = "augmentation"
 
-    rand_augment: float = setting(
-        "RandAugment's magnitude, up to 10; 9 is usual.", 0.0, neutral=True, ge=0, le=10
+    rand_augment: float = _feature(
+        "RandAugment's magnitude, up to 10; 9 is usual.", 0.0, ge=0, le=10
     )
-    erasing: Share = setting(
-        "The probability that noise covers a rectangle of an image.", 0.0, neutral=True, ge=0, le=1
+    erasing: Share = _feature(
+        "The probability that noise covers a rectangle of an image.", 0.0, ge=0, le=1
     )
-    mixup: float = setting("Mixup's Beta parameter; 0.8 is usual.", 0.0, neutral=True, ge=0)
-    mixup_sites: Names = setting(
+    mixup: float = _feature("Mixup's Beta parameter; 0.8 is usual.", 0.0, ge=0)
+    mixup_sites: Names = _feature(
         "Where mixup mixes, drawn for each batch: input, or the outputs of named modules.",
         ("input",),
-        neutral=True,
         needs="mixup",
     )
-    cutmix: float = setting(
+    cutmix: float = _feature(
         "CutMix's Beta parameter; 1 is usual. With mixup, each takes half of the batches.",
         0.0,
-        neutral=True,
         ge=0,
     )
-    duplicates: int = setting(
-        "Train on this many augmentations of each sample of a batch.",
-        1,
-        neutral=True,
-        ge=1,
-        le=1024,
+    duplicates: int = _feature(
+        "Train on this many augmentations of each sample of a batch.", 1, ge=1, le=1024
     )
-    average_outputs: bool = setting(
-        "Average the duplicates' logits before the loss.", False, neutral=True, needs="duplicates"
+    average_outputs: bool = _feature(
+        "Average the duplicates' logits before the loss.", False, needs="duplicates"
     )
-    adapt_grad_norm: int = setting(
+    adapt_grad_norm: int = _feature(
         "Every this many steps, scale the loss so that the gradient is as long as one duplicate's.",
         0,
-        neutral=True,
         needs="duplicates",
         ge=0,
     )
@@ -133,13 +126,11 @@ class AugmentationSettings(Settings):
 class LossSettings(Settings):
     title: ClassVar[str] = "loss"
 
-    label_smoothing: Share = setting(
-        "The share of each target that is spread over all classes.", 0.0, neutral=True, ge=0, lt=1
+    label_smoothing: Share = _feature(
+        "The share of each target that is spread over all classes.", 0.0, ge=0, lt=1
     )
-    distill: bool = setting(
-        "Learn from a teacher: --teacher, or else the model that retraining starts from.",
-        False,
-        neutral=True,
+    distill: bool = _feature(
+        "Learn from a teacher: --teacher, or else the model that retraining starts from.", False
     )
     teacher: PathText | None = setting(
         "A run, a weights file, or an earlier run's teacher_logits.safetensors.",
@@ -153,33 +144,24 @@ class LossSettings(Settings):
         role=Role.OPERATION,
         needs="teacher",
     )
-    teacher_outputs: Annotated[str, one_of(("live", "recorded"), "choice")] = setting(
+    teacher_outputs: Annotated[str, one_of(("live", "recorded"), "choice")] = _feature(
         "Run the teacher on each batch (live), or once over the training set (recorded).",
         "live",
-        neutral=True,
         needs="distill",
     )
-    distill_mode: Annotated[str, one_of(("soft", "hard"), "mode")] = setting(
-        "Match the teacher's probabilities (soft) or its top class (hard).",
-        "soft",
-        neutral=True,
-        needs="distill",
+    distill_mode: Annotated[str, one_of(("soft", "hard"), "mode")] = _feature(
+        "Match the teacher's probabilities (soft) or its top class (hard).", "soft", needs="distill"
     )
-    distill_weight: Share = setting(
-        "The teacher's share of the loss.", 0.5, neutral=True, needs="distill", ge=0, le=1
+    distill_weight: Share = _feature(
+        "The teacher's share of the loss.", 0.5, needs="distill", ge=0, le=1
     )
-    distill_temperature: float = setting(
-        "Divides both models' logits in soft distillation.",
-        1.0,
-        neutral=True,
-        needs="distill",
-        gt=0,
+    distill_temperature: float = _feature(
+        "Divides both models' logits in soft distillation.", 1.0, needs="distill", gt=0
     )
-    distill_blocks: float = setting(
+    distill_blocks: float = _feature(
         "Also match the output of each block to the teacher's, with this weight on the mean "
         "relative squared error.",
         0.0,
-        neutral=True,
         needs="distill",
         ge=0,
     )
@@ -203,11 +185,10 @@ class LossSettings(Settings):
 class RecalibrationSettings(Settings):
     title: ClassVar[str] = "BatchNorm recalibration"
 
-    recalibrate_batches: int = setting(
+    recalibrate_batches: int = _feature(
         "Estimate BatchNorm's statistics again on this many training batches: after each pruning "
         "step under IMP and BIMP, before folding under PTQ, and at the end otherwise.",
         0,
-        neutral=True,
         ge=0,
     )
     recalibrate_momentum: float | None = setting(
@@ -222,18 +203,16 @@ class RecalibrationSettings(Settings):
 class MonitorSettings(Settings):
     title: ClassVar[str] = "evaluation"
 
-    scoring: bool = setting(
+    scoring: bool = _feature(
         "Score the run's models on the data. False saves those passes and leaves the test set "
         "untouched, for a search that scores its candidates itself.",
         True,
         role=Role.METRICS,
-        neutral=True,
     )
-    test_interval: int = setting(
+    test_interval: int = _feature(
         "Epochs between validation passes. A stage's last epoch always has one.",
         1,
         role=Role.METRICS,
-        neutral=True,
         ge=1,
     )
     ema_decay: float | None = setting(
@@ -244,12 +223,11 @@ class MonitorSettings(Settings):
         ge=0,
         lt=1,
     )
-    keep_best: bool = setting(
+    keep_best: bool = _feature(
         "Save the epoch of best validation accuracy, among those at the final sparsity, as "
         "best.safetensors.",
         False,
         role=Role.METRICS,
-        neutral=True,
     )
 
     @model_validator(mode="after")

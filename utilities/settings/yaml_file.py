@@ -16,7 +16,7 @@ MAX_VALUES = 100_000  # after aliases are expanded
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in the file at `path`. The line `seed: 3` gives `{"seed": "3"}`."""
+    """Return the mapping in a file. The line `seed: 3` gives `{"seed": "3"}`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.steps import change, flat, random_batch, small_model, updater_of
-from utilities.data.mixing import mixup
+from utilities.data.augmentation import mixup
 
 
 def plain_gradient(images, targets):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.drills import drill
 from tests.support.image_folders import ROOT, write
-from utilities.data.streaming import _Decoder
+from utilities.data.splits import _Decoder
 
 TRAIN = "--dataset folder --data_dir mine --arch Simple --n_epochs 1"
 IMP = "--strategy IMP --n_epochs_per_phase 1"

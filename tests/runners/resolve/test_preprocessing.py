@@ -9,7 +9,7 @@ import pytest
 from runners.resolve import precedence
 from runners.resolve.jobs import resolve_job
 from tests.support.image_folders import write
-from utilities.data.formats import stamps
+from utilities.data.folder import scan
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_an_image_size_that_cannot_fit_is_refused_in_one_line(cli, monkeypatch):
 
 
 def test_a_grid_lists_its_folder_once_and_again_after_a_change(monkeypatch):
-    monkeypatch.setattr(stamps, "LONGEST_TICK_NS", 20_000_000)
+    monkeypatch.setattr(scan, "LONGEST_TICK_NS", 20_000_000)
     write("cat", "dog")
     time.sleep(0.03)  # the scan of a folder that has only just changed is not kept
     listed, scandir = [], os.scandir

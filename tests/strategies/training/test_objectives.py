@@ -15,7 +15,7 @@ from strategies.training.objectives import (
     make_teacher,
 )
 from tests.support.steps import random_batch, settings_of, small_model
-from utilities.data.mixing import cutmix, mixup
+from utilities.data.augmentation import cutmix, mixup
 from utilities.settings.training import LossSettings
 
 MODEL, TEACHER = small_model(), small_model(seed=1)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from utilities.data.distortions import OPERATIONS, erase, rand_augment
+from utilities.data.augmentation import OPERATIONS, erase, rand_augment
 from utilities.seeding import generator_for
 
 

@@ -8,10 +8,9 @@ import pytest
 from PIL import Image
 
 from tests.support.image_folders import ROOT, each, labels_by_split, read_with_notices, write
-from utilities.data.catalog import DATASETS
-from utilities.data.formats.layout import LayoutChoices
-from utilities.data.formats.own_folder import scan
-from utilities.data.reading import read_dataset
+from utilities.data.folder.content import read_folder
+from utilities.data.folder.layout import LayoutChoices
+from utilities.data.folder.scan import scan
 from utilities.errors import InputError
 
 TRAIN = "--dataset folder --data_dir mine --num_workers 0 --arch Simple --n_epochs 1"
@@ -58,7 +57,7 @@ def test_another_name_beside_a_plain_train_is_a_split_with_a_warning():
         'mine/eval is taken for the test split. --split_folders "train=train"' in folder.warnings[0]
     )
     choices = LayoutChoices(split_folders=(("train", "train"),))
-    fingerprint = read_dataset(DATASETS["folder"], ROOT, choices=choices).fingerprint
+    fingerprint = read_folder(scan(ROOT, choices=choices)).fingerprint
     assert fingerprint[:12] == "0d508c3b327d"  # as in the first release
 
 
@@ -127,6 +126,15 @@ def test_a_stored_run_without_the_layout_flags_finds_its_classes_again(cli):
     config.write_text(config.read_text().replace("class_folders: true\n", ""))
     again = cli.json(f"evaluate --checkpoint {run['run_dir']} --num_workers 0")
     assert again["final"]["test"]["loss"] == run["final"]["test"]["loss"]
+
+
+@pytest.mark.parametrize(
+    "pairs", [{"test": "flat", "val": "full"}, {"test": "full", "val": "flat"}]
+)
+def test_a_named_split_to_score_needs_class_folders(pairs):
+    write("flat", *each("full"))
+    with pytest.raises(InputError, match="mine/flat has no images in class folders"):
+        scan(ROOT, True, LayoutChoices(split_folders=tuple(pairs.items())))
 
 
 def test_two_folders_for_one_split_are_refused():
@@ -217,8 +225,8 @@ def test_made_splits_keep_copies_together():
     write("cat", "dog", count=10)
     for path in list(ROOT.rglob("*.ppm")):
         shutil.copy(path, path.with_stem(f"{path.stem} copy"))
-    raw = read_dataset(DATASETS["folder"], ROOT).raw
-    splits = raw.train, raw.val, raw.test
+    raw = read_folder(scan(ROOT))
+    splits = [raw.splits[name] for name in ("train", "val", "test")]
     contents = [{s.images.read(n) for n in range(len(s.labels))} for s in splits]
     assert [len(split.labels) for split in splits] == [28, 4, 8]
     assert [len(distinct) for distinct in contents] == [14, 2, 4]
@@ -259,7 +267,7 @@ RELEASED = {
 @pytest.mark.parametrize("fingerprint", RELEASED)
 def test_a_folder_that_was_read_rightly_keeps_its_fingerprint(fingerprint):
     write(*RELEASED[fingerprint])
-    assert read_dataset(DATASETS["folder"], ROOT).fingerprint[:12] == fingerprint
+    assert read_folder(scan(ROOT)).fingerprint[:12] == fingerprint
 
 
 def test_a_folder_that_was_read_rightly_keeps_its_runs_name(cli):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.image_folders import ROOT, labels_by_split, read_with_notices, write
-from utilities.data.formats.layout import LayoutChoices
-from utilities.data.formats.own_folder import scan
+from utilities.data.folder.layout import LayoutChoices
+from utilities.data.folder.scan import scan
 from utilities.errors import InputError
 
 TRAIN = "--dataset folder --data_dir mine --num_workers 0 --arch Simple --n_epochs 1"

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from tests.support import image_folders
-from utilities.data.formats.own_folder import scan
-from utilities.data.pictures import open_image
+from utilities.data.folder.scan import scan
+from utilities.data.image_files import open_image
 from utilities.data.splits import Split
 
 FLAGS = "--dataset folder --data_dir mine --num_workers 0"

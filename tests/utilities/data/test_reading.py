@@ -10,7 +10,7 @@ from scipy.io import savemat
 
 from tests.support import datasets
 from tests.support.datasets import random_splits, tar, write_files
-from utilities.data import reading
+from utilities.data import loading
 from utilities.data.catalog import DATASETS
 from utilities.errors import InputError
 
@@ -26,8 +26,8 @@ FASHION_FOLDERS = [name.replace("/", "_") for name in DATASETS["fashion_mnist"].
 
 def read_dataset(info, directory):
     """As a new process would."""
-    reading._last_read.clear()
-    return reading.read_dataset(info, directory)
+    loading._last_read.clear()
+    return loading.read_dataset(info, directory)
 
 
 def cifar(n_classes, binary):
@@ -66,9 +66,9 @@ def lay_out(layout, directory=DATA):
 def test_every_layout_gives_the_images_that_were_written(layout):
     info, _ = lay_out(layout)
     for _ in ("from the files", "from the cache"):
-        raw = read_dataset(info, DATA).raw
+        raw = read_dataset(info, DATA)
         for split, (images, labels) in zip(
-            (raw.train, raw.test), SPLITS[info.name].values(), strict=True
+            (raw.splits["train"], raw.splits["test"]), SPLITS[info.name].values(), strict=True
         ):
             np.testing.assert_array_equal(split.images, images)
             np.testing.assert_array_equal(split.labels, labels)
@@ -191,7 +191,7 @@ def test_imagenet_is_the_same_from_folders_archives_and_parquet():
     ]
     assert len({content.fingerprint for content in contents}) == 1
     for content in contents:
-        assert content.raw.train.images.read(3) == datasets.encode(splits["train"][0][3])
+        assert content.splits["train"].images.read(3) == datasets.encode(splits["train"][0][3])
 
     Path("folders/train/n02/0002.png").write_bytes(b"text")
     with pytest.raises(InputError, match=r"0002\.png: it is not an image"):

@@ -9,16 +9,16 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.image_folders import ROOT, read_with_notices, write
-from utilities.data.formats import own_folder, stamps
-from utilities.data.formats.own_folder import scan
+from utilities.data.folder import scan as scanning
+from utilities.data.folder.scan import scan
 
 
 @pytest.fixture
 def scans(monkeypatch):
     """Counts the real scans, on a file system whose clock ticks at least every 20 ms."""
-    monkeypatch.setattr(stamps, "LONGEST_TICK_NS", 20_000_000)
-    monkeypatch.setattr(own_folder, "_scan_afresh", Mock(wraps=own_folder._scan_afresh))
-    return own_folder._scan_afresh
+    monkeypatch.setattr(scanning, "LONGEST_TICK_NS", 20_000_000)
+    monkeypatch.setattr(scanning, "_scan_afresh", Mock(wraps=scanning._scan_afresh))
+    return scanning._scan_afresh
 
 
 def settled_scan():
@@ -31,7 +31,7 @@ def test_callers_share_one_scan_and_cannot_change_it_for_each_other(scans):
     settled_scan().splits["train"].clear()
     scan(ROOT).warnings.append("of another caller")
     content, notices = read_with_notices()
-    assert (scans.call_count, len(content.raw.train.labels)) == (1, 7)
+    assert (scans.call_count, len(content.splits["train"].labels)) == (1, 7)
     assert "another caller" not in notices
     assert list(scan(ROOT, whole=True).splits) == ["test"]
 
@@ -64,6 +64,6 @@ def test_an_edited_table_is_seen(scans):
 
 
 def test_a_folder_that_has_only_just_changed_is_scanned_again(scans, monkeypatch):
-    monkeypatch.setattr(stamps, "LONGEST_TICK_NS", 3600 * 10**9)
+    monkeypatch.setattr(scanning, "LONGEST_TICK_NS", 3600 * 10**9)
     write("cat", "dog")
     assert scan(ROOT).splits == scan(ROOT).splits and scans.call_count == 2

@@ -1,1 +1,0 @@
-"""One reader per way in which a data set is distributed."""
