@@ -38,8 +38,8 @@ from runners.resolve.jobs import Job
 from runners.resolve.stored_sources import RunSource
 from strategies.tasks.base import Metric, Task
 from utilities.data.catalog import FOLDER
-from utilities.data.formats.layout import LayoutChoices
-from utilities.data.formats.own_folder import scan
+from utilities.data.folder.layout import LayoutChoices
+from utilities.data.folder.scan import scan
 from utilities.data.set_aside import set_aside
 from utilities.data.splits import Samples
 from utilities.errors import InputError

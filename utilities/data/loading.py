@@ -185,9 +185,8 @@ def _decoded(found: formats.Found, info: DatasetInfo, key: str) -> RawData:
                 images = np.stack([to_pixels(images.read(n), images.name(n), shape) for n in rows])
             arrays |= {name: images, f"{name}.labels": split.labels}
         cache.store(key, arrays, class_names)
-    splits = {
-        n: RawSplit(arrays[n], arrays[f"{n}.labels"]) for n in ("train", "test") if n in arrays
-    }
+    names = [name for name in ("train", "test") if name in arrays]
+    splits = {name: RawSplit(arrays[name], arrays[f"{name}.labels"]) for name in names}
     return RawData(splits, tuple(class_names))
 
 
