@@ -185,7 +185,7 @@ def _decoded(found: formats.Found, info: DatasetInfo, key: str) -> RawData:
                 images = np.stack([to_pixels(images.read(n), images.name(n), shape) for n in rows])
             arrays |= {name: images, f"{name}.labels": split.labels}
         cache.store(key, arrays, class_names)
-    names = [name for name in ("train", "test") if name in arrays]
+    names: list[str] = [name for name in ("train", "test") if name in arrays]
     splits = {name: RawSplit(arrays[name], arrays[f"{name}.labels"]) for name in names}
     return RawData(splits, tuple(class_names))
 
