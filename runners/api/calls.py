@@ -188,7 +188,7 @@ def finished(job: Job, force: bool = False) -> Result:
             confirm_own_weights(model, live.original, task, pruned)
             if not has_former_loss(record.run):
                 confirm_scores(model, metrics["final"], task.evaluator(job.settings))
-        inputs, stock = task.model_inputs(model), live.copy().cpu() if live else None
+        inputs, stock = task.inputs(model), live.copy().cpu() if live else None
         model = model.to(device := live.device if live else CPU)
         # The masks come from their file in an order that changes from one reading to the next.
         stored, places = record.run.masks(), {key: n for n, key in enumerate(model.state_dict())}

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from models.loading import user_code
 from models.loading.user_code import FACTORY_DATA
 from strategies.base import Strategy, Values
+from strategies.settings import ModelSettings
 from strategies.tasks.base import Loss, Metric
 from utilities import distributed
 from utilities.data.catalog import DATASET_FACTORIES, DATASETS, OWN
@@ -114,8 +115,10 @@ def _check_function(name: str, function: Any, arguments: tuple[str, ...]) -> Non
         raise InputError(f"{wanted}, and this one takes {inspect.signature(function)}.") from None
 
 
-def refuse_unfit_settings(strategy: type[Strategy[Any]], given: Values) -> None:
-    fields = strategy.settings_class.model_fields
+def refuse_unfit_settings(
+    strategy: type[Strategy[Any]], cls: type[ModelSettings], given: Values
+) -> None:
+    fields = cls.model_fields
     if strategy.needs_images:
         raise InputError(f"{strategy.__name__} needs a built-in data set or a folder of images.")
     for key in (key for key in (*IMAGE_SETTINGS, "compile") if given.get(key) is not None):

@@ -1,6 +1,5 @@
 """Which value a setting gets: from the preset, the data, the strategy, the source or a flag."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -48,14 +47,15 @@ def resolve_settings(
 ) -> S:
     """Each layer overrides the one before: preset, strategy, source run, what was given."""
     given = cls.parsed(given)
-    strategy = STRATEGIES[given["strategy"]] if given.get("strategy") else _planning_of(cls)
+    # Settings that name no strategy, such as those of `evaluate`, get the base class's defaults.
+    strategy: type[Strategy[Any]] = STRATEGIES.get(given.get("strategy", ""), Strategy)
     _refuse_byte_scale(given)  # only what is given: a stored model keeps its own constants
     handed_on = source.handed_on(strategy, given) if source else {}
     inherited = cls.parsed({key: v for key, v in handed_on.items() if given.get(key) is None})
     if (dataset := given.get("dataset") or inherited.get("dataset")) is None:
         raise InputError(NO_DATASET)
     if is_own_data := is_own(dataset):
-        refuse_unfit_settings(strategy, given)
+        refuse_unfit_settings(strategy, cls, given)
         inherited = {key: value for key, value in inherited.items() if key not in IMAGE_SETTINGS}
     stated = _merged(cls, inherited, given)
     size = stated.get("preset", "full")
@@ -188,9 +188,3 @@ def _merged(cls: type[ModelSettings], *layers: Mapping[str, Any]) -> dict[str, A
             elif "if_none" in traits(cls.model_fields[key]):
                 values[key] = traits(cls.model_fields[key])["if_none"]
     return values
-
-
-@functools.cache
-def _planning_of(cls: type[ModelSettings]) -> type[Strategy[Any]]:
-    """Return a stand-in for settings that name no strategy, such as those of `evaluate`."""
-    return type("Measuring", (Strategy,), {"settings_class": cls})
