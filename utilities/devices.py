@@ -151,6 +151,16 @@ def device_name(device: torch.device) -> str:
     return match[1] if match else platform.processor() or platform.machine()
 
 
+def has_exact_int8() -> bool:
+    """Say whether ONNX Runtime multiplies int8 weights by uint8 activations without saturating.
+
+    On x86 that takes VNNI, which also makes it fast.
+    """
+    features = torch.cpu.get_capabilities()
+    is_x86 = "sse2" in features
+    return not is_x86 or bool(features.get("avx512_vnni") or features.get("avx_vnni"))
+
+
 def peak_gpu_memory() -> int | None:
     """Return the most bytes that tensors have held on the current GPU, if one is in use."""
     return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from models.description import ModelDescription
+from models.export import compact
 from models.export.registry import is_onnx
 from models.loading.user_code import portable_name
 from models.loading.weights import load_model
@@ -23,7 +24,6 @@ from models.quantized.model import QuantizedModel, with_codes
 from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.seeding import CPU
-from utilities.store import compact
 from utilities.tensors import Weights, serialise
 
 METADATA_KEY = "prunelab"
@@ -178,13 +178,3 @@ def onnx_bytes(model: nn.Module) -> int:
     layers = model.quantized_layers().values() if isinstance(model, QuantizedModel) else ()
     sizes |= {one.weight: one.weight.numel() for one in layers if one.weight_quantizer.is_on}
     return sum(sizes.values())
-
-
-def has_exact_int8() -> bool:
-    """Say whether ONNX Runtime multiplies int8 weights by uint8 activations without saturating.
-
-    On x86 that takes VNNI, which also makes it fast.
-    """
-    features = torch.cpu.get_capabilities()
-    is_x86 = "sse2" in features
-    return not is_x86 or bool(features.get("avx512_vnni") or features.get("avx_vnni"))

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.export.files import has_exact_int8
 from models.export.onnx_export import write_onnx
 from models.export.onnx_model import OnnxModel
 from models.export.registry import PRUNELAB, RUNTIMES
@@ -27,6 +26,7 @@ from models.structure.layers import prunable
 from models.structure.reparametrizations import plain_copy
 from utilities import latency
 from utilities.calls import Arguments, as_arguments
+from utilities.devices import has_exact_int8
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.nesting import n_samples_in
 

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from models.description import ModelDescription, build_model, changed_to_fit
+from models.export import compact
 from models.quantized.model import QuantizedModel, decode_weights
 from models.registry import ARCHITECTURES
 from models.structure.layers import last_layer_name
@@ -29,7 +30,6 @@ from models.structure.widths import Widths, layer_widths, widths_for
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.seeding import CPU
-from utilities.store import compact
 from utilities.tensors import Weights, is_sound
 
 logger = logging.getLogger("prunelab")

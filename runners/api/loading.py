@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from models.export import compact
 from models.export.files import read_metadata
 from models.export.registry import is_onnx
 from models.loading.user_code import is_from_file
@@ -25,7 +26,6 @@ from runners.resolve.trust import refuse_unnamed_file
 from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
-from utilities.store import compact
 from utilities.store.run import Run
 from utilities.tensors import Weights
 

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from models.description import ModelDescription, build_model
-from models.export.files import has_exact_int8
 from models.export.onnx_model import OnnxModel
 from models.export.registry import ONNXRUNTIME_INT8, PRUNELAB
 from models.export.runtimes import Deployment
@@ -36,7 +35,7 @@ from runners.resolve.stored_sources import OnnxSource, RunSource, StoredSource
 from strategies.settings import EvaluateSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, is_own
-from utilities.devices import device_name
+from utilities.devices import device_name, has_exact_int8
 from utilities.errors import InputError
 from utilities.latency import take_turns
 from utilities.nesting import compared, named_tensors

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models.export.files import has_exact_int8, onnx_bytes, refuse_if_too_large_for_onnx
+from models.export.files import onnx_bytes, refuse_if_too_large_for_onnx
 from models.export.registry import FORMATS, Format
 from models.loading.user_code import portable_name
 from models.quantized.layers import FULL_BITS
@@ -28,14 +28,13 @@ from runners.deploy.subjects import (
 )
 from runners.resolve.sources import LiveSource, refuse_backbone
 from utilities.calls import Arguments
-from utilities.devices import device_name
+from utilities.devices import device_name, has_exact_int8
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, write_bytes
 from utilities.latency import Latency, take_turns
 from utilities.modes import eagerly
 from utilities.nesting import compared
 from utilities.seeding import CPU
-from utilities.store.exports import note_export
 from utilities.store.run import Run
 
 logger = logging.getLogger("prunelab")
@@ -91,7 +90,7 @@ def export_run(
 ) -> dict[str, Any]:
     """Export a stored run. If it is `scored`, the report has the file's test accuracy."""
     report = export(subject_of(run, arch), run, format_name, output, timed, int8_weights)
-    note_export(run, report)
+    run.note_export(report)
     return report | {"accuracy": file_accuracy(run, output, arch) if scored else None}
 
 

@@ -48,7 +48,6 @@ from runners.report.summary import TEST_ACCURACY, Score, deciding
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import flattened, lookup
-from utilities.store.exports import noted_export
 
 Draw = Callable[[Section], Figure | None]
 
@@ -289,7 +288,7 @@ def _mean_costs(groups: list[Replicates]) -> dict[str, dict[Replicates, list[flo
     """Return, by axis label, each group's cost and its source's, over the seeds that have them."""
     runs = [record.run for group in groups for record in group.records]
     format_name = max(
-        ["onnx", *FORMATS], key=lambda name: sum(bool(noted_export(run, name)) for run in runs)
+        ["onnx", *FORMATS], key=lambda name: sum(bool(run.noted_export(name)) for run in runs)
     )
     costs: dict[str, dict[Replicates, list[float]]] = {}
     for group in groups:
@@ -303,7 +302,7 @@ def _mean_costs(groups: list[Replicates]) -> dict[str, dict[Replicates, list[flo
 def _costs(record: FinishedRun, format_name: str) -> Iterator[tuple[str, float, float]]:
     own, dense = (record.result[key]["baseline_inference_flops"] for key in ("final", "trained"))
     yield "Multiply-adds (millions)", own / 1e6, dense / 1e6
-    if noted := noted_export(record.run, format_name):
+    if noted := record.run.noted_export(format_name):
         yield f"Size as {format_name} (kB)", noted["bytes"] / 1e3, noted["source"]["bytes"] / 1e3
         if timings := noted.get("latency"):
             last = timings[-1]

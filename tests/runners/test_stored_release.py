@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 
@@ -65,6 +66,27 @@ def test_a_run_and_its_files_score_as_they_did_and_it_exports_again(cli, kind):
         assert measured["final"]["test"]["loss"] == expected
     cli.json(f"export {RUNS[kind]} --output again.compact.safetensors --no_latency")
     assert_gives_the_stored_outputs(prunelab.load("again.compact.safetensors"), kind)
+
+
+def interface_of(path):
+    proto = onnx.load(path)
+    metadata = {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
+    del metadata["prunelab"]["checksum"]
+    return [
+        (value.name, value.type) for value in (*proto.graph.input, *proto.graph.output)
+    ], metadata
+
+
+@pytest.mark.drill
+@pytest.mark.usefixtures("export_without_source")
+@pytest.mark.parametrize("kind", RUNS)
+def test_a_new_onnx_file_has_the_names_axes_and_metadata_of_the_stored_one(cli, kind):
+    if "own" in kind:
+        stored_calls.call(kind.removeprefix("own_")).export("new.onnx")
+    else:
+        cli.json(f"export {RUNS[kind]} --output new.onnx --no_latency --no_accuracy")
+    assert interface_of("new.onnx") == interface_of(f"files/{kind}.onnx")
+    assert_gives_the_stored_outputs(prunelab.load("new.onnx"), kind)
 
 
 @pytest.mark.usefixtures("no_figures")

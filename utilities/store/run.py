@@ -17,8 +17,8 @@ import yaml
 from safetensors import SafetensorError
 
 from utilities import distributed
-from utilities.errors import InputError
-from utilities.files import PARTIAL_SUFFIX, atomic_file, sha256, to_json, write_bytes
+from utilities.errors import InputError, RunError
+from utilities.files import PARTIAL_SUFFIX, atomic_file, sha256, to_json, write_bytes, write_json
 from utilities.schedules import RateHistory
 from utilities.settings.yaml_file import to_yaml
 from utilities.snapshots import Snapshot
@@ -223,6 +223,23 @@ class Run:
             logger.warning("%s is damaged, so the run goes on from an earlier point.", path)
             path.replace(path.with_suffix(DAMAGED))
         return None
+
+    def note_export(self, report: Mapping[str, Any]) -> None:
+        """Keep a file's size and latency for reports. A read-only store goes without."""
+        if self.is_stored and not self.variant:
+            with contextlib.suppress(OSError, RunError):
+                (path := self._export_note(report["format"])).parent.mkdir(exist_ok=True)
+                write_json(path, {key: report[key] for key in ("bytes", "source", "latency")})
+
+    def noted_export(self, format_name: str) -> dict[str, Any] | None:
+        """Return what the last export in this format measured."""
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(self._export_note(format_name).read_bytes()))
+        return None
+
+    def _export_note(self, format_name: str) -> Path:
+        """The note lies beside the runs, since a finished run's directory never changes."""
+        return self.store_path / ".exports" / f"{self.name}.{format_name}.json"
 
     def after_failure(self) -> str:
         return f"The last good checkpoint stays in {self.path}. " if self.is_stored else ""

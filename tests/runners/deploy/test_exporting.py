@@ -13,6 +13,7 @@ import torchvision
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from models.export import compact
 from runners.commands import export
 from runners.resolve.jobs import resolve_job
 from runners.resolve.tasks import prepare
@@ -20,7 +21,6 @@ from tests.support.drills import drill
 from utilities import latency
 from utilities.calls import Arguments
 from utilities.own_modules import ROOT
-from utilities.store import compact
 
 TINY = "--dataset digits --limit_train 32 --batch_size 16 --limit_test 10 --n_epochs 1"
 OWN = """

@@ -12,13 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from models.export import qdq
+from models.export import compact, qdq
 from tests.support import ROOT
 from tests.support.cli import without_timings
 from tests.support.drills import drill
 from tests.support.quantized import as_onnx, calibrated, images
 from utilities.errors import RunError
-from utilities.store import compact
 
 PRUNED = "--dataset digits --limit_train 100 --n_epochs 2 --strategy IMP --goal_sparsity 0.7"
 PTQ = "--strategy PTQ --calibration_size 30 --adaquant_steps 3 --tuning_steps 2"

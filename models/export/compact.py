@@ -21,7 +21,7 @@ HEADER_BYTES = 256  # about what two more entries cost
 
 
 def packed(weights: Mapping[str, Tensor]) -> Weights:
-    """Exact. A tensor stays as it is unless packing makes it smaller."""
+    """Pack the tensors that become smaller by it. Nothing is rounded."""
     entries: Weights = {}
     for key, tensor in weights.items():
         parts = _parts(tensor.detach().cpu().flatten())

@@ -1,1 +1,0 @@
-"""Measurements. None of them changes a model or a random stream."""
