@@ -11,7 +11,7 @@ from runners.commands.parsing import add_config
 from runners.resolve.known_settings import settings_by_group
 from utilities.devices import device_name
 from utilities.errors import InputError
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 
 
 def run_program(main: Callable[[Sequence[str]], None]) -> None:

@@ -19,8 +19,8 @@ from strategies.base import SourceFacts
 from strategies.tasks.base import Task
 from utilities import distributed
 from utilities.errors import InputError
-from utilities.store.remote import fetch_run, is_under_sweep_agent
 from utilities.store.run import Run
+from utilities.tracking import fetch_run, is_under_sweep_agent
 
 logger = logging.getLogger("prunelab")
 

@@ -1,21 +1,30 @@
-"""Mirroring a run to W&B and TensorBoard. One that fails or hangs costs a warning."""
+"""Mirroring a run to W&B and TensorBoard. A mirror that fails or hangs costs a warning.
+
+A finished run also becomes a W&B artifact, so that machines without a common disk share sources.
+"""
 
 import contextlib
 import logging
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from utilities import distributed
+from utilities.errors import InputError
 from utilities.settings.common import TrackingSettings
 from utilities.signals import within
 from utilities.snapshots import Snapshot, flattened, lookup
-from utilities.store import remote
-from utilities.store.remote import as_artifact, is_under_sweep_agent
 from utilities.store.run import Run
+from utilities.store.store import Store
 
 logger = logging.getLogger("prunelab")
 
+ANSWER_SECONDS = 30
+TRANSFER_SECONDS = 300  # for a run's files
+RECORD_SUFFIXES = (".safetensors", ".json", ".jsonl", ".yaml")
 SUMMARISED = (
     *("trained", "pruned", "final", "ema", "best"),
     *("quantization", "probe", "weights_sha256"),
@@ -43,9 +52,9 @@ class WandbMirror:
             config=run.config(),
             dir=run.path,
             settings=wandb.Settings(
-                init_timeout=remote.ANSWER_SECONDS,
-                login_timeout=remote.ANSWER_SECONDS,
-                finish_timeout=remote.TRANSFER_SECONDS,
+                init_timeout=ANSWER_SECONDS,
+                login_timeout=ANSWER_SECONDS,
+                finish_timeout=TRANSFER_SECONDS,
                 finish_timeout_raises=True,
                 console="off",
             ),
@@ -62,7 +71,7 @@ class WandbMirror:
             # Under a sweep agent the source had no W&B run of its own to upload it.
             source = self._run.source_run() if is_under_sweep_agent() else None
             for run in filter(None, (source, self._run)):
-                self._client.log_artifact(as_artifact(run))
+                self._client.log_artifact(_as_artifact(run))
 
     def close(self, succeeded: bool) -> None:
         self._client.finish(exit_code=0 if succeeded else 1)
@@ -135,14 +144,14 @@ class Tracker:
         """Mirror the finished run's result."""
         result = self._run.result() if self._mirrors else {}
         summary = flattened({key: result[key] for key in SUMMARISED if key in result})
-        self._each(lambda mirror: mirror.summarise(summary), remote.TRANSFER_SECONDS)
+        self._each(lambda mirror: mirror.summarise(summary), TRANSFER_SECONDS)
 
     def close(self, succeeded: bool) -> None:
-        self._each(lambda mirror: mirror.close(succeeded), remote.TRANSFER_SECONDS)
+        self._each(lambda mirror: mirror.close(succeeded), TRANSFER_SECONDS)
 
     def _each(self, action: Callable[[Mirror], None], transfer_seconds: float = 0.0) -> None:
         # Longer than the client's own limits, whose errors say more.
-        seconds = 2 * remote.ANSWER_SECONDS + transfer_seconds
+        seconds = 2 * ANSWER_SECONDS + transfer_seconds
         for name, mirror in list(self._mirrors.items()):
             try:
                 within(seconds, partial(action, mirror))
@@ -150,7 +159,7 @@ class Tracker:
                 logger.warning("%s failed, so the run goes on without it: %s", name, error)
                 del self._mirrors[name]
                 with contextlib.suppress(Exception):
-                    within(remote.ANSWER_SECONDS, partial(mirror.close, succeeded=False))
+                    within(ANSWER_SECONDS, partial(mirror.close, succeeded=False))
 
 
 def mirror_finished(settings: TrackingSettings, run: Run) -> None:
@@ -162,3 +171,60 @@ def mirror_finished(settings: TrackingSettings, run: Run) -> None:
             tracker.log(snapshot)
         tracker.summarise()
         tracker.close(succeeded=True)
+
+
+def is_under_sweep_agent() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ
+
+
+def _artifact_name(training_digest: str) -> str:
+    return f"prunelab-{training_digest}"
+
+
+def _as_artifact(run: Run) -> Any:
+    """Pack the model, its rate history and the rest of the record."""
+    import wandb
+
+    name = _artifact_name(run.provenance()["training_digest"])
+    artifact = wandb.Artifact(name, type="model", metadata={"run": run.name})
+    for path in sorted(run.path.iterdir()):
+        if path.suffix in RECORD_SUFFIXES:
+            artifact.add_file(str(path))
+    return artifact
+
+
+def fetch_run(settings: TrackingSettings, prefix: str, training_digest: str, store: Store) -> None:
+    """Put the project's run with these weights into the store, under a name with that prefix."""
+    entity, project = settings.wandb_entity, settings.wandb_project
+    if is_under_sweep_agent():  # whose own project the runs go to, whatever the settings say
+        entity, project = os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT", project)
+    project = "/".join(filter(None, (entity, project)))
+    name = f"{project}/{_artifact_name(training_digest)}:latest"
+    try:
+        artifact = within(2 * ANSWER_SECONDS, lambda: _look_up(name))
+        # The name comes from outside, and must not lead out of the store.
+        target = store.run(prefix + Path(artifact.metadata["run"]).name.rpartition("-")[2])
+        store.path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=store.path) as staging:
+            place = within(TRANSFER_SECONDS, lambda: artifact.download(root=f"{staging}/run"))
+            arrived = Run(Path(place))
+            arrived.weights()  # checks their hash
+            if arrived.provenance()["training_digest"] != training_digest:
+                raise InputError("it holds another run")
+            with store.locked(target, wait=True):
+                if target.finished:
+                    return
+                if target.path.exists():
+                    store.set_aside(target)
+                arrived.path.replace(target.path)
+        logger.info("The source %s came from %s.", target.name, name)
+    except Exception as error:  # a tracker never costs a run: the source can be trained
+        logger.info("No source from Weights & Biases (%s: %s).", name, error)
+
+
+def _look_up(name: str) -> Any:
+    import wandb
+
+    if not wandb.login(timeout=ANSWER_SECONDS):  # Api's own prompt would wait for ever
+        raise InputError("not logged in")
+    return wandb.Api(timeout=ANSWER_SECONDS).artifact(name, type="model")

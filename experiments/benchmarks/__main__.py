@@ -10,7 +10,7 @@ from experiments.common import hardware, run_program
 from utilities.devices import select_device
 from utilities.files import expanded_path
 from utilities.names import canonical
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import prunelab
 from experiments.common import run_program
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 MAIN = str(Path(__file__).parents[2] / "main.py")

@@ -22,7 +22,7 @@ from runners.compress.choose import PLANNED_RISK, Target
 from runners.compress.search import Search
 from runners.compress.settings import CompressSettings
 from runners.compress.trials import POINTS, Candidate, Comparison, Measurement
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 BOUND, TRUE_DROP = 1.0, 1.001

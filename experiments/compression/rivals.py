@@ -19,7 +19,7 @@ from models.export.onnx_model import OnnxModel
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
 from utilities.latency import take_turns
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 CASES = {"resnet56": cases.resnet56, "resnet18": cases.resnet18}

@@ -18,7 +18,7 @@ from models.export.registry import ONNXRUNTIME, ONNXRUNTIME_INT8, OPENVINO, PYTO
 from models.export.runtimes import Deployment
 from utilities.calls import Arguments
 from utilities.latency import take_turns
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 MODELS = ("resnet18", "resnet50", "vit_small_patch16_224")

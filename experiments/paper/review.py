@@ -24,7 +24,7 @@ from runners.sweeps.assignments import is_stale
 from utilities.errors import InputError
 from utilities.files import write_text
 from utilities.names import counted, listing
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.store.run import Run
 from utilities.terminal.tables import Table
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import prunelab
 from experiments.common import run_program
 from strategies.pruning.options import METHODS
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 MODEL, TOKENS_PER_SEQUENCE = "distilbert/distilgpt2", 256

@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 
 import prunelab
 from experiments.common import data_folder, run_program
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 BATCH_SIZE = 20

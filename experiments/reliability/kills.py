@@ -22,7 +22,7 @@ import main as command_line
 from experiments.common import run_program
 from strategies.registry import STRATEGIES
 from utilities.errors import RunError
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.snapshots import is_timing
 from utilities.store.store import Store
 from utilities.terminal.tables import Table

@@ -30,7 +30,7 @@ from utilities.data.catalog import OWN
 from utilities.errors import InputError
 from utilities.modes import eagerly
 from utilities.seeding import CPU
-from utilities.settings.flags import normalise
+from utilities.settings.reading import normalise
 from utilities.store.store import MemoryStore
 
 # The arguments `model` and `data` take the place of these.

@@ -18,7 +18,7 @@ from runners.sweeps.aiming import (
 )
 from utilities.files import to_json
 from utilities.names import printable
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.snapshots import flattened
 from utilities.terminal.output import percent
 from utilities.terminal.tables import Table

@@ -15,7 +15,7 @@ from utilities.errors import InputError
 from utilities.files import to_json
 from utilities.names import counted, printable
 from utilities.settings.fields import Names, Settings, WholeNumbers, setting, some_of
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.terminal.output import percent
 from utilities.terminal.tables import Table
 

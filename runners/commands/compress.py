@@ -13,7 +13,7 @@ from runners.resolve.known_settings import read_config
 from runners.resolve.plugins import for_command_line
 from strategies.registry import settings_class
 from utilities.files import to_json
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 
 EXAMPLES = """examples:
   {program} --checkpoint RUN --max_drop 1 --time_budget 30m --output small.onnx

@@ -8,7 +8,7 @@ from strategies.settings import EvaluateSettings
 from utilities import distributed
 from utilities.errors import InputError
 from utilities.names import canonical
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 
 
 @with_plugins

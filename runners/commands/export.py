@@ -12,7 +12,7 @@ from strategies.settings import ModelSettings
 from utilities.errors import InputError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted, printable
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.store.run import Run
 from utilities.terminal.output import change_by
 from utilities.terminal.tables import Table

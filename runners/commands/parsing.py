@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runners.resolve.plugins import for_command_line
 from utilities import distributed
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 
 Main = Callable[[Sequence[str]], None]
 

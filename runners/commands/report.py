@@ -13,7 +13,7 @@ from runners.commands.parsing import program
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.settings.fields import Share
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.store.store import Store
 
 

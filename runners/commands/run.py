@@ -21,7 +21,7 @@ from strategies.settings import PretrainedSettings, RunSettings
 from utilities import distributed
 from utilities.data.catalog import DATASETS
 from utilities.settings.fields import Role, traits
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 
 WIDTH = 79
 OVERVIEW = """\

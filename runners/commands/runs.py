@@ -21,7 +21,7 @@ from runners.report.summary import (
 from utilities.errors import InputError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.store.run import Run
 from utilities.store.store import Store
 from utilities.terminal.output import percent

@@ -25,7 +25,7 @@ from runners.sweeps.grids import read_grid
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, to_json
 from utilities.names import counted
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.store.run import Run
 from utilities.terminal.output import percent
 

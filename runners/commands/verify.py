@@ -18,7 +18,7 @@ from runners.resolve.plugins import load_for_run
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
-from utilities.settings.flags import Parser
+from utilities.settings.reading import Parser
 from utilities.snapshots import flattened, is_timing
 from utilities.store.run import Run
 from utilities.store.store import Store

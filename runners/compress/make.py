@@ -33,8 +33,9 @@ from runners.resolve.stored_sources import named_source
 from runners.resolve.tasks import prepare_job
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
-from utilities.data.set_aside import n_batches, set_aside
+from utilities.data.set_aside import set_aside
 from utilities.data.splits import Samples
+from utilities.data.training_batches import n_batches
 from utilities.errors import InputError
 from utilities.latency import Latency, compare_latency, take_turns
 from utilities.snapshots import lookup

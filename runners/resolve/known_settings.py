@@ -11,8 +11,7 @@ from utilities.data.catalog import DATASETS
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import canonical, suggestion
-from utilities.settings.flags import normalise
-from utilities.settings.yaml_file import read_yaml
+from utilities.settings.reading import normalise, read_yaml
 from utilities.store.run import CONFIG, Run
 
 NO_DATASET = f"--dataset is required. Choose from: {', '.join(DATASETS)}."

@@ -33,8 +33,7 @@ from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import suggestion
 from utilities.own_modules import resolve
-from utilities.settings.flags import normalise
-from utilities.settings.yaml_file import read_yaml
+from utilities.settings.reading import normalise, read_yaml
 from utilities.store.run import CONFIG, Run
 
 logger = logging.getLogger("prunelab")

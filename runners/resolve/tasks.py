@@ -27,7 +27,8 @@ from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, info_of, is_own
 from utilities.data.image_files import ImageSplits
 from utilities.data.loading import Data, load_data
-from utilities.data.set_aside import n_batches, set_aside
+from utilities.data.set_aside import set_aside
+from utilities.data.training_batches import n_batches
 from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
 from utilities.errors import InputError
 from utilities.files import expanded_path, hash_value

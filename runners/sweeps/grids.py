@@ -10,8 +10,7 @@ from typing import Any
 from runners.resolve.known_settings import refuse_unknown
 from utilities.errors import InputError
 from utilities.names import canonical
-from utilities.settings.flags import normalise
-from utilities.settings.yaml_file import read_yaml
+from utilities.settings.reading import normalise, read_yaml
 
 MAX_RUNS = 100_000
 SECTIONS = ("settings", "grid", "cases", "seeds")

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from strategies.training import recalibration
 from strategies.training.objectives import Teacher, make_teacher, with_blocks
 from strategies.training.optimizers import build_optimizer
 from utilities.copying import copy_of
-from utilities.data.training_batches import Batches, ShortEpochs
+from utilities.data.training_batches import Batches
 from utilities.schedules import Schedule
 from utilities.settings.presets import Preset
 from utilities.snapshots import Snapshot, flattened, nested, prefixed
@@ -224,8 +225,7 @@ class InPhases(Strategy[S]):
     def _batches(self, phase: int, number: int = 0) -> Batches:
         stream = f"retrain copy {number}" if number else "retrain"
         whole = self.context.task.training_batches(self.settings, stream, sum(self.epochs[:phase]))
-        share = self.settings.retrain_epoch_share
-        return whole if share == 1 else ShortEpochs(whole, share)
+        return replace(whole, share=self.settings.retrain_epoch_share)
 
     def _retraining(self, phase: int) -> Retraining:
         return Retraining(

@@ -14,7 +14,7 @@ from strategies.pruning.retraining import Retraining
 from strategies.tasks.own_loss import NoLoss
 from strategies.training.optimizers import build_optimizer
 from utilities.data.splits import Samples
-from utilities.data.training_batches import OwnBatches, ShortEpochs, TrainingBatches
+from utilities.data.training_batches import TrainingBatches
 from utilities.modes import evaluating
 from utilities.settings.presets import OPTIMIZER_DEFAULTS
 from utilities.tensors import cloned
@@ -96,7 +96,7 @@ def _loss_on(samples: Samples, context: Context, phase: Stage) -> float:
 
 def _shortened(phase: Stage, retraining: Retraining) -> tuple[Stage, Retraining]:
     """Shrink the phase to the same schedule over a few batches."""
-    assert isinstance(phase.batches, TrainingBatches | OwnBatches | ShortEpochs)
+    assert isinstance(phase.batches, TrainingBatches)
     wanted = steps_per_trial(phase.n_steps)
     batches = phase.batches.shortened(wanted, "rate search")
     n_epochs = max(1, wanted // batches.steps_per_epoch)

@@ -16,7 +16,7 @@ from strategies.training.objectives import Objective, Teacher
 from utilities.calls import Arguments
 from utilities.data.loading import Data
 from utilities.data.splits import Samples, Split
-from utilities.data.training_batches import OwnBatches, TrainingBatches
+from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
@@ -75,7 +75,7 @@ class Task(ABC):
     @abstractmethod
     def training_batches(
         self, settings: RunSettings, stream: str = "train", first_epoch: int = 0
-    ) -> TrainingBatches | OwnBatches:
+    ) -> TrainingBatches:
         """Equal seeds and streams give equal batches under any strategy."""
 
     @abstractmethod

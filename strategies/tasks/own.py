@@ -31,13 +31,14 @@ from utilities.data.loading import Data
 from utilities.data.own_split import OwnSplit
 from utilities.data.set_aside import indexed_samples
 from utilities.data.splits import Split, TensorSplit
-from utilities.data.training_batches import OwnBatches
+from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError, memory_advice, users_line
 from utilities.files import hash_value
 from utilities.modes import eagerly, evaluating, restoring_modes
 from utilities.names import listing
 from utilities.nesting import mapped
 from utilities.seeding import all_forked, derive_seed, reseed_all
+from utilities.settings.training import AugmentationSettings
 from utilities.snapshots import Snapshot
 
 logger = logging.getLogger("prunelab")
@@ -96,8 +97,9 @@ class OwnTask(Task):
 
     def training_batches(
         self, settings: RunSettings, stream: str = "train", first_epoch: int = 0
-    ) -> OwnBatches:
-        return OwnBatches(self.data.train, settings.seed, stream, first_epoch)
+    ) -> TrainingBatches:
+        train, seed, none = self.data.train, settings.seed, AugmentationSettings()
+        return TrainingBatches(train, train.batch_size, seed, none, None, stream, first_epoch)
 
     def calibration_inputs(
         self, model: nn.Module, settings: RunSettings, n_batches: int

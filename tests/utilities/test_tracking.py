@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.cli import run_until_signal, snapshots
-from utilities.store import remote
+from utilities import tracking
 from utilities.tracking import WandbMirror
 
 BLOCK_BYTES, HEADER_BYTES = 32_768, 7
@@ -73,8 +73,8 @@ def test_a_faulty_tracker_costs_a_warning_and_not_the_run(cli, monkeypatch, call
 
     for name in ("open", "log", "summarise", "close"):
         monkeypatch.setattr(WandbMirror, name, faulty if name == call else lambda *_, **__: None)
-    monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.25)
-    monkeypatch.setattr(remote, "TRANSFER_SECONDS", 0)
+    monkeypatch.setattr(tracking, "ANSWER_SECONDS", 0.25)
+    monkeypatch.setattr(tracking, "TRANSFER_SECONDS", 0)
     result = cli.json("--dataset digits --n_epochs 2 --wandb_mode offline")
     released.set()
     reason = "out of order" if fault == "fails" else "no answer in 0.5 s"

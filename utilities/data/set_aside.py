@@ -1,6 +1,5 @@
 """Dividing a split in two, in the same way every time."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -55,10 +54,6 @@ def set_aside(split: S, n_samples: int, purpose: str = "set aside") -> tuple[S, 
         if isinstance(source, list | tuple):  # which can be shuffled, unlike a stream
             sources = [list(part) for part in sources]
     return replace(split, source=sources[0]), replace(split, source=sources[1])
-
-
-def n_batches(split: Split | OwnSplit, batch_size: int) -> int:
-    return split.n_batches if isinstance(split, OwnSplit) else math.ceil(len(split) / batch_size)
 
 
 def indexed_samples(source: Any) -> tuple[Dataset[Any], Sequence[int]] | None:

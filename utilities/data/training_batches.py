@@ -1,9 +1,9 @@
 """What a stage trains on: a split, shuffled and put through every augmentation that is on."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from utilities import distributed
 from utilities.data.augmentation import erase, mixed, rand_augment
-from utilities.data.batch import Batch, OwnBatch
+from utilities.data.batch import Batch
 from utilities.data.own_split import OwnSplit
 from utilities.data.splits import Split
 from utilities.seeding import derive_seed
@@ -30,39 +30,52 @@ class Batches(Protocol):
     def epoch_seed(self, epoch: int) -> int: ...
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        """From its batch number `start` on."""
+        """Yield an epoch's batches, from number `start` on."""
 
 
 @dataclass(frozen=True)
 class TrainingBatches:
-    """Equal seeds and streams give equal batches under any strategy."""
+    """A split's epochs. Equal seeds and streams give equal batches under any strategy."""
 
-    split: Split
+    split: Split | OwnSplit
     batch_size: int
     seed: int
-    augmentation: AugmentationSettings
+    augmentation: AugmentationSettings  # of images; the user's own batches bring their own
     chunk_size: int | None = None
     stream: str = "train"
     first_epoch: int = 0  # lets a later stage go on where the last one stopped
+    share: float = 1.0  # of each epoch's batches, from the first on
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.split) / self.batch_size)
+        whole = n_batches(self.split, self.batch_size)
+        return whole if self.share == 1 else max(1, round(self.share * whole))
 
     @property
     def images_per_epoch(self) -> int:
-        return len(self.split) * self.augmentation.duplicates
+        n_images = len(self.split) * self.augmentation.duplicates
+        if self.share == 1:
+            return n_images
+        return n_images * self.steps_per_epoch // n_batches(self.split, self.batch_size)
 
     def shortened(self, n_batches: int, stream: str) -> Self:
-        return replace(
-            self, split=self.split.balanced_subset(n_batches * self.batch_size), stream=stream
-        )
+        """Return whole epochs over a subset of that many batches."""
+        subset = self.split.balanced_subset(n_batches * self.batch_size)
+        return replace(self, split=subset, stream=stream, share=1.0)
 
     def epoch_seed(self, epoch: int) -> int:
         return derive_seed(self.seed, self.stream, self.first_epoch + epoch)
 
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        seed, options = self.epoch_seed(epoch), self.augmentation
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        batches: Iterator[Any]
+        if isinstance(self.split, Split):
+            batches = self._augmented(self.split, self.epoch_seed(epoch), start)
+        else:
+            batches = self.split.training_batches(self.batch_size, self.epoch_seed(epoch), start)
+        return batches if self.share == 1 else islice(batches, self.steps_per_epoch - start)
+
+    def _augmented(self, split: Split, seed: int, start: int) -> Iterator[Batch]:
+        options = self.augmentation
 
         def rng(number: int, purpose: int) -> np.random.Generator:
             return np.random.default_rng([seed, number, purpose + N_PURPOSES * distributed.rank()])
@@ -70,11 +83,10 @@ class TrainingBatches:
         def distorted(pixels: Tensor, number: int) -> Tensor:
             if options.rand_augment:
                 pixels = rand_augment(pixels, options.rand_augment, rng(number, 0))
-            images = self.split.normalise(pixels)
+            images = split.normalise(pixels)
             return erase(images, options.erasing, rng(number, 1)) if options.erasing else images
 
-        split = self.split.divided()
-        batches = split.training_batches(
+        batches = split.divided().training_batches(
             self.batch_size, seed, start, options.duplicates, distorted
         )
         for number, batch in enumerate(batches, start):
@@ -82,54 +94,5 @@ class TrainingBatches:
             yield mixed(batch, options, self.chunk_size, rng(number, 2)) if is_mixed else batch
 
 
-@dataclass(frozen=True)
-class OwnBatches:
-    """The user's own batches, which bring their own augmentation."""
-
-    split: OwnSplit
-    seed: int
-    stream: str = "train"
-    first_epoch: int = 0
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.split.n_batches
-
-    @property
-    def images_per_epoch(self) -> int:
-        return len(self.split)
-
-    def shortened(self, n_batches: int, stream: str) -> Self:
-        size = n_batches * self.split.batch_size
-        return replace(self, split=self.split.balanced_subset(size), stream=stream)
-
-    def epoch_seed(self, epoch: int) -> int:
-        return derive_seed(self.seed, self.stream, self.first_epoch + epoch)
-
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[OwnBatch]:
-        return self.split.training_batches(self.split.batch_size, self.epoch_seed(epoch), start)
-
-
-@dataclass(frozen=True)
-class ShortEpochs:
-    """The first share of each epoch's batches."""
-
-    whole: TrainingBatches | OwnBatches
-    share: float
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return max(1, round(self.share * self.whole.steps_per_epoch))
-
-    @property
-    def images_per_epoch(self) -> int:
-        return self.whole.images_per_epoch * self.steps_per_epoch // self.whole.steps_per_epoch
-
-    def shortened(self, n_batches: int, stream: str) -> TrainingBatches | OwnBatches:
-        return self.whole.shortened(n_batches, stream)
-
-    def epoch_seed(self, epoch: int) -> int:
-        return self.whole.epoch_seed(epoch)
-
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        return itertools.islice(self.whole.epoch(epoch, start), self.steps_per_epoch - start)
+def n_batches(split: Split | OwnSplit, batch_size: int) -> int:
+    return split.n_batches if isinstance(split, OwnSplit) else math.ceil(len(split) / batch_size)

@@ -20,7 +20,7 @@ from utilities import distributed
 from utilities.errors import InputError, RunError
 from utilities.files import PARTIAL_SUFFIX, atomic_file, sha256, to_json, write_bytes, write_json
 from utilities.schedules import RateHistory
-from utilities.settings.yaml_file import to_yaml
+from utilities.settings.reading import to_yaml
 from utilities.snapshots import Snapshot
 from utilities.tensors import Weights, deserialise, serialise
 

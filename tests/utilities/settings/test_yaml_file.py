@@ -1,7 +1,7 @@
 import pytest
 
 from utilities.errors import InputError
-from utilities.settings.yaml_file import read_yaml
+from utilities.settings.reading import read_yaml
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import wandb
 
 from tests.support import ROOT
+from utilities import tracking
 from utilities.signals import within
-from utilities.store import remote
 from utilities.store.store import Store
 
 IMP = "--dataset digits --limit_train 64 --n_epochs 2 --strategy IMP --wandb_mode online"
@@ -65,10 +65,10 @@ def test_a_missing_source_comes_from_the_project_unless_it_is_damaged(cli, serve
 def test_a_source_is_trained_if_the_project_does_not_answer(cli, server, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(wandb, "Api", lambda **_: released.wait())
-    monkeypatch.setattr(remote, "within", lambda _seconds, action: within(0.1, action))
+    monkeypatch.setattr(tracking, "within", lambda _seconds, action: within(0.1, action))
     assert cli.json(IMP)
     released.set()
-    assert "no answer in 0.1 s" in cli.last.err
+    assert ":latest: no answer in 0.1 s" in cli.last.err
 
 
 def test_under_an_agent_each_trial_is_one_run_and_its_source_is_uploaded(cli, server, monkeypatch):
