@@ -48,13 +48,13 @@ class Case(NamedTuple):
     timm_model: str | None = None  # which then goes through `prunelab.prune`
 
 
-def _of_timm(name: str, recipe: dict[str, Any]) -> Case:
-    return Case({"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **recipe}, 3, timm_model=name)
+def _of_timm(name: str, settings: dict[str, Any]) -> Case:
+    return Case({"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **settings}, 3, timm_model=name)
 
 
 # The default's steps, with its teacher and Muon, but without the long fits that precede them.
-_DEFAULT_RECIPE = {"method": "magnitude", "allocation": "global", "retrain_schedule_init": 0.01}
-_PAPER_RECIPE = {"n_epochs": 90, "learning_rate": "(Linear, 0.01)", "retrain_schedule": "LLR"}
+_WITH_MUON = {"method": "magnitude", "allocation": "global", "retrain_schedule_init": 0.01}
+_WITH_SGD = {"n_epochs": 90, "learning_rate": "(Linear, 0.01)", "retrain_schedule": "LLR"}
 _CIFAR = {"dataset": "cifar10", "limit_train": 1280, "limit_test": 16}
 _NARROWED = {
     "strategy": "IMP",
@@ -71,9 +71,9 @@ CASES = {
     "wide_resnet": Case(_CIFAR | {"arch": "WideResNet", "limit_train": 128}, n_steps=1),
     "resnet20_digits": Case({"dataset": "digits", "arch": "ResNet20"}, n_steps=100),
     "simple_cnn": Case({"dataset": "fashion_mnist", "arch": "SimpleCNN"}, n_steps=30),
-    "timm:resnet18": _of_timm("resnet18", _DEFAULT_RECIPE),
-    "timm:resnet18_sgd": _of_timm("resnet18", _PAPER_RECIPE),
-    "timm:resnet50_sgd": _of_timm("resnet50", _PAPER_RECIPE),
+    "timm:resnet18": _of_timm("resnet18", _WITH_MUON),
+    "timm:resnet18_sgd": _of_timm("resnet18", _WITH_SGD),
+    "timm:resnet50_sgd": _of_timm("resnet50", _WITH_SGD),
 }
 
 

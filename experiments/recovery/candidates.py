@@ -1,4 +1,4 @@
-"""The recipes that `equal_time.py` compares, by group and name."""
+"""The settings that `equal_time.py` compares, by group and name."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Recipes for pruning and retraining, each given the seconds that some epochs of ALLR take.
+"""Ways to prune and retrain, each given the seconds that some epochs of ALLR take.
 
 The pruning step, a search for the rate and the training steps count, with their calibration and
 their teacher; evaluation does not. Short pilot runs measure what each costs. All runs are stored,

@@ -6,7 +6,7 @@ The search starts from the knob's value, and each trial is an ordinary run in th
 from collections.abc import Sequence
 
 from runners.commands.parsing import add_config, program, refuse_torchrun, with_plugins
-from runners.report.summary import deciding, headline, scores_of
+from runners.report.summary import main_score, scores_of, selection_score
 from runners.resolve.known_settings import all_settings, read_config
 from runners.sweeps.aiming import (
     AIM_TOLERANCE,
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
     closest = trials[0]
     assert closest.result is not None
     scores = scores_of(closest.result)
-    shown = [score] if (score := deciding(scores) or headline(scores)) else []
+    shown = [score] if (score := selection_score(scores) or main_score(scores)) else []
     rows = []
     for trial in sorted(trials, key=lambda trial: trial.value):
         final = flattened(trial.result["final"]) if trial.result else {}

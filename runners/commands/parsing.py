@@ -27,7 +27,7 @@ COMMANDS = {
 
 
 def program(command: str = "") -> str:
-    """The command as this user would type it."""
+    """Return the command as this user would type it."""
     script = Path(sys.argv[0])
     name = "prunelab" if script.stem == "prunelab" else "python main.py"
     if script.match("prunelab/__main__.py"):

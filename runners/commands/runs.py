@@ -9,12 +9,12 @@ from models.loading.user_code import portable_name
 from models.registry import LIVE
 from runners.commands.parsing import program
 from runners.report.summary import (
-    brief_of,
     data_name,
     folder_names,
     folder_of,
-    headline_text,
     is_diluted,
+    listed_figures,
+    main_score_text,
     quantization_notes,
     speed_goals,
 )
@@ -56,7 +56,7 @@ def describe(store: Store, run: Run) -> dict[str, Any]:
             state = "running" if store.is_running(run) else "unfinished"
             return entry | {"state": state, "config": run.config()}
         result = run.result()
-        entry |= {"state": "finished", "config": result["config"], **brief_of(result)}
+        entry |= {"state": "finished", "config": result["config"], **listed_figures(result)}
         return entry | {"global_sparsity": result["final"]["global_sparsity"]}
     except (InputError, KeyError) as error:
         logger.warning(
@@ -88,7 +88,7 @@ def _print_list(entries: Sequence[dict[str, Any]]) -> None:
     ):
         figures["Of all parameters"] = [percent(entry.get("global_sparsity")) for entry in entries]
     if any("scores" in entry for entry in entries):
-        figures["Score"] = [headline_text(e) if "accuracy" in e else "" for e in entries]
+        figures["Score"] = [main_score_text(e) if "accuracy" in e else "" for e in entries]
     else:
         figures["Test"] = [percent(entry.get("accuracy")) for entry in entries]
     columns = zip(map(_row, entries, _folder_labels(entries)), *figures.values(), strict=True)

@@ -19,7 +19,7 @@ import yaml
 
 from runners.commands.parsing import program, refuse_torchrun, with_plugins
 from runners.commands.report import add_selection, report_directory
-from runners.report.summary import headline_text
+from runners.report.summary import main_score_text
 from runners.resolve.known_settings import all_settings
 from runners.sweeps.grids import read_grid
 from utilities.errors import InputError, RunError
@@ -189,7 +189,7 @@ def _verdict(completion: Completion) -> str:
     if completion.error:
         return f"failed. {completion.error}"
     return "; ".join(
-        f"{headline_text(run) if 'scores' in run else percent(run['accuracy'])} at "
+        f"{main_score_text(run) if 'scores' in run else percent(run['accuracy'])} at "
         f"{percent(run['sparsity'])} sparsity"
         for run in completion.runs
     )

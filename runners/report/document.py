@@ -28,7 +28,7 @@ from runners.report.replicates import (
     read_groups,
     spread_of,
 )
-from runners.report.summary import TEST_ACCURACY, Score, deciding, is_diluted
+from runners.report.summary import TEST_ACCURACY, Score, is_diluted, selection_score
 from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import write_bytes, write_text
@@ -214,7 +214,7 @@ def _legend(sections: Sequence[Section]) -> str:
 
 
 def _selection_note(sections: Sequence[Section]) -> str:
-    scores = [deciding(section.scores) for section in sections]
+    scores = [selection_score(section.scores) for section in sections]
     names = " or ".join(sorted({score.name for score in scores if score}))
     note = f"Each row is the method's best setting by {names}. " if names else ""
     if None in scores:
@@ -418,7 +418,7 @@ def _caption(section: Section, groups: Sequence[Replicates]) -> str:
     sentences.append("The best of each column is in bold.")
     best = best_by_validation(section.groups)
     if len(best) < len(section.groups):
-        chooser = deciding(section.scores) or score
+        chooser = selection_score(section.scores) or score
         sentences.append(f"Each method has its best setting by {chooser.name}.")
     if dense := longest_dense(best):
         sentences.append(f"The dense model has {Measure.of(score).cell(dense)}.")

@@ -137,7 +137,7 @@ def height(group: Replicates, score: Score, snapshot: str = "final") -> tuple[fl
 
 
 def mark_if_mixed(axes: Axes, group: Replicates, x: float, y: float) -> None:
-    """Where a point stands for one group, the mark says which of a method's points it concerns."""
+    """Mark a group's point if several versions of the code made its runs."""
     if group.is_mixed:
         axes.annotate(MIXED_MARK, (x, y), (4, 3), textcoords="offset points")
 
@@ -174,7 +174,7 @@ def pdf_of(figure: Figure) -> bytes:
 
 @contextmanager
 def one_notice_of_missing_glyphs() -> Iterator[None]:
-    """matplotlib warns of each character that its font lacks, in each file that it draws."""
+    """Gather matplotlib's warnings, one for each missing character in each file, into one."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", MISSING_GLYPH)
         yield

@@ -44,7 +44,7 @@ from runners.report.replicates import (
     longest_dense,
     spread_of,
 )
-from runners.report.summary import TEST_ACCURACY, Score, deciding
+from runners.report.summary import TEST_ACCURACY, Score, selection_score
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import flattened, lookup
@@ -64,8 +64,8 @@ class Rendered(NamedTuple):
 
 
 def render_figures(section: Section) -> Iterator[Rendered]:
-    """A figure of the user's own data may show a loss or a metric in the place of accuracy."""
-    kind, chooser = section.score.kind, deciding(section.scores)
+    """Draw the section's figures. With own data, a loss or a metric may replace accuracy."""
+    kind, chooser = section.score.kind, selection_score(section.scores)
     words = {
         "score": kind.capitalize(),
         "curve": _curve_score(section).name.capitalize(),
@@ -209,7 +209,7 @@ def _trained(section: Section) -> list[Replicates]:
 
 def _curve_score(section: Section) -> Score:
     """Pick a score that every epoch has."""
-    return deciding(section.scores) or Score("loss", "train")
+    return selection_score(section.scores) or Score("loss", "train")
 
 
 def _score_lines(

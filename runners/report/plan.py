@@ -69,8 +69,8 @@ def _long_run_advice(job: Job) -> str:
 
 
 def _should_offer_medium(settings: RunSettings) -> bool:
-    """Pretraining has presets of its own, without one. A model or a number of epochs that the user
-    chose would override the medium preset, so its promise of time would not hold.
+    """Offer the medium preset only where its promise of time holds. A model or a number of epochs
+    that the user chose would override it, and pretraining has no such preset.
     """
     presets = PRESETS.get(settings.data.dataset, {})
     if settings.data.preset != "full" or "medium" not in presets:

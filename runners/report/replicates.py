@@ -15,12 +15,12 @@ from runners.report.summary import (
     TEST_ACCURACY,
     Score,
     data_name,
-    deciding,
     folder_names,
     folder_of,
-    headline,
+    main_score,
     quantization_notes,
     scores_of,
+    selection_score,
     speed_goals,
 )
 from runners.sweeps.aiming import AIM_TOLERANCE, miss
@@ -233,8 +233,8 @@ def _read_record(run: Run) -> FinishedRun | None:
 
 
 def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...]:
-    """A seed recurs if other things were measured, or with another copy of the source. The run
-    from that seed's own source counts, and among those the newest.
+    """Keep one run of each seed: the newest of those that started from that seed's own source.
+    A seed recurs if other things were measured, or with another copy of the source.
     """
 
     def priority(record: FinishedRun) -> tuple[bool, str]:
@@ -294,10 +294,10 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
 
     def contest(group: Replicates) -> Hashable:
         place = group.method, group.goal_or_sparsity, group.n_epochs
-        return place if deciding(scores_of(group.first_result)) else group
+        return place if selection_score(scores_of(group.first_result)) else group
 
     def merit(group: Replicates) -> tuple[float, int, float]:
-        quality = group.merit(deciding(scores_of(group.first_result)))
+        quality = group.merit(selection_score(scores_of(group.first_result)))
         return -max(group.goal_miss, GOAL_TOLERANCE), len(group.records), quality
 
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]
@@ -320,8 +320,8 @@ class Section:
 
     @property
     def score(self) -> Score:
-        """This one stands for all where there is room for one only."""
-        return headline(self.scores) or TEST_ACCURACY
+        """Figures and the paper's table show this score."""
+        return main_score(self.scores) or TEST_ACCURACY
 
     @property
     def title_in_words(self) -> str:
@@ -341,7 +341,9 @@ class Section:
 def make_sections(
     groups: Iterable[Replicates], select: bool, common: Collection[str]
 ) -> list[Section]:
-    """`common` names the settings that every strategy has."""
+    """Sort the groups into sections. `select` keeps only each method's best setting, and `common`
+    names the settings that every strategy has.
+    """
     groups = list(groups)
     # Copies of a folder in several places are the same data, and go by one of their names.
     folders = {

@@ -93,14 +93,14 @@ def scores_of(result: Mapping[str, Any]) -> list[Score]:
     return measured(final) or measured(final, ["train"])
 
 
-def headline(scores: Sequence[Score]) -> Score | None:
+def main_score(scores: Sequence[Score]) -> Score | None:
     """Pick the one score to show: the user's metric, else the test's, else what there is."""
     return scores[-1] if scores else None
 
 
-def deciding(scores: Sequence[Score]) -> Score | None:
+def selection_score(scores: Sequence[Score]) -> Score | None:
     """Pick the score by which to choose among runs, which is never the test's."""
-    return headline([score for score in scores if score.split in ("val", "")])
+    return main_score([score for score in scores if score.split in ("val", "")])
 
 
 def is_diluted(modular_sparsity: float, global_sparsity: float) -> bool:
@@ -108,19 +108,19 @@ def is_diluted(modular_sparsity: float, global_sparsity: float) -> bool:
     return modular_sparsity - global_sparsity >= NOTABLE_SPARSITY_GAP
 
 
-def brief_of(result: Mapping[str, Any]) -> dict[str, Any]:
+def listed_figures(result: Mapping[str, Any]) -> dict[str, Any]:
     """Return the figures that `runs` and `sweep` list. `accuracy` is the test's, or None."""
     final = flattened(result["final"])
-    brief = {"accuracy": final.get(TEST_ACCURACY.key), "sparsity": final["modular_sparsity"]}
+    figures = {"accuracy": final.get(TEST_ACCURACY.key), "sparsity": final["modular_sparsity"]}
     if is_own(result["config"]["dataset"]):
-        brief["scores"] = {score.key: final[score.key] for score in scores_of(result)}
-    return brief
+        figures["scores"] = {score.key: final[score.key] for score in scores_of(result)}
+    return figures
 
 
-def headline_text(brief: Mapping[str, Any]) -> str:
-    """Name and give the main score of what `brief_of` returned."""
-    values = brief.get("scores", {TEST_ACCURACY.key: brief["accuracy"]})
-    score = headline(measured(values, ("train", "val", "test")))
+def main_score_text(figures: Mapping[str, Any]) -> str:
+    """Name and give the main score of what `listed_figures` gave."""
+    values = figures.get("scores", {TEST_ACCURACY.key: figures["accuracy"]})
+    score = main_score(measured(values, ("train", "val", "test")))
     return score.phrase(values) if score else "no score"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from runners.dispatch import finished_result, run_job, runner_for
-from runners.report.summary import brief_of, folder_names
+from runners.report.summary import folder_names, listed_figures
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import strategies_using
 from runners.resolve.stored_sources import RunSource
@@ -83,11 +83,11 @@ def perform(assignment: Assignment) -> Completion:
     try:
         if assignment.aim:
             closest = aim(jobs[0])[0]
-            completion.runs.append(_brief(closest.result or {}))
+            completion.runs.append(_entry(closest.result or {}))
             check_hit(jobs[0], closest)
             jobs = tuple(with_knob(job, closest.value) for job in jobs[1:])
         for job in jobs:
-            completion.runs.append(_brief(run_job(job, wait=True)))
+            completion.runs.append(_entry(run_job(job, wait=True)))
     except (InputError, RunError, OSError) as error:
         completion.error = str(error)
     except Exception as error:
@@ -99,7 +99,7 @@ def finished_before(assignment: Assignment) -> Completion | None:
     """Look for the result in the store, which spares a cluster job. Return None if in doubt."""
     with contextlib.suppress(InputError):
         if not assignment.aim and (result := finished_result(assignment.jobs[0])):
-            return Completion(assignment.label, [_brief(result)])
+            return Completion(assignment.label, [_entry(result)])
     return None
 
 
@@ -115,7 +115,7 @@ def _applicable(flags: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str
 
 
 def in_waves(assignments: Iterable[Assignment]) -> tuple[list[Assignment], list[Assignment]]:
-    """Each source's first user trains it, and goes early so that the others need not wait."""
+    """Split into those that can start at once, and those whose source one of the first trains."""
     seen: set[str] = set()
     early: list[Assignment] = []
     late: list[Assignment] = []
@@ -126,8 +126,8 @@ def in_waves(assignments: Iterable[Assignment]) -> tuple[list[Assignment], list[
     return early, late
 
 
-def _brief(result: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: result[key] for key in ("run_dir", "reused")} | brief_of(result)
+def _entry(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: result[key] for key in ("run_dir", "reused")} | listed_figures(result)
 
 
 def is_stale(run: Run) -> bool:
@@ -147,7 +147,7 @@ def _stale_by_store(assignments: Sequence[Assignment]) -> dict[Path, list[Run]]:
 
 
 def mention_stale(assignments: Sequence[Assignment]) -> None:
-    """A dry run can only count the store's, since the names of the grid's depend on the data."""
+    """Count all stale runs of the store. Without the data, the grid's own cannot be named."""
     for path, runs in _stale_by_store(assignments).items():
         logger.info(
             "Other code made %s in %s. Those of this grid would be set aside and trained anew.",

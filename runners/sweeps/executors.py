@@ -161,7 +161,7 @@ def _perform_on_cluster(
     parameters: Mapping[str, Any],
     most_at_once: int | None,
 ) -> Iterator[Completion]:
-    """Submit everything at once, the sources' users behind the sources, and wait for it."""
+    """Submit all jobs at once and wait for them. A job depends on any that trains its source."""
     folder = expanded_path(assignments[0].jobs[0].settings.machine.out_dir).absolute() / ".slurm"
     if parameters.get("nodes", 1) != 1 or parameters.get("tasks_per_node", 1) != 1:
         raise InputError("Each job of a sweep is one process. Leave nodes and tasks_per_node at 1.")
@@ -270,8 +270,8 @@ def _unpickled(names: list[str], content: bytes) -> object:
 
 
 class _Pickler(pickle.Pickler):
-    """A plugin's settings classes go by their strategy's name. Their module is no sure way to them:
-    a file that also builds the model is imported again for that.
+    """Pickles a plugin's settings classes by their strategy's name. Looking them up in their module
+    may give other objects, since a file that also builds the model is imported again for that.
     """
 
     def persistent_id(self, value: object) -> tuple[str, str | None] | None:
