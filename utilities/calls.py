@@ -1,7 +1,7 @@
 """The one form of a model's inputs, and calling a model through the modules that wrap it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -136,17 +136,3 @@ def feed(module: Any, inputs: Inputs) -> Any:
     """Run a module that may be a `Relay`."""
     takes_inputs = isinstance(inputs, Tensor) or isinstance(module, Relay)
     return module(inputs) if takes_inputs else inputs(module)  # type: ignore[operator]
-
-
-Example = Sequence[int] | Arguments
-
-
-def copied(inputs: Inputs, shares_tensors: bool = False) -> Inputs:
-    copy = torch.detach if shares_tensors else torch.clone
-    if isinstance(inputs, Arguments):
-        return inputs.mapped(copy)
-    return copy(inputs) if isinstance(inputs, Tensor) else inputs
-
-
-def positions_of(inputs: Inputs) -> Positions:
-    return inputs.positions if isinstance(inputs, Arguments) else Positions()

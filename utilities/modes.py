@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from utilities.calls import Inputs, copied, feed
+from utilities.calls import Arguments
 from utilities.nesting import leaves
 from utilities.seeding import forked
 
@@ -64,7 +64,7 @@ def save_buffers(model: nn.Module) -> Callable[[], None]:
 
 
 def execution_order(
-    model: nn.Module, inputs: Inputs, is_wanted: Callable[[nn.Module], object]
+    model: nn.Module, inputs: Arguments, is_wanted: Callable[[nn.Module], object]
 ) -> list[str]:
     """Name the wanted modules, once for each call, as the model runs in its present mode."""
     names = {layer: name for name, layer in model.named_modules() if is_wanted(layer)}
@@ -72,15 +72,15 @@ def execution_order(
     with ExitStack() as hooks, torch.no_grad():
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(lambda m, *_: order.append(names[m])))
-        feed(model, inputs)
+        inputs(model)
     return order
 
 
-def training_only_layers(model: nn.Module, inputs: Inputs) -> list[str]:
+def training_only_layers(model: nn.Module, inputs: Arguments) -> list[str]:
     """Name the modules with parameters that evaluation skips. Pass a copy: BatchNorm learns."""
     with restoring_modes(model), forked():
         evaluation, training = (
-            execution_order(model.train(mode), copied(inputs), lambda m: list(m.parameters(False)))
+            execution_order(model.train(mode), inputs.copy(), lambda m: list(m.parameters(False)))
             for mode in (False, True)
         )
     return [name for name in dict.fromkeys(training) if name not in evaluation]

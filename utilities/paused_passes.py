@@ -13,7 +13,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
 
-from utilities.calls import Arguments, Inputs, copied, feed
+from utilities.calls import Arguments
 from utilities.modes import evaluating, unfused_transformers
 
 
@@ -21,7 +21,7 @@ class PausedPasses:
     def __init__(
         self,
         model: nn.Module,
-        batches: Iterable[Inputs],
+        batches: Iterable[Arguments],
         stops: Iterable[str],
         restarts: bool = False,
     ) -> None:
@@ -37,8 +37,8 @@ class PausedPasses:
     def arguments_at(
         self, name: str, numbers: Sequence[int] | None = None
     ) -> list[Arguments | None]:
-        """For each batch, what this stop is about to be called with; None if its pass has ended
-        or waits at another stop. `numbers` picks some batches, and the others stay where they are.
+        """Return what this stop is about to be called with in each batch, or None if that pass has
+        ended or waits elsewhere. `numbers` picks some batches, and the others stay where they are.
         """
         numbers = range(len(self._batches)) if numbers is None else numbers
         with evaluating(self.model), unfused_transformers(), ExitStack() as hooks:
@@ -68,13 +68,13 @@ class PausedPasses:
             if self.restarts:
                 _end(self._passes.pop(number))
         if number not in self._passes:
-            batch = copied(self._batches[number]) if self.restarts else self._batches[number]
+            batch = self._batches[number].copy() if self.restarts else self._batches[number]
             self._passes[number] = greenlet(partial(self._run, batch))
         with _keeping_modes():
             self._waiting[number] = self._passes[number].switch()
 
-    def _run(self, batch: Inputs) -> None:
-        feed(self.model, batch)
+    def _run(self, batch: Arguments) -> None:
+        batch(self.model)
 
     def _pause(
         self, name: str, _module: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -85,13 +85,13 @@ class PausedPasses:
                 one_pass.parent.switch((name, Arguments(positional, keywords)))
 
 
-def can_pause(model: nn.Module, batches: Sequence[Inputs], stops: Sequence[str]) -> bool:
+def can_pause(model: nn.Module, batches: Sequence[Arguments], stops: Sequence[str]) -> bool:
     """Whether the first batch reaches the last stop unchanged while the passes take turns. It does
     not if the model keeps an activation in an attribute, which the next pass then overwrites.
     """
 
-    def at_the_end(own: Sequence[Inputs], names: Sequence[str]) -> list[torch.Tensor]:
-        with closing(PausedPasses(model, map(copied, own), names)) as passes:
+    def at_the_end(own: Sequence[Arguments], names: Sequence[str]) -> list[torch.Tensor]:
+        with closing(PausedPasses(model, map(Arguments.copy, own), names)) as passes:
             for number, name in enumerate(names):
                 passes.stop_only_at(names[number:])
                 call = passes.arguments_at(name)[0]

@@ -22,6 +22,7 @@ from torch import nn
 from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
 from models.structure.cost import weight_metrics
+from models.structure.inputs import example_image
 from runners.commands.runs import describe
 from runners.dispatch import run_job
 from runners.report.replicates import read_groups
@@ -63,7 +64,7 @@ def _pruning_seconds(n_layers: int) -> float:
         masks = Masks(model)
         masks.grow(0.9)
         masks.zero_weights()
-        weight_metrics(model, (707,), 0.95)
+        weight_metrics(model, example_image(model, (707,)), 0.95)
 
     return timed(prune_and_measure)[0]
 

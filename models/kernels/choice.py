@@ -12,7 +12,7 @@ from models.kernels.fusing import Fusing
 from models.kernels.layer import library
 from models.kernels.promise import NeedsPlainTensors
 from models.kernels.stand_ins import KERNELS, OWN, PYTORCH
-from utilities.calls import Inputs, Relay, copied, feed
+from utilities.calls import Arguments, Inputs, Relay, feed
 from utilities.errors import InputError
 from utilities.modes import eagerly, evaluating, save_buffers
 
@@ -52,11 +52,11 @@ class FusedPasses:
 
         return self.attempt(once)
 
-    def decide(self, inputs: Inputs) -> None:
+    def decide(self, inputs: Arguments) -> None:
         """Takes the first pass beforehand, for passes that stop halfway and cannot be repeated."""
         if KERNELS.get() == OWN:
             with evaluating(self.model):
-                self(copied(inputs))
+                self(inputs.copy())
 
     @contextmanager
     def fusing(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from models.structure.layers import LAST_LAYER_ATTRIBUTE, is_transposed_linear, prunable_weights
 from models.structure.reparametrizations import form_of, plain_view
 from models.structure.widths import has_fixed_shape, layer_widths, mixes_channels, resize
+from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.modes import evaluating, execution_order, return_first_output, training_only_layers
@@ -31,13 +32,13 @@ def fitted(
     with evaluating(model):
         n_outputs = _logits(model, images, arch).shape[1]
         _logits(model, images[:1], arch)  # as an epoch's last batch may be
-        order = execution_order(model, images, _may_be_head)
+        order = execution_order(model, Arguments((images,)), _may_be_head)
     with forked():  # a new head's weights must not depend on the dropout of these trials
         trial = _training_copy(model, arch)
         has_several = not isinstance(_output(trial, images, arch), Tensor)
         notices = [_keep_first_output(model, images, arch, order)] if has_several else []
         is_replaced = n_outputs != n_classes
-        side_layers = training_only_layers(trial, images) if is_replaced else []
+        side_layers = training_only_layers(trial, Arguments((images,))) if is_replaced else []
     if is_replaced:
         notices.append(_replace_heads(model, images, arch, order, side_layers, n_classes))
     setattr(model, NOTICES_ATTRIBUTE, tuple(notices))

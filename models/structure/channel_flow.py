@@ -20,12 +20,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from models.structure.cost import unfused_attention
 from models.structure.operators import MOVES, PRODUCTS, SPATIAL
 from models.structure.widths import channels_together, is_channelwise, layer_widths
+from utilities.nesting import mapped, tensors_in
 
 INPUTS, OUTPUTS = 0, 1  # as in `Widths`
 NO_CHANNEL = 0  # the number of a value that no layer has made
@@ -85,11 +85,11 @@ class ChannelFlow(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs := kwargs or {}))
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in((args, kwargs))
         name = func.overloadpacket.__name__.removesuffix("_")
         if self._depth or name.startswith("new_") or all(self.twin(t) is None for t in tensors):
             return output
-        results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        results = tensors_in(output)
         twins: Sequence[Tensor | None]
         if name in MOVES and func._schema.is_mutable:  # the tensor has its new shape already
             twin, plain = self._twins.pop(args[0], None), getattr(torch.ops.aten, name)
@@ -113,12 +113,12 @@ class ChannelFlow(TorchDispatchMode):
                 return tensor
             return self._twins.get(tensor, torch.tensor(NO_CHANNEL)).expand_as(tensor).contiguous()
 
-        given, options = tree_map_only(Tensor, whole, (args, kwargs))
-        twins = [_compressed(twin.long()) for twin in tree_leaves(func(*given, **options))]
+        given, options = mapped(whole, (args, kwargs))
+        twins = [_compressed(twin.long()) for twin in tensors_in(func(*given, **options))]
         if isinstance(args[0], Tensor) and (before := self.twin(args[0])) is not None:
             n_channels = len(before.unique())
             self._note_parts([twin for twin in twins if len(twin.unique()) < n_channels])
-        return twins if tree_leaves(args)[0].is_floating_point() else [None] * len(twins)
+        return twins if tensors_in(args)[0].is_floating_point() else [None] * len(twins)
 
     def _computed(
         self, name: str, tensors: list[Tensor], options: Mapping[str, Any], result: Tensor
@@ -201,7 +201,7 @@ class ChannelFlow(TorchDispatchMode):
         self._depth += 1
 
     def _leave(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        source, *others = (t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor))
+        source, *others = tensors_in((args, kwargs))
         outputs = self.numbers[name, OUTPUTS]
         inputs, twin = self.numbers.get((name, INPUTS), outputs), self.twin(source)
         if self._depth == 1 and isinstance(output, Tensor):

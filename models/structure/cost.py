@@ -17,7 +17,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.structure.inputs import example_image
 from models.structure.layers import (
     PRUNABLE_LAYERS,
     effective_weights,
@@ -27,7 +26,7 @@ from models.structure.layers import (
     weight_axes,
 )
 from models.structure.reparametrizations import plain_view
-from utilities.calls import Arguments, Example
+from utilities.calls import Arguments
 from utilities.modes import evaluating, unfused_transformers
 from utilities.nesting import tensors_in
 from utilities.snapshots import Snapshot
@@ -56,12 +55,11 @@ class Cost:
         return sum(self.by_weight.values()) + self.unprunable
 
 
-def measure_cost(model: nn.Module, example: Example) -> Cost:
+def measure_cost(model: nn.Module, example: Arguments) -> Cost:
     keys = {weight.name: key for key, weight in prunable(model).items()}
     model = plain_view(model)  # computing a weight is no part of an input's cost
     cost = Cost(dict.fromkeys(keys.values(), 0))
     counter = _Counter(cost, {tensor: keys.get(name) for name, tensor in model.named_parameters()})
-    example = example if isinstance(example, Arguments) else example_image(model, example)
     with ExitStack() as hooks, evaluating(model), unfused_attention(), counter, _Rows(counter):
         for layer in model.modules():
             if isinstance(layer, PRUNABLE_LAYERS):
@@ -200,7 +198,7 @@ def parameter_norm(model: nn.Module) -> float:
 
 def weight_metrics(
     model: nn.Module,
-    example: Example,
+    example: Arguments,
     goal_sparsity: float | None = None,
     stock_flops: int | None = None,
     stock_attention: int = 0,

@@ -33,9 +33,7 @@ from runners.resolve.stored_sources import named_source
 from runners.resolve.tasks import prepare_job
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
-from utilities.data.set_aside import set_aside
-from utilities.data.splits import Samples
-from utilities.data.training_batches import n_batches
+from utilities.data.splits import Samples, set_aside
 from utilities.errors import InputError
 from utilities.latency import Latency, compare_latency, take_turns
 from utilities.snapshots import lookup
@@ -128,7 +126,7 @@ class Maker:
     def set_aside(self, n_samples: int) -> Samples:
         """Return the training samples that a candidate with this `set_aside` never sees."""
         aside, rest = set_aside(self.task.data.train, n_samples)
-        self._steps_beside_aside = n_batches(rest, self.job.settings.data.batch_size)
+        self._steps_beside_aside = rest.steps_per_epoch(self.job.settings.data.batch_size)
         return aside
 
     def make(self, candidate: Candidate, timings: Mapping[str, Any]) -> Artifact:

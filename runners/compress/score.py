@@ -9,7 +9,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -40,8 +39,7 @@ from strategies.tasks.base import Metric, Task
 from utilities.data.catalog import FOLDER
 from utilities.data.folder.layout import LayoutChoices
 from utilities.data.folder.scan import scan
-from utilities.data.set_aside import set_aside
-from utilities.data.splits import Samples
+from utilities.data.splits import Samples, set_aside
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.modes import evaluating
@@ -219,10 +217,7 @@ class Scoring:
         return min(wanted, int(MOST_ASIDE_SHARE * n_train))
 
     def _forecaster(self, n_aside: int) -> Callable[[Artifact], Comparison | None]:
-        aside: Any = self.maker.set_aside(n_aside)
-        if not aside.is_repeatable:  # then one pass is kept, so that all models get equal inputs
-            batches = [batch.content for batch in aside.evaluation_batches(self.batch_size)]
-            aside = replace(aside, source=batches, is_batched=True)
+        aside = self.maker.set_aside(n_aside).repeatable(self.batch_size)  # equal for all models
         if isinstance(self.scorer, MetricScorer):
             return self._forecaster_by_distance(aside, self.scorer)
         scorer, n_samples = self._output_scorer(aside, self.measure), self.source.n_samples

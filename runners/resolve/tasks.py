@@ -27,8 +27,7 @@ from utilities import distributed
 from utilities.data.catalog import FOLDER, OWN, info_of, is_own
 from utilities.data.image_files import ImageSplits
 from utilities.data.loading import Data, load_data
-from utilities.data.set_aside import set_aside
-from utilities.data.training_batches import n_batches
+from utilities.data.splits import set_aside
 from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
 from utilities.errors import InputError
 from utilities.files import expanded_path, hash_value
@@ -54,7 +53,8 @@ def prepare_job(job: Job) -> Task:
     # Whatever the run chooses, such as its rate, it must not choose on the validation data.
     test = task.data.test or task.data.val
     data = replace(task.data, train=train, val=aside, test=test, identity=identity)
-    return replace(task, data=data, steps_per_epoch=n_batches(train, job.settings.data.batch_size))
+    n_steps = train.steps_per_epoch(job.settings.data.batch_size)
+    return replace(task, data=data, steps_per_epoch=n_steps)
 
 
 def prepare(

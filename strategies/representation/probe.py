@@ -228,7 +228,7 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings]):
             self.summary["trained"] = nested(
                 self.head_evaluator.snapshot(self.model, "val", "test")
             )
-        metrics = weight_metrics(self.backbone, self.context.data.info.input_shape)
+        metrics = weight_metrics(self.backbone, self.context.task.example(self.backbone))
         self.summary["probe"] = {
             "protocol": self.settings.protocol,
             "n_features": self.layer.in_features,

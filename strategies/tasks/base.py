@@ -55,9 +55,6 @@ class Task(ABC):
     def inputs(self, model: nn.Module) -> ModelInputs:
         """Return inputs of any batch size, on which an export is traced, checked and timed."""
 
-    def model_inputs(self, model: nn.Module) -> ModelInputs | None:
-        return None if self.has_pixels else self.inputs(model)
-
     @abstractmethod
     def arguments(self, model: nn.Module, batch: Any) -> Arguments:
         """Return a batch's inputs without its labels, and with the positions that count."""

@@ -28,8 +28,7 @@ from strategies.training.objectives import LiveTeacher, Objective, Outcome, Teac
 from utilities.calls import Arguments
 from utilities.data.batch import OwnBatch
 from utilities.data.loading import Data
-from utilities.data.own_split import OwnSplit
-from utilities.data.set_aside import indexed_samples
+from utilities.data.own_split import OwnSplit, indexed_samples
 from utilities.data.splits import Split, TensorSplit
 from utilities.data.training_batches import TrainingBatches
 from utilities.errors import InputError, memory_advice, users_line

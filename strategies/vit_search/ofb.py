@@ -70,7 +70,8 @@ class OFB(WithOwnOptimizers[OFBSettings]):
     def __init__(self, settings: OFBSettings, context: Context) -> None:
         super().__init__(settings, context)
         check_covered(self.model, settings.arch)
-        evaluator, cost = context.evaluator, measure_cost(self.model, context.data.info.input_shape)
+        evaluator = context.evaluator
+        cost = measure_cost(self.model, context.task.example(self.model))
         evaluator.stock_attention = evaluator.stock_attention or cost.attention
         self.dense_flops = (evaluator.stock_flops or cost.flops) + evaluator.stock_attention
         self.source_widths = subnet_of(self.model)

@@ -6,6 +6,7 @@ from models.description import ModelDescription, build_model
 from models.families import PaddedShortcut
 from models.registry import ARCHITECTURES
 from models.structure.cost import weight_metrics
+from models.structure.inputs import example_image
 from models.structure.layers import prunable_weights
 from tests.support import reference
 from tests.support.drills import drill
@@ -25,7 +26,7 @@ def build(arch, input_shape, n_classes, seed=0):
 def test_sizes_and_keys_are_the_authors(arch):
     expected = REFERENCE[arch]
     model = build(arch, expected["input_shape"], expected["n_classes"])
-    metrics = weight_metrics(model, expected["input_shape"])
+    metrics = weight_metrics(model, example_image(model, expected["input_shape"]))
     assert metrics["n_total_params"] == expected["n_parameters"]
     assert metrics["n_prunable_weights"] == expected["n_prunable"]
     assert metrics["baseline_inference_flops"] == expected["multiply_adds"]
@@ -41,7 +42,7 @@ def test_every_architecture_fits_the_data_and_counts_like_pytorch(arch, input_sh
     model = build(arch, input_shape, n_classes).eval()
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         assert model(torch.rand(1, *input_shape)).shape == (1, n_classes)
-    flops = weight_metrics(model, input_shape)["baseline_inference_flops"]
+    flops = weight_metrics(model, example_image(model, input_shape))["baseline_inference_flops"]
     assert 2 * flops == counter.get_total_flops()
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    RandomSampler,
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
@@ -100,6 +101,39 @@ class OwnSplit:
     @property
     def has_targets(self) -> bool:
         return self.first_batch.targets is not None
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        """Own data has its batch size already."""
+        return self.n_batches
+
+    def repeatable(self, batch_size: int) -> Self:
+        """If the data draws from a random generator of its own, keep one pass in memory."""
+        if self.is_repeatable:
+            return self
+        batches = [batch.content for batch in self.evaluation_batches(batch_size)]
+        return replace(self, source=batches, is_batched=True)
+
+    def partitioned(self, taken: Tensor, rest: Tensor) -> tuple[Self, Self]:
+        """Samples without indices, as in a list of batches, are divided between their batches."""
+        source, parts, sources = self.source, (taken, rest), list[Any]()
+        if indexed := indexed_samples(source):
+            dataset, indices = indexed
+            sources = [Subset(dataset, [indices[n] for n in part.tolist()]) for part in parts]
+            if isinstance(source, DataLoader):
+                sources = [_loader_like(source, subset) for subset in sources]
+        elif not (self.is_batched or isinstance(source, Dataset)):
+            sources = [_picked(source, rows) for rows in parts]
+        elif self.is_batched and self.n_batches == 1:
+            batch, cut = self.first_batch, len(taken)
+            sources = [[batch.part(0, cut).content], [batch.part(cut, len(batch)).content]]
+        else:
+            total, kind = (self.n_batches, _Part) if self.is_batched else (len(self), _StreamedPart)
+            count = min(total - 1, max(1, round(total * len(taken) / len(self))))
+            numbers = {n * total // count for n in range(count)}  # the whole may be sorted
+            sources = [kind(source, numbers, is_taken) for is_taken in (True, False)]
+            if isinstance(source, list | tuple):  # which can be shuffled, unlike a stream
+                sources = [list(part) for part in sources]
+        return replace(self, source=sources[0]), replace(self, source=sources[1])
 
     def divided(self) -> Self:
         """Own data runs in one process, which gets all of it."""
@@ -332,3 +366,54 @@ def _own_generators_seeded(source: Any, seed: int) -> Iterator[None]:
     finally:
         for generator, state in states.items():
             generator.set_state(state)
+
+
+def indexed_samples(source: Any) -> tuple[Dataset[Any], Sequence[int]] | None:
+    """Return the data set behind a loader or a subset, with the indices that a pass reads. Return
+    None if a pass does not read each of a fixed set of indices once.
+    """
+    indices = None
+    if isinstance(source, DataLoader):
+        sampler = source.sampler
+        is_plain = type(sampler) in (SequentialSampler, RandomSampler)
+        if type(sampler) is SubsetRandomSampler:
+            indices = sampler.indices
+        elif not (is_plain and _is_indexed(source.dataset) and len(sampler) == len(source.dataset)):  # type: ignore[arg-type]
+            return None
+        source = source.dataset if source.batch_size else None
+    elif not isinstance(source, Dataset):
+        return None
+    if not _is_indexed(source):
+        return None
+    indices = range(len(source)) if indices is None else indices
+    while type(source) is Subset:
+        source, indices = source.dataset, [source.indices[index] for index in indices]
+    return source, [int(index) for index in indices]
+
+
+def _is_indexed(source: Any) -> bool:
+    """A loader takes anything with indices, such as a list or Hugging Face's data sets."""
+    return hasattr(source, "__getitem__") and not isinstance(source, IterableDataset)
+
+
+def _loader_like(loader: DataLoader[Any], samples: Subset[Any]) -> DataLoader[Any]:
+    n_full, n_left = divmod(len(samples), loader.batch_size or 1)
+    options = {name: getattr(loader, name) for name in LOADER_OPTIONS}
+    # BatchNorm cannot train on a last batch of one sample.
+    options["drop_last"] = n_full > 0 and (loader.drop_last or n_left == 1)
+    is_shuffled = not isinstance(loader.sampler, SequentialSampler)
+    return DataLoader(samples, loader.batch_size, is_shuffled, **options)
+
+
+@dataclass(frozen=True)
+class _Part:
+    whole: Iterable[Any]
+    taken: set[int]
+    is_taken: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        return (item for n, item in enumerate(self.whole) if (n in self.taken) == self.is_taken)
+
+
+class _StreamedPart(_Part, IterableDataset[Any]):
+    """Its items are single samples, which a loader has yet to batch."""

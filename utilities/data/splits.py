@@ -11,7 +11,7 @@ from ctypes import c_bool
 from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from utilities.data.augmentation import N_DRAWS, augment
 from utilities.data.batch import Batch
 from utilities.data.catalog import FOLDER, DatasetInfo
 from utilities.data.image_files import EncodedImages, open_image
+from utilities.errors import InputError
 from utilities.seeding import derive_seed, generator_for, seeded
 
 # Turns a batch's uint8 pixels, and its number in the epoch, into the model's input.
@@ -65,18 +66,22 @@ def _reshaped(images: Tensor, info: DatasetInfo) -> Tensor:
 
 
 class Samples(Protocol):
-    """What measuring a model needs of a split, be it of images or of the user's own data."""
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether each evaluation pass gives the same batches."""
+    """What any split offers, be it of images or of the user's own data."""
 
     @property
     def has_targets(self) -> bool: ...
 
     def __len__(self) -> int: ...
 
+    def steps_per_epoch(self, batch_size: int) -> int: ...
+
     def divided(self) -> Self: ...
+
+    def repeatable(self, batch_size: int) -> Self:
+        """Return the split in a form that gives the same batches in each evaluation pass."""
+
+    def partitioned(self, taken: Tensor, rest: Tensor) -> tuple[Self, Self]:
+        """Return the samples at each of these two sets of positions."""
 
     def balanced_subset(self, size: int | None) -> Self: ...
 
@@ -85,10 +90,21 @@ class Samples(Protocol):
     def training_batches(self, batch_size: int, seed: int) -> Iterator[Any]: ...
 
 
+S = TypeVar("S", bound=Samples)
+
+
+def set_aside(split: S, n_samples: int, purpose: str = "set aside") -> tuple[S, S]:
+    """Return that many random samples of the split, the same ones every time, and the rest."""
+    if not 0 < n_samples < len(split):
+        raise InputError(f"Taking {n_samples:,} of {len(split):,} samples leaves one part empty.")
+    order = torch.randperm(len(split), generator=generator_for(purpose))
+    return split.partitioned(order[:n_samples].sort().values, order[n_samples:].sort().values)
+
+
 class Split(ABC):
     """Some of the images of an official training or test set."""
 
-    is_repeatable = has_targets = True
+    has_targets = True
 
     def __init__(self, labels: Tensor, info: DatasetInfo, normalise: Normaliser) -> None:
         self.labels = labels
@@ -100,6 +116,9 @@ class Split(ABC):
     def __len__(self) -> int:
         return len(self.members)
 
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return math.ceil(len(self) / batch_size)
+
     def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)
         vars(view).update(changes)
@@ -108,6 +127,12 @@ class Split(ABC):
     def select(self, positions: Tensor) -> Self:
         """Return a view of the images at these positions of this split."""
         return self._view(members=self.members[positions])
+
+    def partitioned(self, taken: Tensor, rest: Tensor) -> tuple[Self, Self]:
+        return self.select(taken), self.select(rest)
+
+    def repeatable(self, batch_size: int) -> Self:
+        return self
 
     def divided(self) -> Self:
         """Return a view whose batches hold only this process's part of the samples."""

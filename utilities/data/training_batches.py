@@ -1,6 +1,5 @@
 """What a stage trains on: a split, shuffled and put through every augmentation that is on."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -48,7 +47,7 @@ class TrainingBatches:
 
     @property
     def steps_per_epoch(self) -> int:
-        whole = n_batches(self.split, self.batch_size)
+        whole = self.split.steps_per_epoch(self.batch_size)
         return whole if self.share == 1 else max(1, round(self.share * whole))
 
     @property
@@ -56,7 +55,7 @@ class TrainingBatches:
         n_images = len(self.split) * self.augmentation.duplicates
         if self.share == 1:
             return n_images
-        return n_images * self.steps_per_epoch // n_batches(self.split, self.batch_size)
+        return n_images * self.steps_per_epoch // self.split.steps_per_epoch(self.batch_size)
 
     def shortened(self, n_batches: int, stream: str) -> Self:
         """Return whole epochs over a subset of that many batches."""
@@ -92,7 +91,3 @@ class TrainingBatches:
         for number, batch in enumerate(batches, start):
             is_mixed = options.mixup or options.cutmix
             yield mixed(batch, options, self.chunk_size, rng(number, 2)) if is_mixed else batch
-
-
-def n_batches(split: Split | OwnSplit, batch_size: int) -> int:
-    return split.n_batches if isinstance(split, OwnSplit) else math.ceil(len(split) / batch_size)

@@ -8,6 +8,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from models.structure.cost import measure_cost, weight_metrics
+from models.structure.inputs import example_image
 from models.structure.layers import (
     prunable,
     prunable_weights,
@@ -82,14 +83,14 @@ def test_each_kind_of_layer_is_prunable_and_costs_what_a_count_by_hand_gives(
     layer, shape, expected
 ):
     assert prunable_weights(layer).keys() == expected.keys()
-    cost = measure_cost(layer, shape)
+    cost = measure_cost(layer, example_image(layer, shape))
     assert (cost.by_weight, cost.attention, cost.unprunable) == (expected, 0, 0)
 
 
 def test_a_weight_that_cannot_be_pruned_limits_the_speed_up():
     model = nn.Sequential(parametrizations.orthogonal(nn.Linear(4, 4)), nn.Linear(4, 2))
     model[1].weight.detach()[0] = 0
-    metrics = weight_metrics(model, (4,))
+    metrics = weight_metrics(model, example_image(model, (4,)))
     assert (metrics["modular_sparsity"], metrics["theoretical_speedup"]) == (0.5, 24 / 20)
     assert "attention_flops" not in metrics
 
@@ -97,8 +98,10 @@ def test_a_weight_that_cannot_be_pruned_limits_the_speed_up():
 @pytest.mark.drill
 def test_counting_imports_no_compiler():
     code = (
-        "import sys, torch; from utilities.metrics.cost import measure_cost;"
-        "print(measure_cost(torch.nn.Linear(2, 3), (2,)).flops, 'torch._dynamo' in sys.modules)"
+        "import sys, torch; from models.structure.cost import measure_cost;"
+        "from utilities.calls import Arguments;"
+        "cost = measure_cost(torch.nn.Linear(2, 3), Arguments((torch.ones(1, 2),)));"
+        "print(cost.flops, 'torch._dynamo' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "6 False\n"
 
@@ -165,7 +168,7 @@ def test_zeroing_leaves_the_survivors_and_empties_whole_rows_without_nan(normed)
     weight.form.zero(gone)
     assert torch.equal(used(normed) == 0, gone)
     torch.testing.assert_close(used(normed), before * ~gone)
-    assert weight_metrics(normed, (4, 2, 2))["layer_sparsity"] == {
+    assert weight_metrics(normed, example_image(normed, (4, 2, 2)))["layer_sparsity"] == {
         "0": pytest.approx(int(gone.sum()) / 96)
     }
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from models.description import build_model
 from models.structure.cost import weight_metrics
+from models.structure.inputs import example_image
 from runners.resolve.jobs import resolve_job
 from runners.resolve.tasks import prepare
 from strategies.tasks.evaluation import Stopwatch, Tally
@@ -38,7 +39,7 @@ def test_weight_metrics_of_a_network_small_enough_to_count_by_hand():
     )
     model[0].weight.data = torch.tensor([0.0, 3.0]).view(2, 1, 1, 1)
     model[4].weight.data = torch.tensor([[1.0, -2.0], [0.0, 4.0]])
-    metrics = weight_metrics(model, (2, 2, 2), goal_sparsity=0.66)
+    metrics = weight_metrics(model, example_image(model, (2, 2, 2)), goal_sparsity=0.66)
     assert metrics.pop("layer_sparsity") == {"0": 0.5, "4": 0.25}
     assert metrics == pytest.approx(
         {
@@ -61,7 +62,7 @@ def test_weight_metrics_of_a_network_small_enough_to_count_by_hand():
 def test_an_empty_model_has_no_speed_up():
     layer = nn.Linear(3, 2)
     nn.init.zeros_(layer.weight)
-    metrics = weight_metrics(layer, (3,), goal_sparsity=0.5)
+    metrics = weight_metrics(layer, example_image(layer, (3,)), goal_sparsity=0.5)
     assert "theoretical_speedup" not in metrics
     assert metrics["rel_distance_to_pruned"] == 0
 
