@@ -43,8 +43,7 @@ def no_claim(doubt: str) -> str:
 
 def plan(candidate: Candidate, goal: str) -> str:
     """Describe a candidate that has not been made."""
-    pattern, bits = candidate.method.pattern, candidate.method.bits
-    parts = []
+    pattern, bits, parts = candidate.method.pattern, candidate.method.bits, []
     if pattern == CHANNEL:
         parts.append(f"channels, to at most {candidate.kept:.0%} of the FLOPs")
     elif pattern:

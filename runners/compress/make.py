@@ -62,7 +62,7 @@ PILOT = {
 }
 N_PILOT_STEPS = 3
 MUON_IS_WORTH = 2.0  # times the seconds of a step with AdamW
-TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # each timing's share of the budget
+TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # of the budget, for one timing
 TUNING_SECONDS = 0.25  # about, for each layer
 
 
@@ -87,6 +87,8 @@ class Artifact:
 
 
 class Maker:
+    """A maker turns a candidate into flags, runs them, and hands the result to its exporter."""
+
     def __init__(
         self, settings: CompressSettings, given: Flags, live: tuple[nn.Module, OwnData] | None
     ) -> None:
@@ -225,7 +227,7 @@ class Maker:
 
 
 class Exporter:
-    """It writes a run's file, loads that in its runtime, and times it beside the baseline.
+    """An exporter writes a run's file, loads it in its runtime, and times it beside the baseline.
 
     The baseline is the source's ONNX file, or the source in PyTorch if it can have none.
     """
@@ -255,10 +257,9 @@ class Exporter:
 
     def export(self, steps: list[Step], is_tuned: bool) -> Artifact:
         result = steps[-1].result
-        _, content, loaded, _ = written_and_checked(
-            result.subject(), self.format, result.run.config()
-        )
-        return Artifact(steps, content, loaded, self._running(loaded, is_tuned), is_tuned)
+        file = written_and_checked(result.subject(), self.format, result.run.config())
+        running = self._running(file.module, is_tuned)
+        return Artifact(steps, file.content, file.module, running, is_tuned)
 
     def _running(self, loaded: nn.Module, is_tuned: bool) -> nn.Module:
         return accelerate(loaded, self.arguments, is_tuned) if self.runtime == PRUNELAB else loaded

@@ -248,8 +248,8 @@ def _calls(winner: Artifact, format: str, output: str) -> list[str]:
 
 
 def _as_flags(flags: Flags) -> str:
-    texts = (json.dumps(v) if isinstance(v, list | tuple | dict) else v for v in flags.values())
-    return " ".join(f"--{k} {shlex.quote(str(v))}" for k, v in zip(flags, texts, strict=True))
+    nested = {k: json.dumps(v) for k, v in flags.items() if isinstance(v, list | tuple | dict)}
+    return " ".join(f"--{k} {shlex.quote(str(v))}" for k, v in (flags | nested).items())
 
 
 class _Code(str):

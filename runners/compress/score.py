@@ -34,16 +34,13 @@ from runners.compress.settings import (
 )
 from runners.compress.trials import Comparison
 from runners.resolve.jobs import Job
+from runners.resolve.precedence import scan_if_folder
 from runners.resolve.stored_sources import RunSource
 from strategies.tasks.base import Metric, Task
 from utilities.data.catalog import FOLDER
-from utilities.data.folder.layout import LayoutChoices
-from utilities.data.folder.scan import scan
 from utilities.data.splits import Samples, set_aside
 from utilities.errors import InputError
-from utilities.files import expanded_path
 from utilities.modes import evaluating
-from utilities.settings.common import LAYOUT_SETTINGS
 
 logger = logging.getLogger("prunelab")
 
@@ -110,7 +107,7 @@ class Scoring:
         self.measure, self.source = self.scorer.measure, self.scorer.source
         self.target = self._target()
         self.n_aside = self._n_to_set_aside()
-        # It predicts `validate` from the samples that were set aside, or gives None if it cannot.
+        # This predicts `validate` from the samples that were set aside, or else gives None.
         self.forecast = self._forecaster(self.n_aside) if self.n_aside else lambda _: None
         logger.info("%s", display.source_score(self.measure, self.source.score, self.holdout))
         self.notes = [*self._too_few_samples(), *self._suspect_score()]
@@ -302,6 +299,5 @@ def _splits_cut_from_training_images(job: Job, task: Task) -> set[str]:
         identity = identity["source"]
     if job.settings.pretrained or identity.get("data") == task.data.fingerprint:
         return set()
-    choices = LayoutChoices(**data.model_dump(include=set(LAYOUT_SETTINGS)))
-    made = set(scan(expanded_path(data.data_dir), False, choices).made)
-    return made if "val" in made else set()
+    folder = scan_if_folder(data.model_dump())
+    return set(folder.made) if folder and "val" in folder.made else set()

@@ -43,7 +43,7 @@ BLENDS = tuple(2.0**power for power in range(-6, 1))  # the shares of another sa
 
 
 class OutputScorer:
-    """It compares class scores or embeddings with the source's, sample by sample.
+    """This scorer compares class scores or embeddings with the source's, sample by sample.
 
     Under `AGREEMENT`, an answer counts as right if it is the source's.
     """
@@ -106,9 +106,7 @@ class OutputScorer:
         rows, width = self._rows, self._rows.shape[1]
         if self._names:
             return "logits" not in self._names
-        if torch.allclose(rows.norm(dim=1), torch.ones(()), atol=1e-2) and not _are_probabilities(
-            rows
-        ):
+        if _are_ones(rows.norm(dim=1)) and not _are_probabilities(rows):
             return True
         if width < LEAST_VECTOR_WIDTH or self._shows_classes():
             return False
@@ -125,9 +123,7 @@ class OutputScorer:
         if self.measure == ACCURACY and self.labels is None:
             # Each class is taken to be right with the probability that the source gives it.
             shares = self._rows if _are_probabilities(self._rows) else self._rows.softmax(1)
-            was_right, is_right = (
-                shares.gather(1, answers[:, None])[:, 0] for answers in (old, new)
-            )
+            was_right, is_right = shares.gather(1, torch.stack([old, new], 1)).T.contiguous()
             changed = old != new
         else:
             wanted = old if self.labels is None or self.measure == AGREEMENT else self.labels
@@ -188,7 +184,11 @@ def _by_cosine(old: Tensor, new: Tensor) -> Comparison:
 
 
 def _are_probabilities(rows: Tensor) -> bool:
-    return bool(rows.min() >= 0) and torch.allclose(rows.sum(1), torch.ones(()), atol=1e-2)
+    return bool(rows.min() >= 0) and _are_ones(rows.sum(1))
+
+
+def _are_ones(values: Tensor) -> bool:
+    return torch.allclose(values, torch.ones(()), atol=1e-2)
 
 
 @dataclass
@@ -202,7 +202,7 @@ class Recording:
 
 
 class MetricScorer:
-    """It finds the drop, and its margin, in a metric that is only a function of the model.
+    """This scorer finds the drop and its margin in a metric that is only a function of the model.
 
     The metric's calls of the source and of a candidate are recorded. It is then called again on a
     stand-in that computes nothing, and that replays the candidate's outputs for a part of the
@@ -250,7 +250,7 @@ class MetricScorer:
         return plain.model_copy(update={"spread": spread})
 
     def drop_per_distance(self, bound: float) -> float:
-        """Return the factor that pieces `distance` into the metric's units near the bound. It comes
+        """Return the factor that turns `distance` into the metric's units near the bound. It comes
         from blurring the source's outputs, so no candidate's luck on this data enters it.
         """
         for share in BLENDS:
@@ -260,7 +260,7 @@ class MetricScorer:
 
     def _hidden_drop(self, n_samples: int) -> float:
         """A metric that moves in steps, such as an accuracy, shows nothing of the damage until a
-        sample pieces wrong. Return that cost times the samples, or 0 for a smooth metric.
+        sample turns wrong. Return that cost times the samples, or 0 for a smooth metric.
         """
         outputs = self.recording.outputs
         if self._drop(_blended(outputs, 1e-3)) != 0 and self._drop(_scaled(outputs, 2)) != 0:
@@ -309,10 +309,8 @@ class MetricScorer:
                     found.outputs.append(mapped(lambda tensor: tensor.detach().clone(), output))
             return output
 
-        methods = {name: getattr(model, name) for name in self._methods if hasattr(model, name)}
-        with _with_methods(
-            model, {name: partial(recording, name, methods[name]) for name in methods}
-        ):
+        names = [name for name in self._methods if hasattr(model, name)]
+        with _with_methods(model, {n: partial(recording, n, getattr(model, n)) for n in names}):
             found.score = metric_of(self.metric, model)
         found.outputs = found.outputs if n_bytes <= MOST_RECORDED_BYTES else []
         return found
@@ -336,10 +334,8 @@ def distance(old: Any, new: Any) -> float | None:
     if any(a.shape != b.shape for a, b in pairs):
         return None
     floats = [(a.double(), b.double()) for a, b in pairs if a.is_floating_point()]
-    by_shape = {
-        a.shape[1:]: [t for t, _ in floats if t.shape[1:] == a.shape[1:]] for a, _ in floats
-    }
-    stacks = map(torch.cat, by_shape.values())
+    shapes = dict.fromkeys(a.shape[1:] for a, _ in floats)
+    stacks = (torch.cat([a for a, _ in floats if a.shape[1:] == shape]) for shape in shapes)
     scatter = sum(float((stack - stack.mean(0)).square().sum()) for stack in stacks)
     apart = sum(float((a - b).square().sum()) for a, b in floats)
     return apart / (2 * scatter) if scatter else None

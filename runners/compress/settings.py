@@ -115,9 +115,7 @@ class CompressSettings(Settings):
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
-        targets = [
-            name for name in ("max_drop", "target_speedup", "target_size") if self.is_set(name)
-        ]
+        targets = list(filter(self.is_set, ("max_drop", "target_speedup", "target_size")))
         if len(targets) > 1:
             raise ValueError(f"--{targets[0]} and --{targets[1]} each say what to reach. Give one.")
         if self.goal not in (None, self.minimised):

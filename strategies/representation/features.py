@@ -98,7 +98,7 @@ class NearestNeighbours(nn.Module):
 
 
 class _NeighboursInParts(nn.Module):
-    """The same classifier for a large bank, which is copied to the device one part at a time."""
+    """This kNN classifier copies a large bank to the device one part at a time."""
 
     def __init__(self, bank: Tensor, labels: Tensor, n_classes: int, part_size: int) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ LARGEST_SMALL_IMAGE = 32  # for larger ones, SimSiam's projector has a third lay
 
 
 class TwoViews(nn.Module):
-    """It returns the projections and the predictions, each shaped (views, images, width)."""
+    """This module returns projections and predictions, each shaped (views, images, width)."""
 
     def __init__(self, backbone: nn.Module, projector: nn.Module, predictor: nn.Module) -> None:
         super().__init__()

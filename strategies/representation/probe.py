@@ -241,7 +241,7 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings]):
 
 
 class _HeadEvaluator(Evaluator):
-    """It scores only the model's head, on the frozen backbone's features: the logits are equal."""
+    """On a frozen backbone, the head alone gives the model's logits from the stored features."""
 
     def __init__(self, whole: Evaluator, on_features: Callable[[], Evaluator]) -> None:
         super().__init__(**vars(whole))

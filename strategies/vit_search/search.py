@@ -171,7 +171,7 @@ def _ramp(position: float, start: float, end: float) -> float:
 
 @dataclass(frozen=True)
 class Eliminator:
-    """It kills candidates, but the cheapest live ones always make a subnet within the budget."""
+    """Candidates are killed only so far that the cheapest live ones still fit the budget."""
 
     dimensions: Mapping[str, Dimension]
     costs: Costs

@@ -47,7 +47,7 @@ def candidates(subnet: Subnet, searched: Collection[str], head_step: int) -> dic
 
 @dataclass(frozen=True)
 class Costs:
-    """It counts the multiply-adds of all matrix products for one image, attention's included."""
+    """A cost is the multiply-adds of all matrix products for one image, attention's included."""
 
     n_tokens: int
     per_channel: int  # the multiply-adds outside the blocks, for each channel of the embedding

@@ -1,6 +1,7 @@
 """What `compress` claims, on which data, and which files it leaves alone."""
 
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import prunelab
 from runners.compress import make, search
-from runners.compress.trials import Candidate, Method
+from runners.compress.trials import Candidate, History, Method
 from tests.support import stored_search
 from utilities.latency import Latency
 
@@ -283,6 +284,14 @@ def test_a_search_that_an_earlier_release_stored_is_found_and_can_go_on(script, 
     assert stored_search.call(time_budget=100).metrics["compression"] == report
     report = stored_search.call(time_budget=200).metrics["compression"]
     assert len(proposers) == 2 and report["winner"] == "60.2% sparse" and not report["is_met"]
+
+
+def test_a_history_is_written_under_the_keys_that_were_stored():
+    (path,) = (stored_search.STORE / ".searches").iterdir()
+    stored, written = json.loads(path.read_text()), History.read(path).model_dump()
+    (old, *_), (new, *_) = stored["findings"], written["findings"]
+    assert stored.keys() <= written.keys() and old.keys() <= new.keys()
+    assert old["candidate"].items() <= new["candidate"].items()
 
 
 @pytest.mark.drill
