@@ -49,15 +49,13 @@ class Listener(Protocol):
 
 
 class Journal:
-    """A checkpoint holds the snapshots up to it, so a resume neither loses nor repeats a line."""
+    """A run's snapshots, rates and cost so far. Each checkpoint holds them, so a resume neither
+    loses nor repeats a line.
+    """
 
-    def __init__(
-        self, run: Recorder, tracker: Listener | None = None, has_floor: bool = False
-    ) -> None:
+    def __init__(self, run: Recorder, tracker: Listener, has_floor: bool = False) -> None:
         """`has_floor` tells whether the strategy takes --layer_floor."""
-        self.has_floor = has_floor
-        self.run = run
-        self.tracker = tracker
+        self.run, self.tracker, self.has_floor = run, tracker, has_floor
         self.snapshots: list[Snapshot] = []
         self.rates: dict[str, list[float]] = {}  # of each finished stage
         self.cost = {"n_epochs": 0, "n_steps": 0, "baseline_flops": 0, "nonzero_flops": 0}
@@ -66,8 +64,7 @@ class Journal:
     def record(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)
         self.run.write_snapshots(self.snapshots)
-        if self.tracker:
-            self.tracker.log(snapshot)
+        self.tracker.log(snapshot)
         self.warn_of_empty_layers(snapshot)
 
     def add_cost(self, stage: Stage) -> None:
@@ -97,8 +94,7 @@ class Journal:
             self.snapshots, self.rates = state["snapshots"], state["rates"]
             self.cost = state["cost"]
             self.run.write_snapshots(self.snapshots)
-        if self.tracker:
-            self.tracker.open(self.snapshots)
+        self.tracker.open(self.snapshots)
         return state and state["training"]
 
     def warn_of_empty_layers(self, snapshot: Snapshot) -> None:

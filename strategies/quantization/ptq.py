@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from models.kernels.choice import Fused
 from models.quantized.layers import FULL_BITS
 from models.quantized.model import (
     NEWEST_VERSION,
@@ -56,12 +55,12 @@ from strategies.quantization.tuning import (
     tune_norms,
 )
 from strategies.settings import SOURCE_OPTIMIZER
-from strategies.tasks.images import calibration_images
 from strategies.training.recalibration import recalibrate
 from utilities.copying import copy_of
 from utilities.data.catalog import is_own
 from utilities.data.loading import Data
 from utilities.data.splits import Split
+from utilities.data.training_batches import calibration_images
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.presets import Preset
@@ -259,7 +258,7 @@ class PTQ(WithOwnOptimizers[PTQSettings]):
         if n_batches := settings.recalibration.recalibrate_batches:
             source = copy_of(source)
             batches = calibration_images(samples, batch_size, n_batches, settings.seed)
-            recalibrate(Fused(source), batches, settings.recalibration.recalibrate_momentum)
+            recalibrate(source, batches, settings.recalibration.recalibrate_momentum)
             model = QuantizedModel(source, shape, model.quantization)
         self.model, reference = model, model.in_float()
         task.check(reference, settings, trains=False)  # a loss may need more than the `forward`

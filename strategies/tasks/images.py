@@ -21,11 +21,11 @@ from utilities.data.augmentation import INPUT
 from utilities.data.batch import Batch
 from utilities.data.loading import Data
 from utilities.data.splits import Split
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.training_batches import TrainingBatches, calibration_images
 from utilities.errors import InputError
 from utilities.modes import evaluating
 from utilities.names import suggestion
-from utilities.seeding import derive_seed, forked
+from utilities.seeding import forked
 
 
 @dataclass(frozen=True)
@@ -96,19 +96,6 @@ class ImageTask(Task):
         for site in sorted(set(settings.augmentation.mixup_sites) - {INPUT}):
             _check_mixup_site(model, site, image)
         _check_smallest_batch(model, settings, len(self.data.train), image)
-
-
-def calibration_images(
-    split: Split, batch_size: int, n_batches: int, seed: int
-) -> Iterable[Tensor]:
-    """Return augmented batches, and only full ones, since each weighs the same."""
-    batch_size = min(batch_size, len(split))
-    epochs = (
-        split.training_batches(batch_size, derive_seed(seed, "recalibrate", n))
-        for n in itertools.count()
-    )
-    full = (batch.images for epoch in epochs for batch in epoch if len(batch) == batch_size)
-    return itertools.islice(full, n_batches)
 
 
 def _check_mixup_site(model: nn.Module, site: str, image: Tensor) -> None:

@@ -49,6 +49,7 @@ NO_LABEL = -1
 class OwnTask(Task):
     data: Data[OwnSplit]
     former_loss: Loss | None = None  # the loss by whose value an earlier version named the run
+    # What trials have shown. A task that `replace` makes of this one shares them.
     _known: dict[str, bool] = field(default_factory=dict, repr=False)
     _roles: BatchRoles = field(default_factory=BatchRoles, repr=False)
 
@@ -79,12 +80,12 @@ class OwnTask(Task):
 
     @cached_property
     def _batch_for_loss(self) -> OwnBatch:
-        """Beside labelled validation data, a loss is not meant for unlabelled inputs."""
+        """The first batch with targets, if there is one: the loss is then not meant for others."""
         labelled = (batch for batch in self._first_batches() if batch.targets is not None)
         return next(labelled, self.data.train.first_batch)
 
     def reads_labels(self, model: nn.Module) -> bool:
-        """An autoencoder's batches may have labels too, and an accuracy would mean nothing."""
+        """Whether the loss reads the labels. An autoencoder's does not, and has no accuracy."""
         if "reads labels" not in self._known:
             batch = self._batch_for_loss
             is_plain = self.loss is None or batch.labels is None
@@ -218,6 +219,8 @@ class OwnTask(Task):
 
 
 class OwnEvaluator(Evaluator):
+    """Scores by the task's own loss and metric."""
+
     def __init__(self, task: OwnTask, settings: ModelSettings, stock_flops: int | None) -> None:
         size, goal = settings.data.forward_size, settings.goal_sparsity
         super().__init__(task.data, size, task.device, goal, stock_flops=stock_flops)
@@ -270,11 +273,9 @@ class OwnEvaluator(Evaluator):
 def _depends_on_labels(loss: Loss | None, model: nn.Module, batch: OwnBatch) -> bool:
     labels, values = batch.targets, []
     others = ((labels.long() + 1) % max(2, int(labels.max()) + 1)).to(labels.dtype)
+    relabelled = mapped(lambda tensor: others if tensor is labels else tensor, batch.content)
     with all_forked(), _in_training_but_unchanged(model), torch.no_grad():
-        for content in (
-            batch.content,
-            mapped(lambda t: others if t is labels else t, batch.content),
-        ):
+        for content in (batch.content, relabelled):
             reseed_all(0)
             values.append(OwnLoss(loss)(model, OwnBatch(content)).loss)
     return not torch.allclose(values[0], values[1], rtol=1e-6, atol=0)
@@ -292,7 +293,7 @@ def metric_of(metric: Metric, model: nn.Module) -> float:
 
 @contextlib.contextmanager
 def _refusing_another_model(model: nn.Module, function: str) -> Iterator[None]:
-    """A function that runs the user's original would report its figures for the pruned copy."""
+    """Refuse a function that runs the user's original, whose figures would pass for the copy's."""
     called: set[nn.Module] = set()
     hook = register_module_forward_pre_hook(lambda module, _inputs: called.add(module))
     with hook, eagerly(), warnings.catch_warnings():

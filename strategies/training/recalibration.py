@@ -6,11 +6,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from models.kernels.choice import Fused
+from models.kernels.choice import FusedPasses
 from strategies.base import Context
 from strategies.settings import RunSettings
 from strategies.training.optimizers import training
-from utilities.calls import Inputs, feed
+from utilities.calls import Inputs
 from utilities.modes import evaluating
 
 
@@ -26,7 +26,7 @@ def recalibrate(
 ) -> None:
     """Without `momentum`, the statistics are reset and averaged. Dropout stays off."""
     norms = norms or batch_norms(model)
-    momenta = [norm.momentum for norm in norms]
+    momenta, run = [norm.momentum for norm in norms], FusedPasses(model)
     with evaluating(model):
         try:
             for norm in norms:
@@ -35,7 +35,7 @@ def recalibrate(
                 if momentum is None:
                     norm.reset_running_stats()
             for inputs in batches:
-                feed(model, inputs)
+                run(inputs)
         finally:
             for norm, original in zip(norms, momenta, strict=True):
                 norm.momentum = original
@@ -60,4 +60,4 @@ def _on_training_data(
     settings: RunSettings, context: Context, n_batches: int, norms: list[_BatchNorm]
 ) -> None:
     inputs = context.task.calibration_inputs(context.model, settings, n_batches)
-    recalibrate(Fused(context.model), inputs, settings.recalibration.recalibrate_momentum, norms)
+    recalibrate(context.model, inputs, settings.recalibration.recalibrate_momentum, norms)

@@ -1,8 +1,8 @@
 """What a stage trains on: a split, shuffled and put through every augmentation that is on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -91,3 +91,15 @@ class TrainingBatches:
         for number, batch in enumerate(batches, start):
             is_mixed = options.mixup or options.cutmix
             yield mixed(batch, options, self.chunk_size, rng(number, 2)) if is_mixed else batch
+
+
+def calibration_images(
+    split: Split, batch_size: int, n_batches: int, seed: int
+) -> Iterable[Tensor]:
+    """Return augmented batches, and only full ones, since each weighs the same."""
+    batch_size = min(batch_size, len(split))
+    epochs = (
+        split.training_batches(batch_size, derive_seed(seed, "recalibrate", n)) for n in count()
+    )
+    full = (batch.images for epoch in epochs for batch in epoch if len(batch) == batch_size)
+    return islice(full, n_batches)
