@@ -62,7 +62,8 @@ def find(info: DatasetInfo, data_dir: Path) -> Found | None:
     if not data_dir.is_dir():
         return None
     names = [plain_name(name) for name in (info.name, *info.folder_names)]
-    own = [inner.path for inner in Directory(data_dir).folders if plain_name(inner.name) in names]
+    visible = sorted(path for path in data_dir.iterdir() if not path.name.startswith("."))
+    own = [path for path in visible if plain_name(path.name) in names and path.is_dir()]
     answers = (finder(directory, info) for directory in (*own, data_dir) for finder in FINDERS)
     return next(filter(None, answers), None)
 

@@ -105,6 +105,14 @@ def test_the_fingerprint_follows_the_content_and_not_the_format():
     assert read_dataset(info, DATA).fingerprint != original
 
 
+def test_the_data_sets_folder_may_be_a_link_to_a_directory_above():
+    info, _ = lay_out("cifar10 binary", Path("above"))
+    inner = Path("above/cifar10/project/data")
+    inner.mkdir(parents=True)
+    (inner / "cifar10").symlink_to("../..")
+    assert read_dataset(info, inner).fingerprint == read_dataset(info, Path("above")).fingerprint
+
+
 def test_a_damaged_cache_is_rebuilt():
     info, _ = lay_out("python archive")
     original = read_dataset(info, DATA).fingerprint
