@@ -334,9 +334,8 @@ def _load_entry_point(entry: Any) -> None:
     try:
         with _loading_of(_plugin_of(entry)), redirect_stdout(sys.stderr):
             target = entry.load()
-            if inspect.isfunction(target) and all(
-                a.value is not target for a in additions.values()
-            ):
+            is_registered = any(addition.value is target for addition in additions.values())
+            if inspect.isfunction(target) and not is_registered:
                 target()
     except InputError:
         raise
