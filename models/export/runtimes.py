@@ -138,7 +138,7 @@ def _batched(example: Arguments | Tensor) -> ModelInputs:
 @torch.no_grad()
 def _try_out(module: nn.Module, arguments: Arguments) -> None:
     try:
-        arguments.mapped(torch.clone)(module)
+        arguments.copy()(module)
     except Exception as error:  # the runtimes' errors share no other base
         if memory_advice(error):
             raise
@@ -284,7 +284,7 @@ def _seconds_between_hooks(model: nn.Module, arguments: Arguments) -> dict[str, 
         weight.layer.register_forward_hook(partial(note, _path(weight.name), 1))
     for _ in range(latency.LEAST_ROUNDS):
         passes.append(defaultdict(float))
-        arguments.mapped(torch.clone)(model)
+        arguments.copy()(model)
     return {name: min(seconds[name] for seconds in passes) for name in passes[0]}
 
 

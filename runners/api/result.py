@@ -20,7 +20,7 @@ from models.structure.layers import EMBEDDINGS, LayerWeight, layer_name, layer_w
 from models.structure.reparametrizations import plain_view
 from runners.api.process import borrowed_process
 from runners.deploy.exporting import checked_output, export
-from runners.deploy.subjects import Subject, noise_inputs
+from runners.deploy.subjects import Subject
 from runners.report.summary import as_html, as_text
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
@@ -35,7 +35,7 @@ from utilities.nesting import tensors_in
 from utilities.snapshots import flattened
 from utilities.store.run import Run
 
-N_BATCHES, BATCH_SIZE = 3, 5
+N_BATCHES, BATCH_SIZE = 3, 5  # on which a model is watched
 # A stored run may have been scored on other hardware, or in half precision.
 TOLERANCE = 0.02
 # Two vectors with this many different values do not reach this cosine by chance.
@@ -62,9 +62,9 @@ class Result:
     masks: dict[str, Tensor]
     metrics: dict[str, Any]
     run: Run
-    # For exports: a few samples of the user's own data, and a copy of the model that was passed in.
-    _inputs: ModelInputs | None = None
-    _stock: nn.Module | None = None
+    # For exports: a few samples' inputs, and a copy of the model that was passed in.
+    _inputs: ModelInputs
+    _stock: nn.Module | None
 
     def export(
         self,
@@ -111,8 +111,7 @@ class Result:
         """Copy `model` as it is now, for an export."""
         model = LiveSource(self.model).copy().cpu().eval()
         described = RunSource(self.run).described()
-        inputs = self._inputs or noise_inputs(described)
-        return Subject(self.run.name, described, model, inputs, self._stock)
+        return Subject(self.run.name, described, model, self._inputs, self._stock)
 
     def __repr__(self) -> str:
         return as_text(self.metrics)

@@ -142,7 +142,7 @@ def _entries(side: str, model: Deployment, runtimes: Sequence[str], size: int) -
 
     @torch.no_grad()
     def outputs(module: nn.Module) -> Any:  # on a new batch, since the module may work in place
-        return model.inputs.batch(size).arguments.mapped(torch.clone)(module)
+        return model.inputs.batch(size).arguments.copy()(module)
 
     expected, entries = outputs(model.model), []
     finite = (t.double().nan_to_num(0, 0, 0) for t in named_tensors(expected).values() if t.numel())

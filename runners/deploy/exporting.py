@@ -197,7 +197,7 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
             model, inputs = without_bfloat16(model, inputs)
     for case, arguments, may_fail in _cases(replace(subject, inputs=inputs), file):
         try:  # the model may work in place
-            expected, found = (arguments.mapped(torch.clone)(m) for m in (model, file))
+            expected, found = (arguments.copy()(m) for m in (model, file))
         except Exception as error:  # ONNX Runtime's errors share no other base
             if may_fail:
                 continue
