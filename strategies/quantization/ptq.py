@@ -58,8 +58,6 @@ from strategies.settings import SOURCE_OPTIMIZER
 from strategies.training.recalibration import recalibrate
 from utilities.copying import copy_of
 from utilities.data.catalog import is_own
-from utilities.data.loading import Data
-from utilities.data.splits import Split
 from utilities.data.training_batches import calibration_images
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
@@ -73,10 +71,6 @@ logger = logging.getLogger("prunelab")
 JOINT_CORRECTION_SHARE = 0.1
 
 Part = Callable[[], Snapshot]
-
-
-def calibration_split(data: Data, settings: PTQSettings) -> Split:
-    return data.train.balanced_subset(settings.grids.calibration_size, settings.seed)
 
 
 def _nonzero_weights(source: nn.Module, keys: Iterable[str]) -> Weights:
