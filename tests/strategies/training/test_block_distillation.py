@@ -5,6 +5,7 @@ from torch import nn
 import prunelab
 from models.families import ResNet
 from strategies.training.objectives import LiveTeacher, Outcome, block_names, with_blocks
+from utilities.calls import Arguments
 
 
 def test_blocks_are_the_outermost_members_of_lists_or_else_the_layers():
@@ -22,7 +23,7 @@ def test_the_term_by_hand_and_without_a_block_that_is_narrower():
         return Outcome(torch.tensor(7.0), module(batch), batch)
 
     def loss():
-        return with_blocks(objective, model, teacher, 10, lambda _, batch: batch)(
+        return with_blocks(objective, model, teacher, 10, lambda _, batch: Arguments((batch,)))(
             model, inputs
         ).loss.item()
 
