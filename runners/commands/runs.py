@@ -42,11 +42,8 @@ SHOWN_ID_LENGTH = 8  # --checkpoint takes the start of an id
 
 
 def describe(store: Store, run: Run) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "id": _id(run.name),
-        "name": run.name,
-        "run_dir": str(run.path.absolute()),
-    }
+    run_dir = str(run.path.absolute())
+    entry: dict[str, Any] = {"id": _id(run.name), "name": run.name, "run_dir": run_dir}
     try:
         provenance = run.provenance()
         source, folder = provenance["source"], folder_of(provenance)
@@ -59,9 +56,8 @@ def describe(store: Store, run: Run) -> dict[str, Any]:
         entry |= {"state": "finished", "config": result["config"], **listed_figures(result)}
         return entry | {"global_sparsity": result["final"]["global_sparsity"]}
     except (InputError, KeyError) as error:
-        logger.warning(
-            "%s", error if isinstance(error, InputError) else f"{run.path} lacks {error}."
-        )
+        reason = error if isinstance(error, InputError) else f"{run.path} lacks {error}."
+        logger.warning("%s", reason)
         return entry | {"state": "unreadable"}
 
 

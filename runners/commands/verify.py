@@ -3,7 +3,6 @@
 The stored source is used as it is; verify that run separately.
 """
 
-import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,8 +21,6 @@ from utilities.settings.reading import Parser
 from utilities.snapshots import flattened, is_timing
 from utilities.store.run import Run
 from utilities.store.store import Store
-
-logger = logging.getLogger("prunelab")
 
 OVERRIDES = (
     *("out_dir", "dataset", "data_dir", "arch", "checkpoint", "teacher", "plugin"),
@@ -110,15 +107,15 @@ def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]
     from runners.resolve.trust import refuse_unnamed_file
 
     provenance = run.provenance()
+    was_cuda = provenance["hardware"]["device"] == "cuda"
     config: dict[str, Any] = run.config() | {
         "wandb_mode": "disabled",
         "tensorboard": False,
         "data_dir": run.data_dir(),
+        "deterministic": provenance["deterministic"],
+        "kernels": "pytorch" if provenance["kernels"] == "pytorch" else "auto",
+        "device": "cuda" if was_cuda and torch.cuda.is_available() else "cpu",
     }
-    config["deterministic"] = provenance["deterministic"]
-    config["kernels"] = "pytorch" if provenance["kernels"] == "pytorch" else "auto"
-    was_cuda = provenance["hardware"]["device"] == "cuda"
-    config["device"] = "cuda" if was_cuda and torch.cuda.is_available() else "cpu"
     if (source := run.source_run()) and not config["checkpoint"]:
         config["checkpoint"] = source.name
     for key in ("checkpoint", "teacher"):  # names in the run's store, which the scratch store lacks
@@ -147,10 +144,10 @@ def _differences(run: Run, repeat: Run) -> Iterator[str]:
     first, second = run.epoch_weights_path(0), repeat.epoch_weights_path(0)
     if first.exists() and first.read_bytes() != second.read_bytes():
         yield "the initial weights"
-    nothing: dict[str, Any] = {}
-    for number, lines in enumerate(
-        zip_longest(run.snapshots(), repeat.snapshots(), fillvalue=nothing), 1
-    ):
+    pairs: Iterator[tuple[Any, Any]] = zip_longest(
+        run.snapshots(), repeat.snapshots(), fillvalue={}
+    )
+    for number, lines in enumerate(pairs, 1):
         if not all(lines):
             yield f"line {number} of metrics.jsonl is in only one of the runs"
         for change in _changes(*lines):

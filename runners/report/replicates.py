@@ -82,31 +82,25 @@ def spread_of(snapshots: Sequence[Snapshot], key: str) -> Spread | None:
     return Spread.of(values) if len(values) == len(snapshots) else None
 
 
-@dataclass(frozen=True)
 class FinishedRun:
-    run: Run
-    provenance: dict[str, Any]
-    result: dict[str, Any]
-    values: Snapshot  # `final.*`, `training.*`, and any `trained.*`, `quantization.*` and `probe.*`
-    code: frozenset[str]  # the versions that trained it, and a source that it found
-    input_code: frozenset[str]  # those of a source or teacher that it was given
-
-    @property
-    def seed(self) -> int:
-        return self.result["config"]["seed"]
-
-    @property
-    def goal(self) -> float | None:
-        """This is the sparsity that was asked for, even if the method's knob decides it."""
-        config = self.result["config"]
-        return None if config["strategy"] == "Dense" else config.get("goal_sparsity")
-
-    @property
-    def identity_hash(self) -> str:
-        """All seeds share this hash. Unlike the run's name, it is also the same on another
-        processor, where the source's training ends in other weights.
-        """
-        return hash_value([respelt_identity(self.provenance["recipe"]), self.goal])
+    def __init__(self, run: Run) -> None:
+        self.run, self.provenance, self.result = run, run.provenance(), run.result()
+        config, self.identity = self.result["config"], self.provenance["recipe"]
+        self.seed: int = config["seed"]
+        self.goal: float | None = None  # as it was asked for, even if a knob decides the sparsity
+        if config["strategy"] != "Dense":
+            self.goal = config.get("goal_sparsity")
+        # Averaging over augmentations changes the accuracy, so it makes another row.
+        if (n_copies := config.get("test_duplicates", 1)) > 1:
+            self.identity["settings"]["test_duplicates"] = n_copies
+        # All seeds share this hash. Unlike the run's name, it is also the same on another
+        # processor, where the source's training ends in other weights.
+        self.identity_hash = hash_value([respelt_identity(self.identity), self.goal])
+        keys = ["final", "training"]
+        if others := self.result.keys() & {"quantization", "probe"}:
+            keys += [*others, *(self.result.keys() & {"trained"})]
+        self.values = flattened({key: self.result[key] for key in keys})
+        self.code, self.input_code = training_code(run), input_code(run)
 
 
 @dataclass(eq=False)
@@ -120,7 +114,7 @@ class Replicates:
     def __post_init__(self) -> None:
         first = self.records[0]
         self.first_result = result = first.result
-        self.identity: dict[str, Any] = first.provenance["recipe"]
+        self.identity: dict[str, Any] = first.identity
         self.settings: dict[str, Any] = self.identity["settings"]
         self.folder = folder_of(first.provenance)
         self.n_epochs: int = first.values["training.n_epochs"]  # without the source's
@@ -208,28 +202,17 @@ def gathered(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def read_groups(runs: Iterable[Run]) -> list[Replicates]:
-    records = filter(None, map(_read_record, runs))
+    records = []
+    for run in runs:
+        if not run.finished:
+            logger.info("Left out, as it has not finished: %s", run.name)
+            continue
+        try:
+            records.append(FinishedRun(run))
+        except (InputError, KeyError) as error:
+            logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
     by_identity = gathered(records, lambda record: record.identity_hash)
     return [Replicates(_one_for_each_seed(members)) for members in by_identity.values()]
-
-
-def _read_record(run: Run) -> FinishedRun | None:
-    if not run.finished:
-        logger.info("Left out, as it has not finished: %s", run.name)
-        return None
-    try:
-        provenance, result = run.provenance(), run.result()
-        # Averaging over augmentations changes the accuracy, so it makes another row.
-        if (n_copies := result["config"].get("test_duplicates", 1)) > 1:
-            provenance["recipe"]["settings"]["test_duplicates"] = n_copies
-        keys = ["final", "training"]
-        if others := result.keys() & {"quantization", "probe"}:
-            keys += [*others, *(result.keys() & {"trained"})]
-        values = flattened({key: result[key] for key in keys})
-        return FinishedRun(run, provenance, result, values, training_code(run), input_code(run))
-    except (InputError, KeyError) as error:
-        logger.warning("Left out, as it cannot be read: %s: %s", run.name, error)
-        return None
 
 
 def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...]:
@@ -243,15 +226,11 @@ def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...
 
     chosen = []
     for seed, rivals in sorted(gathered(records, lambda record: record.seed).items()):
-        chosen.append(max(rivals, key=priority))
-        for record in rivals:
-            if record.result["weights_sha256"] != chosen[-1].result["weights_sha256"]:
-                logger.warning(
-                    "Left out, as %s stands for seed %d: %s",
-                    chosen[-1].run.name,
-                    seed,
-                    record.run.name,
-                )
+        chosen.append(best := max(rivals, key=priority))
+        for other in rivals:
+            if other.result["weights_sha256"] != best.result["weights_sha256"]:
+                names = best.run.name, seed, other.run.name
+                logger.warning("Left out, as %s stands for seed %d: %s", *names)
     return tuple(chosen)
 
 
@@ -308,34 +287,23 @@ def longest_dense(groups: Iterable[Replicates]) -> Replicates | None:
     return max(dense, key=lambda group: group.n_epochs, default=None)
 
 
-@dataclass(frozen=True)
 class Section:
-    title: str
-    groups: list[Replicates]
-
-    @property
-    def scores(self) -> list[Score]:
-        """The groups share their data and any metric, and so what was measured."""
-        return scores_of(self.groups[0].first_result)
-
-    @property
-    def score(self) -> Score:
-        """Figures and the paper's table show this score."""
-        return main_score(self.scores) or TEST_ACCURACY
+    def __init__(self, title: str, groups: list[Replicates]) -> None:
+        self.title, self.groups = title, groups
+        # The groups share their data and any metric, and so what was measured.
+        self.scores = scores_of(groups[0].first_result)
+        self.score = main_score(self.scores) or TEST_ACCURACY  # for figures and the paper's table
+        self.has_mixed_code = any(group.is_mixed for group in groups)
 
     @property
     def title_in_words(self) -> str:
         """Spell out the title for a paper, whose readers do not know the settings' names."""
         settings = self.groups[0].settings
         limits = [
-            words.format(settings[key]) for key, words in MEASURED_ON.items() if key in settings
+            text.format(settings[key]) for key, text in MEASURED_ON.items() if key in settings
         ]
         subject = self.title.replace(_limits(settings), "")
         return f"{subject} ({', '.join(limits)})" if limits else subject
-
-    @property
-    def has_mixed_code(self) -> bool:
-        return any(group.is_mixed for group in self.groups)
 
 
 def make_sections(
@@ -353,8 +321,10 @@ def make_sections(
     names = folder_names(folders.values())
 
     def subject(group: Replicates) -> tuple[str, str]:
-        folder = folders[group.identity["data"]]
-        return _title(group, names[folder] if folder else None), group.identity["data"]
+        settings, fingerprint = group.settings, group.identity["data"]
+        folder = f" {names[path]}" if (path := folders[fingerprint]) else ""
+        data = data_name(settings["dataset"]) + folder + _limits(settings)
+        return printable(f"{settings['arch']} on {data}"), fingerprint
 
     by_data = gathered(groups, subject)
     titles = [title for title, _ in by_data]
@@ -382,12 +352,6 @@ def method_order(group: Replicates) -> tuple[bool, int, str]:
 def _row_order(group: Replicates) -> tuple[Any, ...]:
     sparsity = group.goal or group.sparsity
     return group.is_quantized, sparsity, group.n_epochs, method_order(group), group.differences
-
-
-def _title(group: Replicates, folder_name: str | None) -> str:
-    settings = group.settings
-    data = " ".join(filter(None, (data_name(settings["dataset"]), folder_name)))
-    return printable(f"{settings['arch']} on {data}{_limits(settings)}")
 
 
 def _limits(settings: dict[str, Any]) -> str:

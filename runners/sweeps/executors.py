@@ -63,11 +63,6 @@ class _Worker:
         self.process.start()
         other_end.close()
 
-    def stop(self, at_once: bool) -> None:
-        self.connection.close()
-        if at_once:
-            self.process.terminate()  # it saves a checkpoint first
-
 
 def _perform_in_parallel(assignments: Sequence[Assignment], n_workers: int) -> Iterator[Completion]:
     waiting = list(reversed(assignments))
@@ -102,7 +97,9 @@ def _perform_in_parallel(assignments: Sequence[Assignment], n_workers: int) -> I
             yield completion
     finally:
         for worker in workers:
-            worker.stop(at_once=worker.connection in busy)
+            worker.connection.close()
+            if worker.connection in busy:
+                worker.process.terminate()  # it saves a checkpoint first
         for worker in workers:
             worker.process.join()
 
@@ -213,9 +210,8 @@ def _submit(
         raise InputError(f"submitit refuses --slurm: {error}") from None
     try:
         with environment_variables(**_import_variables()):
-            return list(
-                executor.map_array(ResumableAssignment(), list(map(_for_sending, assignments)))
-            )
+            sent = list(map(_for_sending, assignments))
+            return list(executor.map_array(ResumableAssignment(), sent))
     except TypeError as error:
         raise InputError(
             f"submitit refuses --slurm: {error}. Some take a list, as [a, b]."

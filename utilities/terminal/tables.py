@@ -3,8 +3,6 @@
 Whatever a cell holds stays text: no format reads it as markup, a formula or a control code.
 """
 
-from __future__ import annotations
-
 import base64
 import csv
 import html
@@ -12,12 +10,9 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from utilities.names import printable
-
-if TYPE_CHECKING:
-    import rich.table
 
 # Wide enough that a pipe or a log file gets every row on one line.
 UNBOUNDED_WIDTH = 1000
@@ -80,26 +75,12 @@ class Table:
     n_text_columns: int = 1
 
     def print(self, stderr: bool = False) -> None:
-        from rich.console import Console
-
-        console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-        if not console.is_terminal:
-            console.width = UNBOUNDED_WIDTH
-        console.print(self._for_rich())
+        self._show(stderr=stderr)
 
     def text(self) -> str:
         """Return what `print` writes to a log, even on a terminal or in a notebook."""
-        from rich.console import Console
-
         text = io.StringIO()
-        Console(
-            file=text,
-            width=UNBOUNDED_WIDTH,
-            color_system=None,
-            force_jupyter=False,
-            markup=False,
-            emoji=False,
-        ).print(self._for_rich())
+        self._show(file=text, force_terminal=False, color_system=None, force_jupyter=False)
         return text.getvalue().rstrip()
 
     def markdown(self) -> str:
@@ -157,8 +138,9 @@ class Table:
         yield line(self._by_column("---", "--:"))
         yield from map(line, self.rows)
 
-    def _for_rich(self) -> rich.table.Table:
+    def _show(self, **console_options: Any) -> None:
         from rich import box, table
+        from rich.console import Console
 
         rows = [list(map(printable, row)) for row in self.rows]
         shown = table.Table(
@@ -173,7 +155,10 @@ class Table:
             )
         for row in rows:
             shown.add_row(*row)
-        return shown
+        console = Console(markup=False, highlight=False, emoji=False, **console_options)
+        if not console.is_terminal:
+            console.width = UNBOUNDED_WIDTH
+        console.print(shown)
 
 
 def markdown_text(value: str) -> str:
