@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,8 @@ import pytest
 from tests.support.drills import drill
 from tests.support.image_folders import ROOT, write
 from utilities.data.splits import _Decoder
+from utilities.errors import Stopped
+from utilities.store.run import Run
 
 TRAIN = "--dataset folder --data_dir mine --arch Simple --n_epochs 1"
 IMP = "--strategy IMP --n_epochs_per_phase 1"
@@ -92,3 +95,17 @@ def test_a_source_without_a_record_serves_only_while_its_folder_is_unchanged(cli
     write("cat", "dog", count=25)
     for command in (IMP, "evaluate", "compress --output small.onnx"):
         assert "no record of its images" in cli.refusal(f"{command} --checkpoint {run}")
+
+
+def test_a_run_that_is_stopped_as_it_finishes_has_recorded_its_images(cli):
+    write("cat", "dog", count=15)
+    finish = Run.finish
+
+    def finish_and_stop(*arguments):
+        finish(*arguments)
+        raise Stopped(signal.SIGTERM)
+
+    with mock.patch.object(Run, "finish", finish_and_stop):
+        assert cli(f"{TRAIN} --num_workers 0").code == 128 + signal.SIGTERM
+    found = cli.json(f"{TRAIN} --num_workers 0")
+    assert found["reused"] and Run(Path(found["run_dir"])).image_splits()
