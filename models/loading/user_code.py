@@ -92,9 +92,8 @@ def call_factory(name: str, offered: dict[str, object], seed: int) -> object:
     # A run is found again by what the factory makes, whichever generator that comes from.
     with all_forked(), imported(path, name) as module:
         if not callable(factory := getattr(module, attribute, None)):
-            hint = suggestion(
-                attribute, [k for k, value in vars(module).items() if callable(value)]
-            )
+            known = [key for key, value in vars(module).items() if callable(value)]
+            hint = suggestion(attribute, known)
             raise InputError(f"{module.__file__} has no function or class {attribute}.{hint}")
         if isinstance(factory, nn.Module):
             raise InputError(f"{name} is a model. Name a function or class that builds one.")
@@ -140,20 +139,19 @@ def imported(path: Path, label: str) -> Iterator[ModuleType]:
     Inside the block, the file's neighbours and the working directory can be imported, what is
     printed goes to standard error, and an exception becomes an InputError with the file's line.
     An import statement there may find the user's `models`, so import prunelab's parts before.
-
-    Args:
-        path: The Python file.
-        label: What messages call it, such as `net.py:build`.
-
-    Example:
-        with imported(Path("net.py"), "net.py:build") as module:
-            model = module.build()
+    Messages call the file by its `label`, such as `net.py:build`.
     """
     if not path.is_file():
         raise InputError(f"{path} is not there. Name the file at its present place.")
     path = path.resolve()
-    with _users_imports(path), explaining_errors(label, path), redirect_stdout(sys.stderr):
+    with _users_imports(path), running_users_code(label, path):
         yield _import(path)
+
+
+def home_of(value: object) -> Path:
+    """Return the file that defines a function or class, or in a notebook the module's name."""
+    module = getattr(value, "__module__", None) or "unknown"
+    return Path(getattr(sys.modules.get(module), "__file__", None) or module).resolve()
 
 
 def _package_root(path: Path) -> Path:
@@ -235,10 +233,11 @@ def _lies_in(module: ModuleType, places: list[Path]) -> bool:
 
 
 @contextmanager
-def explaining_errors(label: str, path: Path) -> Iterator[None]:
-    """An exception in the block becomes an InputError with its line in the file `path`."""
+def running_users_code(label: str, path: Path) -> Iterator[None]:
+    """Print to standard error, and turn an exception into an InputError with its line in `path`."""
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:

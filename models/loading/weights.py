@@ -135,17 +135,17 @@ def load_backbone(
 def _filled(
     model: nn.Module, description: ModelDescription, weights: Weights, origin: str, setting: str
 ) -> nn.Module:
+    given = _without_prefix(model, weights)
     if isinstance(model, QuantizedModel):
         for key in model.traced_constants & weights.keys():  # a cache may have been larger
             model.get_buffer(key).data = weights[key].to(model.get_buffer(key), copy=True)
     else:
-        _refuse_integers(model, _without_prefix(model, weights), origin)
+        _refuse_integers(model, given, origin)
     if _misfits(model, weights):
         raise _unfit(model, description, weights, origin, setting)
-    weights = _without_prefix(model, weights)
-    model.load_state_dict({**model.state_dict(), **weights})
+    model.load_state_dict({**model.state_dict(), **given})
     if isinstance(model, QuantizedModel):
-        decode_weights(model, weights)
+        decode_weights(model, given)
     if broken := [key for key, value in model.named_parameters() if not value.isfinite().all()]:
         raise InputError(f"{origin} has values that are not finite, in {listing(broken)}.")
     return model

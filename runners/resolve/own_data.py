@@ -168,7 +168,8 @@ def naming_users_line(dataset: str, kind: type[Exception] = RunError) -> Iterato
 
 def _opened(dataset: str, offered: dict[str, object]) -> OwnData:
     if factory := DATASET_FACTORIES.get(dataset):
-        with all_forked():
+        guarding = user_code.running_users_code(f"--dataset {dataset}", user_code.home_of(factory))
+        with all_forked(), guarding:
             reseed_all(0)
             made = factory(**user_code.wanted_arguments(factory, offered, dataset))
     else:

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from models.loading.user_code import (
-    explaining_errors,
     hash_of_file,
     hash_of_object,
     hash_of_package,
+    home_of,
     imported,
     wanted_arguments,
 )
@@ -170,13 +170,7 @@ def _is_redefinition(earlier: Addition, later: Addition) -> bool:
     if earlier.plugin is not None and earlier.plugin == later.plugin:
         return earlier.value is later.value
     qualified = {getattr(addition.value, "__qualname__", None) for addition in (earlier, later)}
-    return len(qualified) == 1 and _home(earlier.value) == _home(later.value)
-
-
-def _home(value: object) -> Path:
-    """Return the file that defines a function or class, or in a notebook the module's name."""
-    module = getattr(value, "__module__", None) or "unknown"
-    return Path(getattr(sys.modules.get(module), "__file__", None) or module).resolve()
+    return len(qualified) == 1 and home_of(earlier.value) == home_of(later.value)
 
 
 def _names(setting: str) -> list[str]:
@@ -192,24 +186,11 @@ def _enter(addition: Addition) -> None:
     key, value = (addition.setting, addition.name), addition.value
     additions[key] = addition
     PLUGIN_CODE[key] = addition.plugin.code if addition.plugin else hash_of_object(value)
-    is_factory = addition.setting == "dataset"
-    TABLES[addition.setting][0][addition.name] = _guarded(addition) if is_factory else value
+    TABLES[addition.setting][0][addition.name] = value
 
 
 def _remove(key: tuple[str, str]) -> None:
     del additions[key], PLUGIN_CODE[key], TABLES[key[0]][0][key[1]]
-
-
-def _guarded(dataset: Addition) -> Callable[..., object]:
-    """Wrap the factory, to treat its errors and its printing as those of a `FILE.py:FACTORY`."""
-    label, file = f"--dataset {dataset.name}", _home(dataset.value)
-
-    @functools.wraps(dataset.value)
-    def factory(**arguments: object) -> object:
-        with explaining_errors(label, file), redirect_stdout(sys.stderr):
-            return dataset.value(**arguments)
-
-    return factory
 
 
 def _check_addition(setting: str, name: str, value: Any) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -23,7 +22,7 @@ from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import hash_value, write_bytes
 from utilities.store.run import TEACHER_LOGITS, Run
-from utilities.tensors import weights_sha256
+from utilities.tensors import serialise, weights_sha256
 
 logger = logging.getLogger("prunelab")
 
@@ -39,9 +38,9 @@ class NamedTeacher:
     def keep_logits(self, run: Run, task: Task) -> None:
         """Store recorded logits, so that a later run can learn from them without the teacher."""
         if run.is_stored and distributed.is_main() and isinstance(self.teacher, RecordedTeacher):
-            tensors = {LOGITS_KEY: self.teacher.table.cpu()}
+            tensors = {LOGITS_KEY: self.teacher.table}
             origin = {"model": self.fingerprint, "data": task.data.identity}
-            content = safetensors.torch.save(tensors, origin | {"sha256": weights_sha256(tensors)})
+            content = serialise(tensors, origin | {"sha256": weights_sha256(tensors)})
             write_bytes(run.path / TEACHER_LOGITS, content)
 
 
