@@ -15,7 +15,7 @@ from strategies.tasks.evaluation import Evaluator
 from strategies.training.objectives import Objective, Teacher
 from utilities.data.catalog import info_of, training_size
 from utilities.data.loading import Data
-from utilities.data.training_batches import Batches
+from utilities.data.splits import Batches
 from utilities.errors import InputError
 from utilities.schedules import RateHistory, Schedule, sum_of_rates
 from utilities.settings.common import LAYOUT_SETTINGS

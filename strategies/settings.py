@@ -15,20 +15,18 @@ from strategies.registry import PLUGIN_CODE
 from utilities.names import printable
 from utilities.schedules import RateHistory, Schedule, training_schedule
 from utilities.settings.common import (
-    DataSettings,
-    MachineSettings,
-    ScheduleSettings,
-    TrackingSettings,
-)
-from utilities.settings.fields import Names, PathText, Role, Settings, Share, WholeNumbers, setting
-from utilities.settings.training import (
     AugmentationSettings,
+    DataSettings,
     LossSettings,
+    MachineSettings,
     MonitorSettings,
     OptimizerSettings,
     RecalibrationSettings,
+    ScheduleSettings,
+    TrackingSettings,
     UpdateSettings,
 )
+from utilities.settings.fields import Names, PathText, Role, Settings, Share, WholeNumbers, setting
 
 DISTILLATION = tuple(name for name in LossSettings.model_fields if name != "label_smoothing")
 # Where a run trains a model and then retrains it, these concern the retraining alone.

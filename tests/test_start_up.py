@@ -61,7 +61,8 @@ def test_a_run_imports_only_what_it_uses():
     assert codes == {command: 0}
     libraries = "torchmetrics torchvision timm sklearn scipy matplotlib onnx pyarrow"
     strategies = {"strategies.quantization.ptq", "strategies.vit_search.ofb"}
-    assert not modules & {*libraries.split(), *strategies}
+    readers = {"utilities.data.formats", "utilities.data.download", "utilities.data.folder.scan"}
+    assert not modules & {*libraries.split(), *strategies, *readers}
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

@@ -30,7 +30,7 @@ from runners.resolve.jobs import resolve_job
 from strategies.pruning.masks import Masks
 from utilities.data.catalog import DATASETS
 from utilities.data.image_files import EncodedImages
-from utilities.data.splits import Normaliser, StreamedSplit
+from utilities.data.splits import StreamedSplit
 from utilities.environment import keep_freed_memory
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
@@ -100,9 +100,7 @@ def _stream(n_images: int) -> float:
         Path(file.name).write_bytes(content.getvalue())
         images = EncodedImages.of([(Path(file.name), 0, -1)] * n_images)
         labels = torch.zeros(n_images, dtype=torch.int64)
-        for _ in StreamedSplit(
-            images, labels, info, Normaliser(info.mean, info.std, CPU), 0
-        ).training_batches(32, 0):
+        for _ in StreamedSplit(images, labels, info, CPU, 0).training_batches(32, 0):
             pass
     # Not ru_maxrss, which a child inherits from its parent.
     status = Path("/proc/self/status").read_text()

@@ -18,6 +18,7 @@ from runners.deploy.evaluation import named_or_hub, task_for
 from runners.resolve.precedence import resolve_settings
 from strategies.settings import EvaluateSettings
 from utilities.data.batch import Batch
+from utilities.data.splits import Split
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 
@@ -61,7 +62,7 @@ def resnet56(data_dir: Path) -> Case:
     task = task_for(resolve_settings(EvaluateSettings, flags, source), source, False)
     model, seeds = source.model(task).eval(), itertools.count()
     validation, test = validation_and_test(task, HOLDOUT)
-    assert test is not None
+    assert isinstance(validation, Split) and isinstance(test, Split)
 
     def compress(**settings: Any) -> None:
         given = flags | settings | {"holdout": HOLDOUT, "weight_decay": 1e-4}

@@ -25,7 +25,7 @@ from utilities.errors import InputError
 from utilities.modes import save_buffers
 from utilities.nesting import mapped
 from utilities.seeding import forked
-from utilities.settings.training import UpdateSettings
+from utilities.settings.common import UpdateSettings
 
 
 def autocast_dtype(settings: UpdateSettings, device: torch.device) -> torch.dtype:

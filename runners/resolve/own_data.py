@@ -24,8 +24,7 @@ from utilities.errors import InputError, RunError, memory_advice, users_line
 from utilities.files import expanded_path
 from utilities.names import suggestion
 from utilities.seeding import all_forked, reseed_all
-from utilities.settings.common import LAYOUT_SETTINGS
-from utilities.settings.training import AugmentationSettings
+from utilities.settings.common import LAYOUT_SETTINGS, AugmentationSettings
 
 # These say how to read and augment images, which the user's own data does by itself.
 IMAGE_SETTINGS = (

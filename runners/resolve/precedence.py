@@ -22,11 +22,8 @@ from strategies.pruning.recipes import HAS_OWN_LOSS
 from strategies.registry import STRATEGIES
 from strategies.settings import ModelSettings, RunSettings
 from utilities.data.catalog import DATASETS, FOLDER, info_of, is_own
-from utilities.data.folder.layout import Folder, LayoutChoices
-from utilities.data.folder.scan import scan
+from utilities.data.folder.layout import Folder
 from utilities.errors import InputError
-from utilities.files import expanded_path
-from utilities.settings.common import LAYOUT_SETTINGS
 from utilities.settings.fields import traits
 from utilities.settings.presets import Preset, choose_preset, preset_values
 
@@ -104,8 +101,9 @@ def without_data() -> Iterator[None]:
 def scan_if_folder(values: Mapping[str, Any], whole: bool = False) -> Folder | None:
     if values.get("dataset") != FOLDER or not _is_data_wanted.get():
         return None
-    choices = {key: values[key] for key in LAYOUT_SETTINGS if values.get(key) is not None}
-    return scan(expanded_path(values.get("data_dir") or "data"), whole, LayoutChoices(**choices))
+    from utilities.data.folder.scan import scan_for
+
+    return scan_for({**values, "data_dir": values.get("data_dir") or "data"}, whole)
 
 
 def fits_hub_head(values: Mapping[str, Any]) -> bool:

@@ -25,7 +25,7 @@ from utilities.errors import InputError
 from utilities.files import hash_value, to_json
 from utilities.names import counted
 from utilities.seeding import forked
-from utilities.settings.training import UpdateSettings
+from utilities.settings.common import UpdateSettings
 from utilities.terminal.tables import Table
 
 TIMED_SECONDS = 0.1  # a shorter step is too noisy to time

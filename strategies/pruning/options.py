@@ -24,8 +24,8 @@ from strategies.settings import (
 from utilities import distributed
 from utilities.errors import InputError
 from utilities.names import canonical
+from utilities.settings.common import OPTIMIZERS, OptimizerSettings
 from utilities.settings.fields import Names, Role, Settings, Share, one_of, setting
-from utilities.settings.training import OPTIMIZERS, OptimizerSettings
 
 ALLOCATIONS = ("global", "uniform", "erk", "lamp")
 BLOCK4, BLOCK_SIZE = "block4", 4  # the bytes that one integer instruction multiplies and sums

@@ -20,7 +20,7 @@ from strategies.training import recalibration
 from strategies.training.objectives import Teacher, make_teacher, with_blocks
 from strategies.training.optimizers import build_optimizer
 from utilities.copying import copy_of
-from utilities.data.training_batches import Batches
+from utilities.data.splits import Batches
 from utilities.schedules import Schedule
 from utilities.settings.presets import Preset
 from utilities.snapshots import Snapshot, flattened, nested, prefixed

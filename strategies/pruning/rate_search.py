@@ -13,8 +13,7 @@ from strategies.pruning.options import PhaseSettings
 from strategies.pruning.retraining import Retraining
 from strategies.tasks.own_loss import NoLoss
 from strategies.training.optimizers import build_optimizer
-from utilities.data.splits import Samples
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.splits import Samples, TrainingBatches
 from utilities.modes import evaluating
 from utilities.settings.presets import OPTIMIZER_DEFAULTS
 from utilities.tensors import cloned

@@ -58,11 +58,11 @@ from strategies.settings import SOURCE_OPTIMIZER
 from strategies.training.recalibration import recalibrate
 from utilities.copying import copy_of
 from utilities.data.catalog import is_own
-from utilities.data.training_batches import calibration_images
+from utilities.data.splits import calibration_images
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
+from utilities.settings.common import AugmentationSettings
 from utilities.settings.presets import Preset
-from utilities.settings.training import AugmentationSettings
 from utilities.snapshots import Snapshot, nested
 from utilities.tensors import Weights, cloned
 

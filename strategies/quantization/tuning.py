@@ -33,10 +33,10 @@ from strategies.training.objectives import (
     teacher_probabilities,
 )
 from utilities.data.batch import Batch
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.splits import TrainingBatches
 from utilities.errors import InputError
 from utilities.schedules import Schedule
-from utilities.settings.training import AugmentationSettings, LossSettings
+from utilities.settings.common import AugmentationSettings, LossSettings
 from utilities.tensors import Weights, cloned
 
 NORM_MOMENTUM, NORM_BATCH_SIZE = 0.1, 200

@@ -44,7 +44,7 @@ def feature_data(
 
     With `cached_as`, which names the backbone's code, the features are kept in the cache.
     """
-    device = data.train.normalise.device
+    device = data.train.device
     # The batch size, the threads and the processor change the rounding.
     machine = [batch_size, torch.get_num_threads(), device_name(device), torch.__version__]
     identity = hash_value([backbone_sha256(backbone), cached_as, data.identity, machine])
@@ -135,7 +135,7 @@ def neighbour_scores(features: Data, *splits: str) -> Snapshot:
     else:
         batch_size = max(1, MOST_SIMILARITIES // len(bank))
         classifier = NearestNeighbours(bank.pixels, bank.labels, n_classes)
-    device = bank.normalise.device
+    device = bank.device
     scores = Evaluator(features, batch_size, device).scores(classifier, *splits)
     return scores | {"effective_rank": effective_rank(bank.pixels, device)}
 

@@ -5,9 +5,8 @@ from typing import Annotated, ClassVar, Self
 from pydantic import model_validator
 
 from strategies.settings import DISTILLATION, PretrainedSettings, ScratchSettings
-from utilities.settings.common import ScheduleText
+from utilities.settings.common import AugmentationSettings, OptimizerSettings, ScheduleText
 from utilities.settings.fields import one_of, setting
-from utilities.settings.training import AugmentationSettings, OptimizerSettings
 
 PROJECTOR_WIDTH = "The projector's width; for SimCLR, 512 by default."
 # A probe's peak rates, for standardised features. SimSiam's raw features take 30 under SGD.

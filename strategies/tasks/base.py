@@ -15,8 +15,7 @@ from strategies.tasks.evaluation import Evaluator
 from strategies.training.objectives import Objective, Teacher
 from utilities.calls import Arguments
 from utilities.data.loading import Data
-from utilities.data.splits import Samples, Split
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.splits import Samples, Split, TrainingBatches
 from utilities.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch

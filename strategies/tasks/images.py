@@ -20,8 +20,7 @@ from utilities.copying import copy_of
 from utilities.data.augmentation import INPUT
 from utilities.data.batch import Batch
 from utilities.data.loading import Data
-from utilities.data.splits import Split
-from utilities.data.training_batches import TrainingBatches, calibration_images
+from utilities.data.splits import Split, TrainingBatches, calibration_images
 from utilities.errors import InputError
 from utilities.modes import evaluating
 from utilities.names import suggestion

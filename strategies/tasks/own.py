@@ -29,15 +29,14 @@ from utilities.calls import Arguments
 from utilities.data.batch import OwnBatch
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnSplit, indexed_samples
-from utilities.data.splits import Split, TensorSplit
-from utilities.data.training_batches import TrainingBatches
+from utilities.data.splits import Split, TensorSplit, TrainingBatches
 from utilities.errors import InputError, memory_advice, users_line
 from utilities.files import hash_value
 from utilities.modes import eagerly, evaluating, restoring_modes
 from utilities.names import listing
 from utilities.nesting import mapped
 from utilities.seeding import all_forked, derive_seed, reseed_all
-from utilities.settings.training import AugmentationSettings
+from utilities.settings.common import AugmentationSettings
 from utilities.snapshots import Snapshot
 
 logger = logging.getLogger("prunelab")

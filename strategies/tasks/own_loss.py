@@ -29,7 +29,7 @@ from utilities.data.batch import OwnBatch
 from utilities.errors import InputError
 from utilities.modes import evaluating
 from utilities.nesting import mapped, tensors_in
-from utilities.settings.training import LossSettings
+from utilities.settings.common import LossSettings
 
 
 class NoLoss(InputError):

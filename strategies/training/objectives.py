@@ -17,7 +17,7 @@ from utilities.data.batch import Batch, OwnBatch
 from utilities.data.loading import Data
 from utilities.modes import unfused_transformers
 from utilities.nesting import tensors_in
-from utilities.settings.training import LossSettings
+from utilities.settings.common import LossSettings
 
 LISTS = (nn.Sequential, nn.ModuleList)
 
@@ -60,7 +60,7 @@ class RecordedTeacher:
     @cached_property
     def table(self) -> Tensor:
         """The logits are recorded when first needed, in float32 even under autocast."""
-        train, device = self._data.train, self._data.train.normalise.device
+        train, device = self._data.train, self._data.train.device
         if isinstance(self._source, Tensor):
             return self._source.to(device)
         table = torch.zeros(len(train.labels), len(self._data.class_names), device=device)

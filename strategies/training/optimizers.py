@@ -21,7 +21,7 @@ from models.structure.layers import (
 from models.structure.reparametrizations import WeightNormed, all_computed_forms
 from utilities.errors import InputError
 from utilities.modes import restoring_modes
-from utilities.settings.training import OptimizerSettings
+from utilities.settings.common import OptimizerSettings
 
 NO_STEP = {"lr": 0.0, "weight_decay": 0.0}  # until the groups and the loop set them
 RMSPROP_SMOOTHING = 0.9

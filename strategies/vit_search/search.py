@@ -18,7 +18,7 @@ from strategies.vit_search.supernet import Costs, Dimension, Shape, Supernet, ca
 from utilities.data.batch import Batch
 from utilities.schedules import parse_policy, training_schedule
 from utilities.seeding import derive_seed, seeded
-from utilities.settings.training import OptimizerSettings
+from utilities.settings.common import OptimizerSettings
 from utilities.snapshots import Snapshot
 
 FIRST_BLEND, LAST_BLEND = 0.99, 0.1

@@ -1,5 +1,7 @@
 """Small models, images and commands for the tests of quantization."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -8,7 +10,7 @@ from models.structure.inputs import ModelInputs
 from strategies.quantization.calibration import CalibrationSet, calibrate
 from tests.support.residual import Residual
 from utilities.data.catalog import DATASETS
-from utilities.data.splits import Normaliser, ResidentSplit
+from utilities.data.splits import ResidentSplit
 from utilities.seeding import CPU, seeded
 
 SOURCE = "--dataset digits --limit_train 300 --limit_test 100 --n_epochs 3 --arch own.py:Residual"
@@ -23,8 +25,8 @@ def pixels(n=96):
 
 
 def split(n=96):
-    normalise = Normaliser((0.3,), (0.25,), CPU)
-    return ResidentSplit(pixels(n), torch.arange(n) % 10, DATASETS["digits"], normalise)
+    info = replace(DATASETS["digits"], mean=(0.3,), std=(0.25,))
+    return ResidentSplit(pixels(n), torch.arange(n) % 10, info, CPU)
 
 
 def images(n=96):

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from utilities.data.batch import Batch, Mix
 from utilities.data.catalog import DatasetInfo
-from utilities.settings.training import AugmentationSettings
+from utilities.settings.common import AugmentationSettings
 
 N_DRAWS = 4  # per image: top, left, flip, angle
 N_ROUNDS = 2

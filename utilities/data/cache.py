@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,13 @@ def store(key: str, arrays: Arrays, note: Any = None) -> None:
         write_bytes(directory() / f"{key}.safetensors", content)
     except (OSError, RunError) as error:
         logger.warning("Going on without a data cache (PRUNELAB_CACHE moves it): %s", error)
+
+
+def cached(key: str, compute: Callable[[], tuple[Arrays, Any]]) -> tuple[Arrays, Any]:
+    """Return the arrays and the note under `key`. Compute and store them if they are missing."""
+    if not (entry := load(key)):
+        store(key, *(entry := compute()))
+    return entry
 
 
 def hash_arrays(*arrays: NDArray[np.generic]) -> str:

@@ -1,18 +1,19 @@
 """Downloading a data set from torchvision's addresses, with retries that go on where it stopped."""
 
-import hashlib
 import http.client
 import logging
 import os
 import ssl
 import time
 import urllib.request
-from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 from urllib.error import HTTPError
 
 from filelock import FileLock
+from torchvision import datasets
+from torchvision.datasets.utils import check_integrity
 
 from utilities.data.catalog import DatasetInfo
 from utilities.errors import InputError
@@ -27,16 +28,13 @@ PROGRESS_SECONDS = 15.0
 CHUNK_BYTES = 1 << 16
 
 
-@dataclass(frozen=True)
-class RemoteFile:
+class RemoteFile(NamedTuple):
     name: str
     md5: str
     urls: tuple[str, ...]
 
 
 def remote_files(dataset: str) -> list[RemoteFile]:
-    from torchvision import datasets
-
     if cifar := {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}.get(dataset):
         return [RemoteFile(cifar.filename, cifar.tgz_md5, (cifar.url,))]
     if mnist := {"mnist": datasets.MNIST, "fashion_mnist": datasets.FashionMNIST}.get(dataset):
@@ -60,7 +58,7 @@ def download(info: DatasetInfo, data_dir: Path) -> None:
     try:
         data_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(data_dir / f".{info.name}.lock"):  # a sweep's runs all ask at once
-            missing = [file for file in files if not _is_whole(target / file.name, file)]
+            missing = [file for file in files if not check_integrity(target / file.name, file.md5)]
             for file in missing:
                 _fetch(file, partials[file])
             target.mkdir(exist_ok=True)
@@ -95,7 +93,7 @@ def _try_mirrors(file: RemoteFile, partial: Path) -> None:
     """Try the mirrors in turn, until each has failed for good or the pauses are used up."""
     mirrors, problems = list(file.urls), {}
     pauses, most_bytes = iter(PAUSE_SECONDS), _size(partial)
-    while not _is_whole(partial, file):
+    while not check_integrity(partial, file.md5):
         for url in list(mirrors):
             try:
                 _receive(url, partial, file)
@@ -136,7 +134,7 @@ def _receive(url: str, partial: Path, file: RemoteFile) -> None:
                 logger.info("%s: %.1f MB so far.", file.name, output.tell() / 1e6)
                 last_notice = time.monotonic()
         is_cut_short = bool(response.length)
-    if _is_whole(partial, file):
+    if check_integrity(partial, file.md5):
         return
     if is_cut_short:
         raise ConnectionError(f"the connection broke after {_size(partial):,} bytes")
@@ -153,12 +151,6 @@ def _is_transient(error: Exception) -> bool:
     cause = getattr(error, "reason", error)
     passing = (ConnectionError, TimeoutError, http.client.HTTPException)
     return isinstance(cause, passing) or isinstance(error, ssl.SSLError)
-
-
-def _is_whole(path: Path, file: RemoteFile) -> bool:
-    if not path.is_file():
-        return False
-    return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() == file.md5
 
 
 def _size(path: Path) -> int:

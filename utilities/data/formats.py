@@ -13,12 +13,11 @@ import re
 import struct
 import tarfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,15 +25,7 @@ from utilities.data import cache
 from utilities.data.catalog import DatasetInfo
 from utilities.data.folder.layout import Directory
 from utilities.data.folder.names import SPLIT_FOLDERS, in_label_order, plain_name
-from utilities.data.image_files import (
-    EncodedImages,
-    Integers,
-    Pixels,
-    Place,
-    RawData,
-    RawSplit,
-    to_pixels,
-)
+from utilities.data.image_files import EncodedImages, Pixels, Place, RawData, RawSplit, to_pixels
 from utilities.errors import InputError
 from utilities.files import atomic_file
 from utilities.names import listing
@@ -45,14 +36,13 @@ MOST_BYTES = 2**30  # CIFAR, the largest that is unpacked, has 0.2 GB
 DAMAGE = (OSError, EOFError, KeyError, ValueError, struct.error, tarfile.TarError, zlib.error)
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     """A finder's answer: the files that make up the data set, and how to read them."""
 
     directory: Path
     files: Sequence[str | Path]
     read: Callable[[], RawData]
-    slow: bool = False  # worth keeping decoded in the cache
+    is_slow: bool = False  # so the decoded images are worth keeping in the cache
 
 
 def find(info: DatasetInfo, data_dir: Path) -> Found | None:
@@ -99,6 +89,13 @@ def _read_members(path: Path, names: Collection[str]) -> dict[str, bytes]:
     return contents
 
 
+def _decoded(rows: Iterable[tuple[bytes, str, int]], info: DatasetInfo) -> RawSplit:
+    """Decode the images of a small data set, each given with its name and its label."""
+    pairs = [(to_pixels(content, name, info.input_shape), label) for content, name, label in rows]
+    pixels = np.array([image for image, _ in pairs], dtype=np.uint8)
+    return RawSplit(pixels, np.array([label for _, label in pairs], dtype=np.int64))
+
+
 # MNIST's idx files, gzipped or not.
 
 IDX_NAMES = (
@@ -114,20 +111,14 @@ FIRST_LABELS = {
 
 def _find_idx(directory: Path, info: DatasetInfo) -> Found | None:
     for folder in (directory, directory / "raw") if info.name in FIRST_LABELS else ():
-        files, missing = [], []
-        for name in IDX_NAMES:
-            # Some unpackers write `train-images.idx3-ubyte`.
-            spellings = (folder / s for s in (name, f"{name}.gz", name.replace("-idx", ".idx")))
-            if path := next(filter(Path.is_file, spellings), None):
-                files.append(path)
-            else:
-                missing.append(name)
-        if not missing:
+        # Some unpackers write `train-images.idx3-ubyte`.
+        spellings = {name: (name, f"{name}.gz", name.replace("-idx", ".idx")) for name in IDX_NAMES}
+        present = {n: [s for s in spellings[n] if (folder / s).is_file()] for n in IDX_NAMES}
+        files = [folder / names[0] for names in present.values() if names]
+        if not (missing := ", ".join(name for name in IDX_NAMES if not present[name])):
             return Found(folder, files, partial(_read_idx, files, info))
         if files:
-            raise InputError(
-                f"{folder} holds only a part of {info.name}. Add {', '.join(missing)}."
-            )
+            raise InputError(f"{folder} holds only a part of {info.name}. Add {missing}.")
     return None
 
 
@@ -167,94 +158,71 @@ def _idx_array(path: Path, n_dimensions: int) -> Pixels:
 # CIFAR's python and binary versions, unpacked or as the archive that was downloaded.
 
 CIFAR_IMAGE_BYTES = 3 * 32 * 32
-
-
-@dataclass(frozen=True)
-class CifarVersion:
-    archive: str
-    folder: str
-    batches: tuple[str, ...]  # the last is the test set
-    label_bytes: int = 0  # of a binary record; the last is the fine label. 0: pickled
-    names: str | None = None  # the file of class names
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return (*self.batches, self.names) if self.names else self.batches
-
-
-_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
-_BINARY_BATCHES = tuple(f"{name}.bin" for name in _BATCHES)
-CIFAR_VERSIONS = {
-    "cifar10": (
-        CifarVersion("cifar-10-python", "cifar-10-batches-py", _BATCHES),
-        CifarVersion("cifar-10-binary", "cifar-10-batches-bin", _BINARY_BATCHES, 1),
-    ),
-    "cifar100": (
-        CifarVersion("cifar-100-python", "cifar-100-python", ("train", "test"), names="meta"),
-        CifarVersion(
-            "cifar-100-binary",
-            "cifar-100-binary",
-            ("train.bin", "test.bin"),
-            2,
-            "fine_label_names.txt",
-        ),
-    ),
+_BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
+# Each archive's name, its folder, its batches with the test set last, and its file of class names.
+CIFAR_VERSIONS: dict[str, list[tuple[str, str, list[str], str]]] = {
+    "cifar10": [
+        ("cifar-10-python", "cifar-10-batches-py", _BATCHES, ""),
+        ("cifar-10-binary", "cifar-10-batches-bin", [f"{name}.bin" for name in _BATCHES], ""),
+    ],
+    "cifar100": [
+        ("cifar-100-python", "cifar-100-python", ["train", "test"], "meta"),
+        ("cifar-100-binary", "cifar-100-binary", ["train.bin", "test.bin"], "fine_label_names.txt"),
+    ],
 }
 
 
 def _find_cifar(directory: Path, info: DatasetInfo) -> Found | None:
-    for version in CIFAR_VERSIONS.get(info.name, ()):
-        for folder in (directory / version.folder, directory):
-            files = [folder / name for name in version.files]
+    for archive, unpacked, batches, names_file in CIFAR_VERSIONS.get(info.name, ()):
+        for folder in (directory / unpacked, directory):
+            files = [folder / name for name in (*batches, names_file) if name]
             if any(path.is_file() for path in files):
-                return Found(folder, files, partial(_read_cifar, folder, version))
+                return Found(folder, files, partial(_read_cifar, folder, batches, names_file))
         for suffix in (".tar.gz", ".tgz", ".tar"):
-            if (path := directory / f"{version.archive}{suffix}").is_file():
-                return Found(directory, [path], partial(_read_cifar, path, version), slow=True)
+            if (path := directory / f"{archive}{suffix}").is_file():
+                read = partial(_read_cifar, path, batches, names_file)
+                return Found(directory, [path], read, is_slow=True)
     return None
 
 
-def _read_cifar(origin: Path, version: CifarVersion) -> RawData:
+def _read_cifar(origin: Path, batches: list[str], names_file: str) -> RawData:
+    files = [name for name in (*batches, names_file) if name]
     if origin.is_dir():
-        contents = {n: (origin / n).read_bytes() for n in version.files if (origin / n).is_file()}
+        contents = {n: (origin / n).read_bytes() for n in files if (origin / n).is_file()}
     else:
-        contents = _read_members(origin, version.files)
-    if missing := [name for name in version.files if name not in contents]:
+        contents = _read_members(origin, files)
+    if missing := [name for name in files if name not in contents]:
         raise InputError(f"{origin} lacks {', '.join(missing)}. Download the data set again.")
-
-    def parsed(name: str, parse: Callable[[bytes, CifarVersion], Any]) -> Any:
+    parsed = {}
+    for name in files:
         # Unpickling damaged bytes can raise nearly anything.
         with _naming_damage(origin / name, "damaged or not a CIFAR file", Exception):
-            return parse(contents[name], version)
-
-    def split(names: tuple[str, ...]) -> RawSplit:
-        images, labels = zip(*(parsed(name, _cifar_batch) for name in names), strict=True)
-        planes = np.concatenate(images).reshape(-1, 3, 32, 32)
-        return RawSplit(np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), np.concatenate(labels))
-
-    names = parsed(version.names, _cifar_names) if version.names else ()
-    return RawData(
-        {"train": split(version.batches[:-1]), "test": split(version.batches[-1:])}, names
-    )
+            parsed[name] = _parse_cifar(name, contents.pop(name), is_fine=bool(names_file))
+    splits = {}
+    for split, names in {"train": batches[:-1], "test": batches[-1:]}.items():
+        rows, labels = map(np.concatenate, zip(*map(parsed.pop, names), strict=True))
+        # Stacking the planes is several times faster than copying a transposed view.
+        planes = list(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1))
+        splits[split] = RawSplit(np.stack(planes, axis=-1), labels)
+    return RawData(splits, parsed.get(names_file, ()))
 
 
-def _cifar_batch(content: bytes, version: CifarVersion) -> tuple[Pixels, Integers]:
-    if start := version.label_bytes:
+def _parse_cifar(name: str, content: bytes, is_fine: bool) -> tuple[Any, ...]:
+    """Return a batch's rows of pixels and its labels, or else the names of the classes."""
+    if name.endswith(".txt"):
+        return tuple(content.decode().split())
+    if name.endswith(".bin"):
+        start = 1 + is_fine  # CIFAR-100's records begin with the coarse label, then the fine one
         record_bytes = start + CIFAR_IMAGE_BYTES
         if not content or len(content) % record_bytes:
             raise ValueError(f"its size is no multiple of {record_bytes:,} bytes")
         records = np.frombuffer(content, np.uint8).reshape(-1, record_bytes)
         return records[:, start:], records[:, start - 1].astype(np.int64)
-    batch = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
-    labels = np.array(batch["fine_labels" if version.names else "labels"], dtype=np.int64)
-    return np.asarray(batch["data"], np.uint8).reshape(len(labels), CIFAR_IMAGE_BYTES), labels
-
-
-def _cifar_names(content: bytes, version: CifarVersion) -> tuple[str, ...]:
-    if version.label_bytes:
-        return tuple(content.decode().split())
-    meta = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
-    return tuple(map(str, meta["fine_label_names"]))
+    entries = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
+    if name == "meta":
+        return tuple(map(str, entries["fine_label_names"]))
+    labels = np.array(entries["fine_labels" if is_fine else "labels"], dtype=np.int64)
+    return np.asarray(entries["data"], np.uint8).reshape(len(labels), CIFAR_IMAGE_BYTES), labels
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -285,7 +253,8 @@ def _find_parquet(directory: Path, info: DatasetInfo) -> Found | None:
     for folder in (directory / name for name in (".", "plain_text", info.name, "data")):
         train = _shards(folder, "train")
         if test := _shards(folder, "validation" if info.streamed else "test"):
-            return Found(folder, train + test, partial(_read_parquet, train, test, info), slow=True)
+            read = partial(_read_parquet, {"train": train, "test": test}, info)
+            return Found(folder, train + test, read, is_slow=not info.streamed)
         if train:
             raise InputError(f"{folder} has training files, but none to test on. Add them.")
     return None
@@ -301,16 +270,13 @@ def _shards(folder: Path, split: str) -> list[Path]:
     return paths
 
 
-def _read_parquet(train: list[Path], test: list[Path], info: DatasetInfo) -> RawData:
-    def split(paths: list[Path]) -> RawSplit:
-        if info.streamed:
-            return _unpacked(paths)
-        rows = [(to_pixels(data, name, info.input_shape), n) for data, name, n in _rows(paths)]
-        pixels = np.array([image for image, _ in rows], dtype=np.uint8)
-        return RawSplit(pixels, np.array([label for _, label in rows], dtype=np.int64))
-
-    splits = {name: split(paths) for name, paths in {"train": train, "test": test}.items() if paths}
-    return RawData(splits, () if info.class_names else _parquet_names(test[0]))
+def _read_parquet(shards: dict[str, list[Path]], info: DatasetInfo) -> RawData:
+    splits = {
+        split: _unpacked(paths) if info.streamed else _decoded(_rows(paths), info)
+        for split, paths in shards.items()
+        if paths
+    }
+    return RawData(splits, () if info.class_names else _parquet_names(shards["test"][0]))
 
 
 def _unpacked(paths: list[Path]) -> RawSplit:
@@ -395,16 +361,17 @@ def _find_folders(directory: Path, info: DatasetInfo) -> Found | None:
     own_names = () if are_official or all(map(str.isdecimal, names)) else tuple(names)
 
     def split(classes: dict[str, list[str]]) -> RawSplit:
-        labelled = enumerate(classes.get(name, []) for name in names)
-        return RawSplit.of([((path, 0, -1), label) for label, paths in labelled for path in paths])
+        rows = [(path, label) for label, name in enumerate(names) for path in classes.get(name, ())]
+        if info.streamed:
+            return RawSplit.of([((path, 0, -1), label) for path, label in rows])
+        return _decoded(((Path(path).read_bytes(), path, label) for path, label in rows), info)
 
     def read() -> RawData:
-        return RawData(
-            {n: split(c) for n, c in {"train": train, "test": test}.items() if c}, own_names
-        )
+        given = {"train": train, "test": test}
+        return RawData({n: split(classes) for n, classes in given.items() if classes}, own_names)
 
     files = [path for classes in (train, test) for paths in classes.values() for path in paths]
-    return Found(directory, files, read, slow=True)
+    return Found(directory, files, read, is_slow=not info.streamed)
 
 
 def _classes(directory: Path, spellings: tuple[str, ...]) -> dict[str, list[str]]:

@@ -147,22 +147,27 @@ def open_image(
     content: bytes,
     name: str,
     channels: int,
-    draft: bool = False,
     as_shown: bool = False,
     pixel_range: PixelRange | None = None,
 ) -> Image.Image:
-    """Decode an image. `draft` allows a small, quick version, to see whether the file can be read.
+    """Decode an image.
 
     `as_shown` gives what a viewer shows. The public data sets are by convention read without that.
     It brings more than 8 bits to 8 by `pixel_range`, or else by the image's own values.
     """
     with _opened(content, name) as image:
-        if draft:
-            image.draft(None, (1, 1))
         if as_shown and (values := _deep_values(image, content)) is not None:
             image = _with_8_bits(image, values, pixel_range or (0, _own_white(image, values)))
         image.load()
         return (_as_shown(image) if as_shown else image).convert("L" if channels == 1 else "RGB")
+
+
+def checked_hash(content: bytes, name: str) -> bytes:
+    """Hash an image's file, after a small and quick draft has shown that it can be decoded."""
+    with _opened(content, name) as image:
+        image.draft(None, (1, 1))
+        image.convert("RGB")
+    return hashlib.sha256(content).digest()
 
 
 def to_pixels(content: bytes, name: str, shape: tuple[int, int, int]) -> Pixels:

@@ -2,12 +2,12 @@
 
 A public data set is found on disk (`formats`) or downloaded, and then checked and fingerprinted
 here. A folder of the user's own is scanned and read by `folder`. Both give a `RawData`.
+Each reader is imported when its kind of data is asked for.
 """
 
 import functools
-import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -17,27 +17,22 @@ import numpy as np
 import torch
 from typing_extensions import TypeVar
 
-from utilities.data import cache, formats
+from utilities.data import cache
 from utilities.data.catalog import DATASETS, FOLDER, DatasetInfo, training_size
-from utilities.data.download import download
-from utilities.data.folder.content import read_folder
-from utilities.data.folder.layout import LayoutChoices
 from utilities.data.folder.names import paired
-from utilities.data.folder.scan import scan
 from utilities.data.image_files import (
     EncodedImages,
     ImageSplits,
     PixelRange,
     RawData,
     RawSplit,
+    checked_hash,
     inspected,
-    open_image,
-    to_pixels,
 )
-from utilities.data.splits import Normaliser, ResidentSplit, Samples, Split, StreamedSplit
+from utilities.data.splits import ResidentSplit, Samples, Split, StreamedSplit
 from utilities.errors import InputError
 from utilities.files import expanded_path, hash_value, reading_input
-from utilities.settings.common import LAYOUT_SETTINGS, DataSettings
+from utilities.settings.common import DataSettings
 
 logger = logging.getLogger("prunelab")
 
@@ -87,13 +82,16 @@ def load_data(
         model_range: The model's scale of pixels with more than 8 bits.
         known: The splits that a folder's images were in for the model's training.
     """
-    data_dir = expanded_path(settings.data_dir)
     if is_folder := settings.dataset == FOLDER:
+        from utilities.data.folder.content import read_folder
+        from utilities.data.folder.scan import scan_for
+
         pixel_range = cast(PixelRange | None, settings.pixel_range) or model_range
-        choices = LayoutChoices(**settings.model_dump(include=set(LAYOUT_SETTINGS)))
-        raw = read_folder(scan(data_dir, whole, choices), pixel_range, model_classes, known)
+        raw = read_folder(scan_for(settings.model_dump(), whole), pixel_range, model_classes, known)
+    elif settings.dataset == "digits":
+        raw = _digits()
     else:
-        raw = read_dataset(DATASETS[settings.dataset], data_dir)
+        raw = read_dataset(DATASETS[settings.dataset], expanded_path(settings.data_dir))
     names = own_names = raw.class_names
     pairs = paired(names, model_classes)
     if len(pairs) == len(names) and (is_folder or len(names) == len(model_classes)):
@@ -104,15 +102,15 @@ def load_data(
             "--data_dir names the directory that holds the class folders."
         )
     info = replace(settings.info, n_classes=len(names), pixel_range=raw.pixel_range)
-    normalise = Normaliser(settings.mean, settings.std, device, info)
+    info = replace(info, mean=settings.mean, std=settings.std)
 
     def split(part: RawSplit) -> Split:
         labels = torch.from_numpy(part.labels)
         if names != own_names:
             labels = torch.tensor([names.index(name) for name in own_names])[labels]
         if isinstance(part.images, EncodedImages):
-            return StreamedSplit(part.images, labels, info, normalise, num_workers)
-        return ResidentSplit(torch.from_numpy(part.images), labels, info, normalise)
+            return StreamedSplit(part.images, labels, info, device, num_workers)
+        return ResidentSplit(torch.from_numpy(part.images), labels, info, device)
 
     splits = {name: split(part) for name, part in raw.splits.items()}
     train = splits.get("train", splits["test"].select(torch.arange(0)))
@@ -137,28 +135,8 @@ def _nine_to_one(official: Split) -> tuple[Split, Split]:
     return official.select(order[:n_train]), official.select(order[n_train:])
 
 
-@reading_input()
-def read_dataset(info: DatasetInfo, data_dir: Path) -> RawData:
-    """Read and check a public data set, downloading it if need be."""
-    if info.name == "digits":
-        splits = _digits()
-        return RawData(splits, info.class_names, _fingerprint(splits))
-    if (found := formats.find(info, data_dir)) is None:
-        download(info, data_dir)
-        return read_dataset(info, data_dir)
-    key = cache.key_for(info.name, found.files)
-    if key not in _last_read:
-        _last_read.clear()
-        raw = _decoded(found, info, key) if found.slow and not info.streamed else found.read()
-        _check(raw, info, found.directory)
-        fingerprint = _files_fingerprint(raw, found) if info.streamed else _fingerprint(raw.splits)
-        names = raw.class_names or info.class_names or tuple(map(str, range(info.n_classes)))
-        _last_read[key] = RawData(raw.splits, names, fingerprint, found.directory)
-    return _last_read[key]
-
-
 @functools.cache  # each run of a sweep asks again
-def _digits() -> dict[str, RawSplit]:
+def _digits() -> RawData:
     """Read the 8 x 8 digits that ship inside scikit-learn (Alpaydin and Kaynak, UCI)."""
     path = metadata.distribution("scikit-learn").locate_file(DIGITS_TABLE)
     rows = np.loadtxt(str(path), delimiter=",")
@@ -167,24 +145,40 @@ def _digits() -> dict[str, RawSplit]:
     # This copy has no official test set, so a fixed fifth is held out.
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).numpy()
     parts = zip(("train", "test"), np.split(order, [len(order) * 4 // 5]), strict=True)
-    return {name: RawSplit(pixels[part], labels[part]) for name, part in parts}
+    splits = {name: RawSplit(pixels[part], labels[part]) for name, part in parts}
+    return RawData(splits, DATASETS["digits"].class_names, _fingerprint(splits))
 
 
-def _decoded(found: formats.Found, info: DatasetInfo, key: str) -> RawData:
-    """Decode all images, or take them from the cache."""
-    if entry := cache.load(key):
-        arrays, class_names = entry
-    else:
-        logger.info("Decoding %s from %s, once.", info.name, found.directory)
-        raw = found.read()
-        arrays, class_names = {}, raw.class_names
+@reading_input()
+def read_dataset(info: DatasetInfo, data_dir: Path) -> RawData:
+    """Read and check a public data set, downloading it if need be."""
+    from utilities.data.formats import find
+
+    if not (found := find(info, data_dir)):
+        from utilities.data.download import download
+
+        download(info, data_dir)
+        return read_dataset(info, data_dir)
+    directory, files, read, is_slow = found
+    if (key := cache.key_for(info.name, files)) not in _last_read:
+        _last_read.clear()
+        raw = _through_cache(key, read, f"{info.name} from {directory}") if is_slow else read()
+        _check(raw, info, directory)
+        digest = _file_digest(raw, files, directory) if info.streamed else _fingerprint(raw.splits)
+        names = raw.class_names or info.class_names or tuple(map(str, range(info.n_classes)))
+        _last_read[key] = RawData(raw.splits, names, digest, directory)
+    return _last_read[key]
+
+
+def _through_cache(key: str, read: Callable[[], RawData], subject: str) -> RawData:
+    def decode() -> tuple[cache.Arrays, Sequence[str]]:
+        logger.info("Decoding %s, once.", subject)
+        raw, arrays = read(), cache.Arrays()
         for name, split in raw.splits.items():
-            images = split.images
-            if isinstance(images, EncodedImages):
-                shape, rows = info.input_shape, range(len(images))
-                images = np.stack([to_pixels(images.read(n), images.name(n), shape) for n in rows])
-            arrays |= {name: images, f"{name}.labels": split.labels}
-        cache.store(key, arrays, class_names)
+            arrays |= {name: np.asarray(split.images), f"{name}.labels": split.labels}
+        return arrays, raw.class_names
+
+    arrays, class_names = cache.cached(key, decode)
     names: list[str] = [name for name in ("train", "test") if name in arrays]
     splits = {name: RawSplit(arrays[name], arrays[f"{name}.labels"]) for name in names}
     return RawData(splits, tuple(class_names))
@@ -221,19 +215,13 @@ def _fingerprint(splits: dict[str, RawSplit]) -> str:
     return hash_value({name: split.hashed() for name, split in splits.items()})
 
 
-def _files_fingerprint(raw: RawData, found: formats.Found) -> str:
+def _file_digest(raw: RawData, files: Sequence[str | Path], directory: Path) -> str:
     """Fingerprint a streamed data set by its files' bytes, and check that each can be decoded."""
 
-    def checked_hash(content: bytes, name: str) -> bytes:
-        open_image(content, name, channels=3, draft=True, as_shown=True)
-        return hashlib.sha256(content).digest()
+    def compute() -> tuple[cache.Arrays, str]:
+        logger.info("Checking every image in %s, once.", directory)
+        parts = [cast(EncodedImages, split.images) for split in raw.splits.values()]
+        hashes = dict(zip(raw.splits, inspected(parts, checked_hash), strict=True))
+        return {}, hash_value({name: s.hashed(hashes[name]) for name, s in raw.splits.items()})
 
-    key = cache.key_for("fingerprint", found.files)
-    if entry := cache.load(key):
-        return str(entry[1])
-    logger.info("Checking every image in %s, once.", found.directory)
-    parts = [cast(EncodedImages, split.images) for split in raw.splits.values()]
-    hashes = dict(zip(raw.splits, inspected(parts, checked_hash), strict=True))
-    fingerprint = hash_value({name: s.hashed(hashes[name]) for name, s in raw.splits.items()})
-    cache.store(key, {}, fingerprint)
-    return fingerprint
+    return str(cache.cached(cache.key_for("fingerprint", files), compute)[1])

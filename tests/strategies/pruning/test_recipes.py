@@ -13,7 +13,7 @@ from runners.resolve.jobs import resolve_job
 from strategies.tasks.own_loss import OwnLoss
 from tests.support.own_models import loader, net, samples, zero_share
 from utilities.data.batch import OwnBatch
-from utilities.settings.training import LossSettings
+from utilities.settings.common import LossSettings
 
 DENSE = {"dataset": "cifar10"}
 FAST = {"method": "alps", "retrain_optimizer": "muon", "distill": True, "allocation": "error"}

@@ -8,8 +8,8 @@ from strategies.quantization import tuning
 from strategies.training.objectives import Classification, RecordedTeacher
 from tests.support.cli import snapshots
 from tests.support.quantized import NARROW, calibrated, changed
-from utilities.data.training_batches import TrainingBatches
-from utilities.settings.training import AugmentationSettings, LossSettings
+from utilities.data.splits import TrainingBatches
+from utilities.settings.common import AugmentationSettings, LossSettings
 
 ONLY_TUNING = f"{NARROW} --pipeline calibrate --tuning_steps 12 --tuning_batch_size 30"
 

@@ -16,7 +16,7 @@ from strategies.training.objectives import (
 )
 from tests.support.steps import random_batch, settings_of, small_model
 from utilities.data.augmentation import cutmix, mixup
-from utilities.settings.training import LossSettings
+from utilities.settings.common import LossSettings
 
 MODEL, TEACHER = small_model(), small_model(seed=1)
 

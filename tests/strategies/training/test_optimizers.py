@@ -10,7 +10,7 @@ from models.structure.layers import levels_from_the_end
 from strategies.training.optimizers import build_optimizer, optimized_parameters, set_rate, training
 from tests.support.drills import drills_except
 from tests.support.steps import settings_of
-from utilities.settings.training import OPTIMIZERS
+from utilities.settings.common import OPTIMIZERS
 
 WEIGHT, GRADIENT = torch.tensor([[3.0, -4.0]]), torch.tensor([[0.6, 0.8]])
 

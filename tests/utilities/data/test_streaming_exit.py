@@ -10,13 +10,11 @@ SCRIPT = """
 import multiprocessing, os, signal, torch
 from pathlib import Path
 from utilities.data.catalog import DATASETS
-from utilities.data.raw import EncodedImages
-from utilities.data.splits import Normaliser
-from utilities.data.streaming import StreamedSplit
+from utilities.data.image_files import EncodedImages
+from utilities.data.splits import StreamedSplit
 
 images = EncodedImages.of([(Path("x.png"), 0, -1)] * 20)
-normalise = Normaliser([0] * 3, [1] * 3, torch.device("cpu"))
-split = StreamedSplit(images, torch.zeros(20), DATASETS["folder"], normalise, 1)
+split = StreamedSplit(images, torch.zeros(20), DATASETS["folder"], torch.device("cpu"), 1)
 batches = split.evaluation_batches(1)
 next(batches)
 (worker,) = multiprocessing.active_children()

@@ -6,7 +6,9 @@ how they are spelt, and draw the splits that are missing. No image is opened.
 
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from utilities.data.folder.class_folders import (
     AmbiguousFoldersError,
@@ -18,8 +20,9 @@ from utilities.data.folder.label_tables import LabelTables, table_files
 from utilities.data.folder.layout import MADE_SHARES, Directory, Folder, LayoutChoices
 from utilities.data.folder.names import are_containers, is_split_like, paired, split_named
 from utilities.errors import InputError
-from utilities.files import reading_input
+from utilities.files import expanded_path, reading_input
 from utilities.names import listing
+from utilities.settings.common import LAYOUT_SETTINGS
 
 # File systems keep time in ticks, FAT in ticks of two seconds. A second change within the tick of
 # the first leaves no trace, so the scan of a folder that has only just changed is not kept.
@@ -53,6 +56,12 @@ def scan(data_dir: Path, whole: bool = False, choices: LayoutChoices | None = No
     if all(stamp[0] < started - LONGEST_TICK_NS for stamp in stamps.values() if stamp):
         _scans[key] = folder.copy(), stamps
     return folder
+
+
+def scan_for(settings: Mapping[str, Any], whole: bool) -> Folder:
+    """Scan the folder that these settings name, as they say to read it."""
+    choices = {key: settings[key] for key in LAYOUT_SETTINGS if settings.get(key) is not None}
+    return scan(expanded_path(settings["data_dir"]), whole, LayoutChoices(**choices))
 
 
 def _stamp(path: Path) -> Stamp:
