@@ -39,7 +39,13 @@ def search_peak(
     """
     began = time.perf_counter()
     model, start = context.model, cloned(context.model.state_dict())
-    trial, retraining = _shortened(phase, retraining)
+    # A trial follows the phase's schedule over a few batches.
+    assert isinstance(phase.batches, TrainingBatches)
+    n_steps = steps_per_trial(phase.n_steps)
+    batches = phase.batches.shortened(n_steps, "rate search")
+    n_epochs = max(1, n_steps // batches.steps_per_epoch)
+    trial = replace(phase, batches=batches, n_epochs=n_epochs)
+    retraining = replace(retraining, n_epochs=n_epochs, steps_per_epoch=batches.steps_per_epoch)
     data = context.task.data
     # Training data shows less well that a rate is too high, but it is better than no search.
     split, samples = ("validation", data.val) if data.val else ("training", data.train)
@@ -91,15 +97,3 @@ def _loss_on(samples: Samples, context: Context, phase: Stage) -> float:
         batches = samples.evaluation_batches(context.evaluator.batch_size)
         with evaluating(context.model):
             return fmean(float(phase.objective(context.model, batch).loss) for batch in batches)
-
-
-def _shortened(phase: Stage, retraining: Retraining) -> tuple[Stage, Retraining]:
-    """Shrink the phase to the same schedule over a few batches."""
-    assert isinstance(phase.batches, TrainingBatches)
-    wanted = steps_per_trial(phase.n_steps)
-    batches = phase.batches.shortened(wanted, "rate search")
-    n_epochs = max(1, wanted // batches.steps_per_epoch)
-    return (
-        replace(phase, batches=batches, n_epochs=n_epochs),
-        replace(retraining, n_epochs=n_epochs, steps_per_epoch=batches.steps_per_epoch),
-    )

@@ -1,9 +1,8 @@
 """Pruning a model's weights in the order in which they run, each fitted to the dense model."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -44,14 +43,9 @@ class Layerwise:
         self.model, self.dense, self.batches = model, copy_of(model), batches
         self.weights, self.dense_weights = prunable(model), prunable(self.dense)
         sites = {key: site_of(model, self.weights[key]) for key in keys}
-        n_calls: Counter[nn.Module] = Counter()
-        with evaluating(model), ExitStack() as hooks:
-            for site in map(model.get_submodule, set(sites.values())):
-                hooks.enter_context(
-                    site.register_forward_pre_hook(lambda m, _: n_calls.update([m]))
-                )
+        with evaluating(model):
             order = execution_order(model, used := examples[0].copy(), lambda module: True)
-        self.repeated = {s for s in sites.values() if n_calls[model.get_submodule(s)] > 1}
+        self.repeated = {site for site in sites.values() if order.count(site) > 1}
         self._keeps_inputs = all(map(torch.equal, examples[0].tensors, used.tensors))
         # The weights in the order of fitting. Those that the example did not reach come last.
         self.keys = sorted(sites, key=lambda key: [*order, sites[key]].index(sites[key]))

@@ -1,8 +1,7 @@
 """Choosing zeros in a live model, and holding them there and in its running averages."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -241,7 +240,7 @@ _watching = WeakSet[Averages]()
 _UPDATE = AveragedModel.update_parameters
 
 
-@functools.wraps(_UPDATE)
+@wraps(_UPDATE)
 def _reporting_update(self: AveragedModel, model: nn.Module) -> None:
     """An AveragedModel has no hook, and only its update shows which model it follows."""
     _UPDATE(self, model)
