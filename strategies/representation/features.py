@@ -75,66 +75,54 @@ def _computed(backbone: nn.Module, split: Split, batch_size: int) -> Tensor:
         for number, batch in enumerate(split.divided().evaluation_batches(batch_size)):
             rows = backbone(batch.images).float().cpu()
             table = torch.zeros(len(split), rows.shape[1]) if table is None else table
-            own = distributed.own_part(
-                number * batch_size, min((number + 1) * batch_size, len(split))
-            )
+            first = number * batch_size
+            own = distributed.own_part(first, min(first + batch_size, len(split)))
             table[own.start : own.stop] = rows[: len(own)]
     assert table is not None
     return distributed.summed(table)
 
 
 class NearestNeighbours(nn.Module):
-    """A weighted kNN classifier (Wu et al., CVPR 2018). Its logits are the votes' logarithms."""
+    """A weighted kNN classifier (Wu et al., CVPR 2018). Its logits are the votes' logarithms.
 
-    def __init__(self, bank: Tensor, labels: Tensor, n_classes: int, k: int = N_NEIGHBOURS) -> None:
+    With a `part_size`, the bank is never copied whole: it goes to the device one part at a time.
+    """
+
+    def __init__(
+        self, bank: Tensor, labels: Tensor, n_classes: int, part_size: int | None = None
+    ) -> None:
         super().__init__()
-        self.bank = nn.Buffer(functional.normalize(bank))
-        self.labels = nn.Buffer(labels.to(bank.device))
-        self.n_classes, self.k = n_classes, min(k, len(bank))
-
-    def forward(self, features: Tensor) -> Tensor:
-        best, nearest = (functional.normalize(features) @ self.bank.T).topk(self.k, sorted=False)
-        return _log_votes(best, self.labels[nearest], self.n_classes)
-
-
-class _NeighboursInParts(nn.Module):
-    """This kNN classifier copies a large bank to the device one part at a time."""
-
-    def __init__(self, bank: Tensor, labels: Tensor, n_classes: int, part_size: int) -> None:
-        super().__init__()
-        self.parts = list(zip(bank.split(part_size), labels.split(part_size), strict=True))
-        self.n_classes = n_classes
+        self.n_classes, self.is_whole = n_classes, part_size is None
+        if self.is_whole:
+            bank, labels = functional.normalize(bank), labels.to(bank.device)
+        size = part_size or len(bank)
+        self.parts = list(zip(bank.split(size), labels.split(size), strict=True))
 
     def forward(self, features: Tensor) -> Tensor:
         features = functional.normalize(features)
-        best = features.new_empty(len(features), 0)
-        voters = best.long()
+        best = voters = features.new_empty(len(features), 0)
         for rows, labels in self.parts:
-            similarities = features @ functional.normalize(rows.to(features.device)).T
-            best = torch.cat([best, similarities], 1)
-            voters = torch.cat([voters, labels.to(features.device).expand_as(similarities)], 1)
-            best, nearest = best.topk(min(N_NEIGHBOURS, best.shape[1]), sorted=False)
-            voters = voters.gather(1, nearest)
-        return _log_votes(best, voters, self.n_classes)
-
-
-def _log_votes(similarities: Tensor, labels: Tensor, n_classes: int) -> Tensor:
-    votes = similarities.new_full((len(similarities), n_classes), 1e-12)
-    return votes.scatter_add_(1, labels, (similarities / TEMPERATURE).exp()).log()
+            rows = rows if self.is_whole else functional.normalize(rows.to(features.device))
+            similarities = features @ rows.T
+            labels = labels.to(features.device).expand_as(similarities)
+            if best.numel():  # the nearest of the earlier parts compete with this one
+                similarities = torch.cat([best, similarities], 1)
+                labels = torch.cat([voters, labels], 1)
+            best, nearest = similarities.topk(min(N_NEIGHBOURS, labels.shape[1]), sorted=False)
+            voters = labels.gather(1, nearest)
+        votes = best.new_full((len(best), self.n_classes), 1e-12)
+        return votes.scatter_add_(1, voters, (best / TEMPERATURE).exp()).log()
 
 
 def neighbour_scores(features: Data, *splits: str) -> Snapshot:
     """Score the splits by kNN among all training features, and add those features' rank."""
     bank, n_classes = features.train, len(features.class_names)
     assert isinstance(bank, ResidentSplit)
-    classifier: nn.Module
+    batch_size, part_size = max(1, MOST_SIMILARITIES // len(bank)), None
     if bank.pixels.nbytes > MOST_BYTES_ON_DEVICE:
         # Large batches need fewer copies of the bank to the device.
-        batch_size = math.isqrt(MOST_SIMILARITIES)
-        classifier = _NeighboursInParts(bank.pixels, bank.labels, n_classes, batch_size)
-    else:
-        batch_size = max(1, MOST_SIMILARITIES // len(bank))
-        classifier = NearestNeighbours(bank.pixels, bank.labels, n_classes)
+        batch_size = part_size = math.isqrt(MOST_SIMILARITIES)
+    classifier = NearestNeighbours(bank.pixels, bank.labels, n_classes, part_size)
     device = bank.device
     scores = Evaluator(features, batch_size, device).scores(classifier, *splits)
     return scores | {"effective_rank": effective_rank(bank.pixels, device)}

@@ -12,7 +12,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + shape[0]))
 
 
-def test_neighbours_vote_as_in_scikit_learn_in_chunks_of_any_size():
+def test_neighbours_vote_as_in_scikit_learn_in_chunks_of_any_size(monkeypatch):
     bank, queries = normal(300, 6), normal(50, 6)
     labels = bank[:, :4].argmax(1)
     classifier = NearestNeighbours(bank, labels, 4)
@@ -23,8 +23,11 @@ def test_neighbours_vote_as_in_scikit_learn_in_chunks_of_any_size():
     for size in (7, 50):
         found = torch.cat([classifier(part) for part in queries.split(size)])
         torch.testing.assert_close(found.softmax(1), expected)
+    in_parts = NearestNeighbours(bank, labels, 4, part_size=64)
+    torch.testing.assert_close(in_parts(queries).softmax(1), expected)
     labels = torch.arange(300) % 4
-    assert torch.equal(NearestNeighbours(bank, labels, 4, k=1)(bank).argmax(1), labels)
+    monkeypatch.setattr("strategies.representation.features.N_NEIGHBOURS", 1)
+    assert torch.equal(NearestNeighbours(bank, labels, 4)(bank).argmax(1), labels)
 
 
 def test_the_collapse_indicator():
