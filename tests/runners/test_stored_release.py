@@ -70,11 +70,8 @@ def test_a_run_and_its_files_score_as_they_did_and_it_exports_again(cli, kind):
 
 def interface_of(path):
     proto = onnx.load(path)
-    metadata = {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
-    del metadata["prunelab"]["checksum"]
-    return [
-        (value.name, value.type) for value in (*proto.graph.input, *proto.graph.output)
-    ], metadata
+    values = [(value.name, value.type) for value in (*proto.graph.input, *proto.graph.output)]
+    return values, {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
 
 
 @pytest.mark.drill
@@ -85,7 +82,12 @@ def test_a_new_onnx_file_has_the_names_axes_and_metadata_of_the_stored_one(cli, 
         stored_calls.call(kind.removeprefix("own_")).export("new.onnx")
     else:
         cli.json(f"export {RUNS[kind]} --output new.onnx --no_latency --no_accuracy")
-    assert interface_of("new.onnx") == interface_of(f"files/{kind}.onnx")
+    values, metadata = interface_of("new.onnx")
+    stored_values, stored_metadata = interface_of(f"files/{kind}.onnx")
+    assert values == stored_values
+    # The stored files predate the checksum, and the record of a call's other arguments.
+    del metadata["prunelab"]["checksum"]
+    assert {key: metadata[key] for key in stored_metadata} == stored_metadata
     assert_gives_the_stored_outputs(prunelab.load("new.onnx"), kind)
 
 
