@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from utilities import distributed
 from utilities.errors import InputError
@@ -39,9 +39,6 @@ class WandbMirror:
         import wandb
 
         settings, run = self._settings, self._run
-        options: dict[str, Any] = {"mode": settings.wandb_mode}
-        if settings.wandb_mode == "online":
-            options["resume"] = "allow"
         # The step is the line in `metrics.jsonl`, so a resumed run logs none twice.
         self._step = len(earlier)
         self._client = wandb.init(
@@ -49,6 +46,8 @@ class WandbMirror:
             entity=settings.wandb_entity,
             id=run.provenance()["tracking_id"],
             name=run.name,
+            mode=cast(Any, settings.wandb_mode),
+            resume="allow" if settings.wandb_mode == "online" else None,
             config=run.config(),
             dir=run.path,
             settings=wandb.Settings(
@@ -58,7 +57,6 @@ class WandbMirror:
                 finish_timeout_raises=True,
                 console="off",
             ),
-            **options,
         )
 
     def log(self, snapshot: Snapshot) -> None:

@@ -1,7 +1,7 @@
 """The facts about each data set."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from utilities.errors import InputError
 from utilities.files import expanded_path
@@ -45,6 +45,18 @@ _CIFAR10_NAMES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
+_IMAGENET = DatasetInfo(
+    "imagenet",
+    (3, 224, 224),
+    1000,
+    (1_281_167, 50_000),
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    flips=True,
+    streamed=True,
+    crop_share=0.875,
+    least_crop_area=0.08,
+)
 
 DATASETS = {
     info.name: info
@@ -74,32 +86,9 @@ DATASETS = {
             flips=True,
             rotation_degrees=15.0,
         ),
-        DatasetInfo(
-            "imagenet",
-            (3, 224, 224),
-            1000,
-            (1_281_167, 50_000),
-            mean=(0.485, 0.456, 0.406),
-            std=(0.229, 0.224, 0.225),
-            folder_names=("imagenet-1k", "ILSVRC2012"),
-            flips=True,
-            streamed=True,
-            crop_share=0.875,
-            least_crop_area=0.08,
-        ),
+        replace(_IMAGENET, folder_names=("imagenet-1k", "ILSVRC2012")),
         # The files tell its classes and sizes.
-        DatasetInfo(
-            FOLDER,
-            (3, 224, 224),
-            0,
-            (0, 0),
-            mean=(0.485, 0.456, 0.406),
-            std=(0.229, 0.224, 0.225),
-            flips=True,
-            streamed=True,
-            crop_share=0.875,
-            least_crop_area=0.5,
-        ),
+        replace(_IMAGENET, name=FOLDER, n_classes=0, sizes=(0, 0), least_crop_area=0.5),
     )
 }
 

@@ -200,15 +200,12 @@ def _read_cifar(origin: Path, batches: list[str], names_file: str) -> RawData:
             parsed[name] = _parse_cifar(name, contents.pop(name), is_fine=bool(names_file))
     splits = {}
     for split, names in {"train": batches[:-1], "test": batches[-1:]}.items():
-        rows, labels = map(np.concatenate, zip(*map(parsed.pop, names), strict=True))
-        # Stacking the planes is several times faster than copying a transposed view.
-        planes = list(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1))
-        splits[split] = RawSplit(np.stack(planes, axis=-1), labels)
+        splits[split] = RawSplit(*map(np.concatenate, zip(*map(parsed.pop, names), strict=True)))
     return RawData(splits, parsed.get(names_file, ()))
 
 
 def _parse_cifar(name: str, content: bytes, is_fine: bool) -> tuple[Any, ...]:
-    """Return a batch's rows of pixels and its labels, or else the names of the classes."""
+    """Return a batch's pixels and labels, or else the names of the classes."""
     if name.endswith(".txt"):
         return tuple(content.decode().split())
     if name.endswith(".bin"):
@@ -217,12 +214,15 @@ def _parse_cifar(name: str, content: bytes, is_fine: bool) -> tuple[Any, ...]:
         if not content or len(content) % record_bytes:
             raise ValueError(f"its size is no multiple of {record_bytes:,} bytes")
         records = np.frombuffer(content, np.uint8).reshape(-1, record_bytes)
-        return records[:, start:], records[:, start - 1].astype(np.int64)
-    entries = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
-    if name == "meta":
-        return tuple(map(str, entries["fine_label_names"]))
-    labels = np.array(entries["fine_labels" if is_fine else "labels"], dtype=np.int64)
-    return np.asarray(entries["data"], np.uint8).reshape(len(labels), CIFAR_IMAGE_BYTES), labels
+        rows, labels = records[:, start:], records[:, start - 1]
+    else:
+        entries = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
+        if name == "meta":
+            return tuple(map(str, entries["fine_label_names"]))
+        rows, labels = entries["data"], entries["fine_labels" if is_fine else "labels"]
+    # Stacking the planes is faster than copying a transposed view.
+    planes = np.asarray(rows, np.uint8).reshape(len(labels), 3, 32, 32).swapaxes(0, 1)
+    return np.stack(list(planes), axis=-1), np.array(labels, dtype=np.int64)
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -8,7 +8,8 @@ from utilities.data.catalog import OWN, info_of
 from utilities.errors import InputError
 from utilities.schedules import canonical_schedule
 
-OPTIMIZER_DEFAULTS = {
+# The presets are for SGD. Another optimizer gets its customary values.
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "adam": {"rate": 1e-3},
     "adamw": {"rate": 1e-3, "weight_decay": 0.05},
     "rmsprop": {"rate": 1e-4},
@@ -31,11 +32,6 @@ class Preset:
     limit_test: int | None = None
     shape: str = "Linear"  # of a rate without milestones
     options: Mapping[str, Any] = field(default_factory=dict)  # further settings of its training
-
-    def for_optimizer(self, name: str) -> "Preset":
-        """Give an optimizer other than SGD, which the presets are for, its customary rate."""
-        changes: dict[str, Any] = OPTIMIZER_DEFAULTS.get(name, {})
-        return replace(self, **changes)
 
     def for_fine_tuning(self) -> "Preset":
         """Shorten the training to a linear decay from a tenth of the rate, for trained weights."""
@@ -126,20 +122,15 @@ _VIEWS_DIGITS = Preset(
     "SimpleCNN", 20, 64, 0.06, 5e-4, shape="Cosine", options={"projector_width": 128}
 )
 _VIEWS_LARGE = Preset("ResNet50", 100, 512, 0.1, 1e-4, shape="Cosine")
+_VIEWS_MNIST = replace(_VIEWS_CIFAR, arch="ResNet20", n_epochs=100)
+_VIEWS_FOLDER = replace(_VIEWS_LARGE, arch="torchvision:resnet18", batch_size=128, rate=0.025)
 PRETRAINING_PRESETS = {
     "digits": {"full": _VIEWS_DIGITS, "quick": replace(_VIEWS_DIGITS, n_epochs=4)},
-    **{
-        dataset: {"full": full, "quick": _VIEWS_QUICK}
-        for dataset, full in {
-            **dict.fromkeys(
-                ("mnist", "fashion_mnist"), replace(_VIEWS_CIFAR, arch="ResNet20", n_epochs=100)
-            ),
-            **dict.fromkeys(("cifar10", "cifar100"), _VIEWS_CIFAR),
-            "folder": replace(
-                _VIEWS_LARGE, arch="torchvision:resnet18", batch_size=128, rate=0.025
-            ),
-        }.items()
-    },
+    "mnist": {"full": _VIEWS_MNIST, "quick": _VIEWS_QUICK},
+    "fashion_mnist": {"full": _VIEWS_MNIST, "quick": _VIEWS_QUICK},
+    "cifar10": {"full": _VIEWS_CIFAR, "quick": _VIEWS_QUICK},
+    "cifar100": {"full": _VIEWS_CIFAR, "quick": _VIEWS_QUICK},
+    "folder": {"full": _VIEWS_FOLDER, "quick": _VIEWS_QUICK},
     "imagenet": {"full": _VIEWS_LARGE, "quick": replace(_VIEWS_QUICK, arch="ResNet50", n_epochs=2)},
 }
 
@@ -158,7 +149,8 @@ def choose_preset(dataset: str, name: str, arch: str | None, optimizer: str | No
     if arch in TRANSFORMERS and optimizer in (None, "adamw"):
         preset = preset_in(TRANSFORMER_PRESETS, dataset, name)
     else:
-        preset = preset_in(PRESETS, dataset, name).for_optimizer(optimizer or "sgd")
+        preset = preset_in(PRESETS, dataset, name)
+        preset = replace(preset, **OPTIMIZER_DEFAULTS.get(optimizer or "sgd", {}))
     return replace(preset, arch=arch or preset.arch)
 
 

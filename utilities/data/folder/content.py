@@ -68,18 +68,16 @@ def read_folder(
 
 def _surveys(folder: Folder) -> dict[str, Survey]:
     paths = sorted(path for path, _ in folder.files)
-    key = cache.key_for("surveys-2", paths)
-    if entry := cache.load(key):
-        arrays = entry[0]
-    else:
+
+    def compute() -> tuple[cache.Arrays, None]:
         logger.info("Checking every image in %s, once.", folder.directory)
         (images,) = inspected([EncodedImages.of([(path, 0, -1) for path in paths])], survey)
-        digests = b"".join(image.file_hash + image.pixel_hash for image in images)
-        arrays = {
-            "digests": np.frombuffer(digests, np.uint8).reshape(len(paths), 2, -1),
-            "values": np.array([image[2:] for image in images], np.float64),
-        }
-        cache.store(key, arrays)
+        joined = b"".join(image.file_hash + image.pixel_hash for image in images)
+        digests = np.frombuffer(joined, np.uint8).reshape(len(paths), 2, -1)
+        values = np.array([image[2:] for image in images], np.float64)
+        return {"digests": digests, "values": values}, None
+
+    arrays, _ = cache.cached(cache.key_for("surveys-2", paths), compute)
     rows = zip(paths, arrays["digests"], arrays["values"].tolist(), strict=True)
     return {path: Survey(bytes(pair[0]), bytes(pair[1]), *values) for path, pair, values in rows}
 
