@@ -199,6 +199,10 @@ class TensorSplit(ResidentSplit):
     def normalise(self, pixels: Tensor) -> Tensor:
         return pixels.to(self.device)
 
+    def decoded(self, batch_size: int) -> ResidentSplit:
+        rows, labels = self.pixels[self.members], self.labels[self.members]
+        return TensorSplit(rows, labels, self.info, self.device)
+
 
 class StreamedSplit(Split):
     """A split too large for memory. Worker processes decode and augment its images."""
