@@ -11,7 +11,7 @@ from utilities import signals
 from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.names import canonical
-from utilities.own_modules import import_own
+from utilities.own_modules import resolve
 from utilities.terminal.output import show_notices
 
 logger = logging.getLogger("prunelab")
@@ -28,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command = (
                 canonical(arguments.pop(0), COMMANDS, "command") if is_named else DEFAULT_COMMAND
             )
-            import_own(f"runners.commands.{command}").main(arguments)
+            module, _ = COMMANDS[command]
+            resolve(f"runners.commands.{module}:{command}_command")(arguments)
     except InputError as error:
         logger.error("%s", error)
         return 2

@@ -19,8 +19,7 @@ from utilities import own_modules
 if TYPE_CHECKING:
     from main import main as launch
     from runners.api.acceleration import accelerate
-    from runners.api.calls import prune, quantize, run
-    from runners.api.compress import compress
+    from runners.api.calls import compress, prune, quantize, run
     from runners.api.loading import load
     from runners.api.result import Result
     from runners.resolve.plugins import register_criterion, register_dataset, register_strategy
@@ -55,7 +54,7 @@ _PLACES = {
     "Result": "runners.api.result:Result",
     "RunError": "utilities.errors:RunError",
     "accelerate": "runners.api.acceleration:accelerate",
-    "compress": "runners.api.compress:compress",
+    "compress": "runners.api.calls:compress",
     "launch": "main:main",
     "load": "runners.api.loading:load",
     "prune": "runners.api.calls:prune",

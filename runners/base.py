@@ -4,6 +4,7 @@ import contextlib
 import glob
 import logging
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -41,13 +42,9 @@ from utilities import distributed
 from utilities.devices import DEFAULT_THREADS
 from utilities.errors import InputError
 from utilities.files import hash_value
+from utilities.provenance import environment, warn_of_other_code, warn_of_other_conditions
 from utilities.settings.fields import Role
-from utilities.store.provenance import (
-    environment,
-    warn_of_other_code,
-    warn_of_other_conditions,
-)
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker, mirror_finished
 
@@ -112,17 +109,17 @@ class Runner:
         mirror_finished(self.settings.tracking, self.run)
         return self.run.result() | {"reused": True}
 
-    def finished_equivalent(self, kept_epoch: int = 0) -> Run | None:
-        """Find a finished run with these weights, even if it measured other things on the way."""
-        if self.run.finished:
-            return self.run
+    def equivalents(self) -> Iterator[Run]:
+        """Yield the stored runs that train these weights, whatever they measure on the way."""
         for run in self.store.runs(self.identity.prefix):
             with contextlib.suppress(InputError):  # another run's damage is not this one's problem
-                digest = run.provenance()["training_digest"]
-                serves = run.finished and run.has_epoch_weights(kept_epoch)
-                if serves and digest in self._training_digests:
-                    return run
-        return None
+                if run.provenance()["training_digest"] in self._training_digests:
+                    yield run
+
+    def finished_equivalent(self, kept_epoch: int = 0) -> Run | None:
+        """Return this run if it has finished, or else an equivalent that kept that epoch."""
+        serving = (r for r in self.equivalents() if r.finished and r.has_epoch_weights(kept_epoch))
+        return self.run if self.run.finished else next(serving, None)
 
     def _train(self, progress: Progress) -> None:
         if earlier := as_it_began(self.run, self.settings, self.strategy.context):
@@ -176,7 +173,7 @@ class Runner:
             self.task.check(model, first, trains)
 
     def _build_strategy(self, settings: RunSettings, context: Context) -> None:
-        """The weights that the task spares are treated as if `--exclude` named them."""
+        """Make the strategy, with the weights that the task spares added to `--exclude`."""
         layers, spared = layers_of(settings), self.task.unprunable(context.model)
         if layers and spared and not layers.prune_tied_embeddings:
             excluded = (*(layers.exclude or ()), *map(glob.escape, spared))

@@ -54,7 +54,7 @@ from utilities.data.loading import Data
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.settings.common import LAYOUT_SETTINGS
-from utilities.store.run import Run
+from utilities.store import Run
 
 if TYPE_CHECKING:
     from runners.base import Runner
@@ -109,14 +109,18 @@ def _under_either_defaults(build: Callable[[Job, Task], Runner], job: Job, task:
 
 
 def has_former_loss(run: Run) -> bool:
-    """The default loss changed together with version 3 of the layer table."""
+    """Tell whether a run finished under the former default loss, which version 3 of the layer table
+    ended.
+    """
     with contextlib.suppress(InputError):  # a damaged run is left to the command that needs it
         return run.finished and _layer_table_of(run) < 3
     return False
 
 
 def former_loss(model: nn.Module, content: Any) -> Tensor:
-    """Only a `forward` that named the labels got them, and a loss in a tuple went unseen."""
+    """Compute the default loss as it was: only a `forward` that named the labels got them, and a
+    loss in a tuple went unseen.
+    """
     call, named = usual_call(model, content), inspect.signature(model.forward).parameters
     taken = {k: v for k, v in call.keywords.items() if k in named or k not in TARGET_KEYS}
     loss = named_entry(output := replace(call, keywords=taken)(model), "loss")

@@ -89,7 +89,7 @@ def respelt_identity(unseeded: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain_zero(value: Any) -> Any:
-    """-0.0 is 0.0 in every computation, but not in a hash."""
+    """Turn -0.0 into 0.0, since they are equal in every computation but not in a hash."""
     if isinstance(value, list):
         return list(map(_plain_zero, value))
     return value + 0.0 if isinstance(value, float) else value

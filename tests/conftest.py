@@ -98,7 +98,7 @@ def no_figures(monkeypatch):
 def export_without_source(monkeypatch):
     """`export` also writes the run's source, to compare sizes, which takes as long again."""
     source = SimpleNamespace(name="a stand-in", written=lambda *_: b"-", nonzero_flops=lambda: 1)
-    monkeypatch.setattr(exporting, "_rivals", lambda *_: {exporting.SOURCE: source})
+    monkeypatch.setattr(exporting, "_baselines", lambda *_: {exporting.SOURCE: source})
 
 
 @pytest.fixture(scope="session")

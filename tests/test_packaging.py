@@ -18,7 +18,7 @@ import prunelab
 from docs.settings_page import render
 from tests.support import ROOT, installation
 from utilities import own_modules
-from utilities.store.provenance import code_version
+from utilities.provenance import code_version
 
 TINY = "--dataset digits --limit_train 48 --limit_test 20 --n_epochs 1"
 
@@ -106,7 +106,7 @@ path = sys.path[:]
 import prunelab
 assert "torch" not in sys.modules
 from prunelab.strategies.registry import STRATEGIES, settings_class
-from prunelab.utilities.store.provenance import code_version
+from prunelab.utilities.provenance import code_version
 
 for module in pkgutil.walk_packages(prunelab.__path__, "prunelab."):
     if module.name.rpartition(".")[2] not in ("__main__", "lightning"):  # an optional extra

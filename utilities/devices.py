@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -140,6 +141,15 @@ def set_determinism(wanted: bool | None, device: torch.device) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = enabled
     torch.backends.cudnn.benchmark = not enabled
+
+
+def set_threads(n_threads: int | None) -> None:
+    torch.set_num_threads(n_threads or DEFAULT_THREADS)
+
+
+def timing_hardware() -> dict[str, Any]:
+    """Describe what a latency is measured on, for a report."""
+    return {"name": device_name(torch.device("cpu")), "threads": torch.get_num_threads()}
 
 
 def device_name(device: torch.device) -> str:

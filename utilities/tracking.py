@@ -17,8 +17,7 @@ from utilities.errors import InputError
 from utilities.settings.common import TrackingSettings
 from utilities.signals import within
 from utilities.snapshots import Snapshot, flattened, lookup
-from utilities.store.run import Run
-from utilities.store.store import Store
+from utilities.store import Run, Store
 
 logger = logging.getLogger("prunelab")
 

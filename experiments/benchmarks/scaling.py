@@ -23,7 +23,7 @@ from experiments.benchmarks.speed import timed
 from experiments.common import ratio_cells
 from models.structure.cost import weight_metrics
 from models.structure.inputs import example_image
-from runners.commands.runs import describe
+from runners.commands.report import describe
 from runners.dispatch import run_job
 from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
@@ -34,7 +34,7 @@ from utilities.data.splits import StreamedSplit
 from utilities.environment import keep_freed_memory
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
-from utilities.store.store import Store
+from utilities.store import Store
 
 HEADER = ("Work", "Small", "Large", "Ratio", "Range")
 

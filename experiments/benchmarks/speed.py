@@ -21,7 +21,7 @@ from runners.resolve.tasks import prepare
 from utilities.data.loading import load_data
 from utilities.devices import select_device, set_determinism
 from utilities.environment import keep_freed_memory
-from utilities.store.run import Run
+from utilities.store import Run
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from models.export.files import read_metadata
 from models.loading.weights import load_model, read_weights
 from runners.deploy.evaluation import evaluate
 from utilities.seeding import CPU
-from utilities.store.run import MODEL, Run
+from utilities.store import MODEL, Run
 
 
 def main(arguments: Sequence[str]) -> None:

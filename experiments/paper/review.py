@@ -25,7 +25,7 @@ from utilities.errors import InputError
 from utilities.files import write_text
 from utilities.names import counted, listing
 from utilities.settings.reading import Parser
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.tables import Table
 
 HERE = Path(__file__).parent

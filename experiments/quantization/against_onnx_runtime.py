@@ -28,7 +28,7 @@ from utilities.data.splits import Split
 from utilities.errors import InputError
 from utilities.latency import compare_latency
 from utilities.seeding import CPU
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.output import show_notices
 from utilities.terminal.tables import Table
 

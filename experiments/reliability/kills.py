@@ -24,7 +24,7 @@ from strategies.registry import STRATEGIES
 from utilities.errors import RunError
 from utilities.settings.reading import Parser
 from utilities.snapshots import is_timing
-from utilities.store.store import Store
+from utilities.store import Store
 from utilities.terminal.tables import Table
 
 COMMON = "--dataset digits --limit_train 256 --limit_test 100 --n_epochs 4 --threads 1"

@@ -22,7 +22,7 @@ from strategies.vit_search.settings import FAMILIES
 from utilities.calls import Arguments
 from utilities.latency import compare_latency
 from utilities.seeding import CPU
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.tables import Table
 
 BATCH_SIZES = (1, 64)

@@ -20,7 +20,7 @@ from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.names import counted
 from utilities.seeding import generator_for
-from utilities.store.run import Run
+from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 

@@ -1,6 +1,9 @@
-"""`prune`, `quantize` and `run`. Each resolves a job and runs it, as the command line does."""
+"""`prune`, `quantize`, `compress` and `run`, which resolve and run jobs as the commands do."""
 
 import os
+import sys
+import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +16,6 @@ from runners.api.process import borrowed_process
 from runners.api.result import Result, confirm_own_weights, confirm_scores, confirm_zeros
 from runners.dispatch import run_job
 from runners.earlier_runs import has_former_loss
-from runners.report.summary import close_call
 from runners.resolve import plugins
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config, refuse_unknown, strategy_named
@@ -31,7 +33,10 @@ from utilities.errors import InputError
 from utilities.modes import eagerly
 from utilities.seeding import CPU
 from utilities.settings.reading import normalise
-from utilities.store.store import MemoryStore
+from utilities.store import MemoryStore
+from utilities.terminal.output import are_notices_shown, is_in_notebook
+
+Live = tuple[nn.Module, OwnData]  # the model and the data that were passed to a function
 
 # The arguments `model` and `data` take the place of these.
 NAMING_MODEL_OR_DATA = ("arch", "checkpoint", "use_pretrained", "pretrained", "dataset", "data_dir")
@@ -115,6 +120,49 @@ def quantize(
     return _call(settings | {"strategy": "PTQ"}, (model, own))
 
 
+def compress(
+    model: nn.Module,
+    data: Any,
+    *,
+    validation: Any = None,
+    test: Any = None,
+    loss: Loss | None = None,
+    metric: Metric | None = None,
+    **settings: Any,
+) -> Result:
+    """Search for the fastest or the smallest copy of a model that loses at most a stated amount.
+
+    Args:
+        model: Any module. It is left as it is.
+        data: The training data, in any form that `prune` takes. It needs no labels.
+        validation: The data that tests the finalists against the bound, and that the model has not
+            been trained on. Without labels, what is bounded is the share of answers that change,
+            or for an embedding model 100 * (1 - the mean cosine to the source's vectors).
+        test: Data of the same kind, on which only the winner is scored, once.
+        loss: A function `(model, batch) -> Tensor` to retrain with, as for `prune`.
+        metric: A function `model -> float`, higher being better, in place of the accuracy.
+        **settings: The flags of the command `compress`, such as `max_drop=1.0`, `goal="latency"`,
+            `time_budget="30m"` or `target_speedup=3`. With `output="small.onnx"`, that file always
+            holds the best candidate that has passed. With `out_dir`, the call resumes. `force=True`
+            replaces an output that something else has written. `verbose=False`
+            prints nothing.
+
+    Returns:
+        The winner, or a copy of the model if nothing was better. `metrics["compression"]` has the
+        figures before and after, and every candidate.
+
+    Raises:
+        InputError: The settings, the model or the data do not fit. The message says why.
+
+    Example:
+        result = prunelab.compress(
+            model, train_loader, validation=val_loader, max_drop=1.0, output="small.onnx"
+        )
+        print(result.metrics["compression"]["speedup"])
+    """
+    return _call(settings, (model, OwnData(data, validation, test, loss, metric)), _search)
+
+
 def run(**settings: Any) -> Result:
     """Do what `python main.py` does with these flags.
 
@@ -129,17 +177,30 @@ def run(**settings: Any) -> Result:
     return _call(settings)
 
 
-def _call(keywords: dict[str, Any], live: tuple[nn.Module, OwnData] | None = None) -> Result:
+def _train(given: dict[str, Any], live: Live | None, force: bool) -> Result:
+    refuse_unknown(given, "the call")
+    return finished(job_for(given, live), force)
+
+
+def _search(given: dict[str, Any], live: Live | None, force: bool) -> Result:
+    from runners.compress.search import compressed  # which makes its runs through this module
+    from runners.compress.settings import divided
+
+    return compressed(*divided(given), live, time.monotonic(), force)
+
+
+def _call(
+    keywords: dict[str, Any], live: Live | None = None, work: Callable[..., Result] = _train
+) -> Result:
     with borrowed_process(keywords.pop("verbose", True)):
-        force, given = keywords.pop("force", False), plain_keywords(keywords)
-        from_file = read_config(given.pop("config", None))
-        refuse_unknown(given, "the call")
-        result = finished(job_for(from_file | given, live), force)
-        close_call(result.metrics)
+        force, given = keywords.pop("force", False), _as_flags(keywords)
+        result = work(read_config(given.pop("config", None)) | given, live, force)
+        if are_notices_shown() and not is_in_notebook():  # which shows the returned value itself
+            print(result, file=sys.stderr, flush=True)
         return result
 
 
-def plain_keywords(settings: dict[str, Any]) -> dict[str, Any]:
+def _as_flags(settings: dict[str, Any]) -> dict[str, Any]:
     """Load the plugins that a call needs, and return its keywords as the flags would give them."""
     if isinstance(settings.get("optimizer"), torch.optim.Optimizer):
         raise InputError(
@@ -154,8 +215,8 @@ def plain_keywords(settings: dict[str, Any]) -> dict[str, Any]:
     return normalise(plain, "the call")
 
 
-def job_for(given: dict[str, Any], live: tuple[nn.Module, OwnData] | None = None) -> Job:
-    """Resolve a call's job. `live` has the model and the data, if they were passed."""
+def job_for(given: dict[str, Any], live: Live | None = None) -> Job:
+    """Resolve a call's job, whose run is kept in memory unless it has an `out_dir`."""
     job = _live_job(dict(given), *live) if live else resolve_job(given)
     if job.settings.machine.threads is None:  # the caller may have chosen a count for the process
         job = job.updated({"threads": torch.get_num_threads()})

@@ -26,7 +26,7 @@ from runners.resolve.trust import refuse_unnamed_file
 from utilities.calls import unwrapped
 from utilities.errors import InputError
 from utilities.seeding import CPU
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.tensors import Weights
 
 

@@ -76,8 +76,10 @@ def _cuda_restored() -> Iterator[None]:
 
 @contextmanager
 def _precision_in_old_terms() -> Iterator[None]:
-    """PyTorch has two interfaces to TF32, and the old one raises once the new one has been used, as
-    by Hugging Face's `TrainingArguments`. PyTorch's own exporter still reads the old one.
+    """Set TF32 through PyTorch's old interface for the block, and restore the new one after it.
+
+    The old one raises once the new one has been used, as by Hugging Face's `TrainingArguments`, and
+    PyTorch's own exporter still reads the old one.
     """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn

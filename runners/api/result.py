@@ -33,7 +33,7 @@ from utilities.modes import evaluating
 from utilities.names import listing
 from utilities.nesting import tensors_in
 from utilities.snapshots import flattened
-from utilities.store.run import Run
+from utilities.store import Run
 
 N_BATCHES, BATCH_SIZE = 3, 5  # on which a model is watched
 # A stored run may have been scored on other hardware, or in half precision.
@@ -192,8 +192,8 @@ def confirm_scores(model: nn.Module, final: Mapping[str, Any], evaluator: Evalua
 def _refuse_stale_copies(
     model: nn.Module, inputs: Arguments, unread: list[LayerWeight], read: Mapping[int, Tensor]
 ) -> None:
-    """An unread weight is harmless unless a copy stands in for it. Another layer that began with
-    the same values, as a cloned head or expert does, is no such copy.
+    """Refuse a model that reads a copy in place of a weight. Another layer that began with the same
+    values, as a cloned head or expert does, is no such copy.
     """
     of_layers = {id(p) for w in layer_weights(model).values() for p in w.form.parameters()}
     of_layers |= {id(m.weight) for m in model.modules() if isinstance(m, EMBEDDINGS)}
@@ -210,7 +210,7 @@ def _refuse_stale_copies(
 
 
 def _holds_copy(tensor: Tensor, weight: LayerWeight) -> bool:
-    """One row or column gives a copy away, also a fused, transposed, rescaled or rounded one."""
+    """Look for one row or column of the weight, even fused, transposed, rescaled or rounded."""
     matrix = weight.form.value().movedim(weight.output_axis, 0).flatten(1).float()
     for vectors in (matrix, matrix.T):
         vector = vectors[vectors.norm(dim=1).argmax()].to(tensor.device)
@@ -223,7 +223,7 @@ def _holds_copy(tensor: Tensor, weight: LayerWeight) -> bool:
 
 
 def _is_idle(weight: LayerWeight, model: nn.Module, inputs: Arguments) -> bool:
-    """A compiled extension reads a weight unseen, so only changing the weight can tell."""
+    """Test whether changing a weight changes no output. A compiled extension reads it unseen."""
     stored = weight.form.stored
     values, before = stored.clone(), tensors_in(inputs.copy()(model))
     try:

@@ -1,1 +1,1 @@
-"""One module per command of `main.py`, each with a `main(arguments)`."""
+"""The commands of `main.py`: flags in, text out. `parsing.py` has their table."""

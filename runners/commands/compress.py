@@ -1,13 +1,10 @@
-"""Search for the fastest or the smallest file that loses at most --max_drop, within --time_budget.
-
-The output always holds the best file so far, and the same command resumes the search.
-"""
+"""The command `compress`."""
 
 import sys
 import time
 from collections.abc import Sequence
 
-from runners.commands.parsing import program
+from runners.commands.parsing import parser_for
 from runners.compress.settings import HANDED_ON, CompressSettings, divided
 from runners.resolve.known_settings import read_config
 from runners.resolve.plugins import for_command_line
@@ -23,29 +20,29 @@ EXAMPLES = """examples:
 MAIN_FLAGS = ("checkpoint", "dataset", "data_dir", "arch", "pretrained", "threads", "out_dir")
 
 
-def main(arguments: Sequence[str]) -> None:
+def compress_command(arguments: Sequence[str]) -> None:
+    """Search within --time_budget for the fastest or smallest file that loses at most --max_drop.
+
+    The output always holds the best file so far, and the same command resumes the search.
+    """
     began = time.monotonic()
-    with for_command_line(arguments):
-        _search(arguments, began)
+    with for_command_line(arguments):  # after `began`, since the budget includes the plugins
+        options, flags = _parser().read(arguments)
+        defaults = {"out_dir": "runs", "output": "."}
+        stated = {key: value for key, value in flags.items() if value is not None}
+        settings, given = divided(defaults | read_config(options.config) | stated)
+        settings_class("IMP").parsed(given)
+        # Only now, since this imports torch.
+        from runners.compress.search import compressed
 
-
-def _search(arguments: Sequence[str], began: float) -> None:
-    options, flags = _parser().read(arguments)
-    defaults = {"out_dir": "runs", "output": "."}
-    stated = {key: value for key, value in flags.items() if value is not None}
-    settings, given = divided(defaults | read_config(options.config) | stated)
-    settings_class("IMP").parsed(given)
-    # Only now, since this imports torch.
-    from runners.api.compress import compressed
-
-    result = compressed(settings, given, None, began, options.force)
+        result = compressed(settings, given, None, began, options.force)
     print(result, file=sys.stderr if options.json else sys.stdout)
     if options.json:
         print(to_json(result.metrics))
 
 
 def _parser() -> Parser:
-    parser = Parser(program("compress"), __doc__, EXAMPLES.format(program=program("compress")))
+    parser = parser_for(compress_command, EXAMPLES)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of the runs' settings.")
     parser.add_switch("force", "Replace the output if something else has written it.")
     parser.add_switch("json", "Print the result as one JSON object.")

@@ -1,6 +1,7 @@
 """The table of commands, and what they share in reading their flags."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,17 +13,18 @@ from utilities.settings.reading import Parser
 Main = Callable[[Sequence[str]], None]
 
 DEFAULT_COMMAND = "run"
+# For each command: the module here that has the function `NAME_command`, and what it does.
 COMMANDS = {
-    "run": "train, prune and retrain (the default)",
-    "compress": "search for the best file within a stated loss and time",
-    "evaluate": "measure a run, a weights file or an ONNX file",
-    "runs": "list the store",
-    "sweep": "run a grid",
-    "aim": "search the knob of STR, CS or DST for a sparsity",
-    "report": "tables and figures",
-    "verify": "train a run again and compare",
-    "export": "write a run's model for use elsewhere, and time it",
-    "benchmark": "time a model in each runtime, beside its dense source",
+    "run": ("run", "train, prune and retrain (the default)"),
+    "compress": ("compress", "search for the best file within a stated loss and time"),
+    "evaluate": ("deploy", "measure a run, a weights file or an ONNX file"),
+    "runs": ("report", "list the store"),
+    "sweep": ("sweep", "run a grid"),
+    "aim": ("sweep", "search the knob of STR, CS or DST for a sparsity"),
+    "report": ("report", "tables and figures"),
+    "verify": ("verify", "train a run again and compare"),
+    "export": ("deploy", "write a run's model for use elsewhere, and time it"),
+    "benchmark": ("deploy", "time a model in each runtime, beside its dense source"),
 }
 
 
@@ -33,6 +35,12 @@ def program(command: str = "") -> str:
     if script.match("prunelab/__main__.py"):
         name = "python -m prunelab"
     return f"{name} {command}".strip()
+
+
+def parser_for(command: Main, examples: str | None = None) -> Parser:
+    """Make a command's parser. Its help begins with the function's docstring."""
+    name = program(command.__name__.removesuffix("_command"))
+    return Parser(name, inspect.getdoc(command), examples and examples.format(program=name))
 
 
 def with_plugins(main: Main, takes_grid: bool = False) -> Main:

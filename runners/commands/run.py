@@ -80,7 +80,7 @@ def build_parser() -> Parser:
 
 
 @with_plugins
-def main(arguments: Sequence[str]) -> None:
+def run_command(arguments: Sequence[str]) -> None:
     options, flags = build_parser().read(arguments)
     if options.help:
         print(_strategy_help(flags["strategy"]) if flags.get("strategy") else _overview())
@@ -109,7 +109,7 @@ def _overview() -> str:
     }
     return OVERVIEW.format(
         program=program(),
-        commands=_two_columns(COMMANDS),
+        commands=_two_columns({name: meaning for name, (_, meaning) in COMMANDS.items()}),
         flags=_two_columns(OVERVIEW_FLAGS),
         added=f"\nadded by plugins:\n{_two_columns(added)}\n" if added else "",
     )

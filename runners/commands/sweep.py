@@ -1,7 +1,4 @@
-"""Run every combination of a grid file. A second call does only what is missing.
-
-Any setting given as a flag overrides the grid, for the strategies that use it.
-"""
+"""The commands that make many runs: `sweep` and `aim`."""
 
 from __future__ import annotations
 
@@ -17,17 +14,27 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from runners.commands.parsing import program, refuse_torchrun, with_plugins
+from runners.commands.parsing import add_config, parser_for, program, refuse_torchrun, with_plugins
 from runners.commands.report import add_selection, report_directory
-from runners.report.summary import main_score_text
-from runners.resolve.known_settings import all_settings
+from runners.report.summary import main_score, main_score_text, scores_of, selection_score
+from runners.resolve.known_settings import all_settings, read_config
+from runners.sweeps.aiming import (
+    AIM_TOLERANCE,
+    MAX_TRIALS,
+    aim,
+    check_hit,
+    knob_of,
+    resolve_aimed_job,
+)
 from runners.sweeps.grids import read_grid
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, to_json
-from utilities.names import counted
+from utilities.names import counted, printable
 from utilities.settings.reading import Parser
-from utilities.store.run import Run
+from utilities.snapshots import flattened
+from utilities.store import Run
 from utilities.terminal.output import percent
+from utilities.terminal.tables import Table
 
 if TYPE_CHECKING:
     from runners.sweeps.assignments import Completion
@@ -45,8 +52,8 @@ TIME_FORMS = (
 SECONDS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
 
 
-def _parser() -> Parser:
-    parser = Parser(program("sweep"), __doc__)
+def _sweep_parser() -> Parser:
+    parser = parser_for(sweep_command)
     parser.usage = "%(prog)s GRID.yaml [--dry_run] [--jobs N] [--report DIR] [--SETTING VALUE ...]"
     parser.add_argument("grid", help="A grid file, or a W&B sweep file.")
     parser.add_argument("--jobs", type=int, metavar="N", help="Runs at a time.")
@@ -77,8 +84,12 @@ def _parser() -> Parser:
 
 
 @functools.partial(with_plugins, takes_grid=True)
-def main(arguments: Sequence[str]) -> None:
-    parser = _parser()
+def sweep_command(arguments: Sequence[str]) -> None:
+    """Run every combination of a grid file. A second call does only what is missing.
+
+    Any setting given as a flag overrides the grid, for the strategies that use it.
+    """
+    parser = _sweep_parser()
     options, flags = parser.read(arguments)
     refuse_torchrun(parser)
     if options.jobs is not None and options.jobs < 1:
@@ -90,9 +101,9 @@ def main(arguments: Sequence[str]) -> None:
     points = read_grid(expanded_path(options.grid))
     # Only now, since these import torch.
     from runners.resolve.precedence import without_data
-    from runners.sweeps.assignments import mention_stale, plan_assignments, set_stale_aside
+    from runners.sweeps.assignments import mention_stale, perform, plan_assignments, set_stale_aside
     from runners.sweeps.dry_run import print_plan
-    from runners.sweeps.executors import perform_all
+    from runners.sweeps.executors import perform_in_parallel, perform_on_cluster
 
     with without_data() if options.dry_run else contextlib.nullcontext():
         assignments = plan_assignments(points, flags)
@@ -104,8 +115,13 @@ def main(arguments: Sequence[str]) -> None:
     if options.retrain_stale:
         set_stale_aside(assignments)
 
+    if options.executor != "here":
+        outcomes = perform_on_cluster(assignments, options.executor, slurm, options.jobs)
+    elif (options.jobs or 1) > 1:
+        outcomes = perform_in_parallel(assignments, options.jobs)
+    else:
+        outcomes = map(perform, assignments)
     completions = []
-    outcomes = perform_all(assignments, options.executor, slurm, options.jobs)
     for number, completion in enumerate(outcomes, 1):
         logger.info(
             "[%d/%d] %s: %s", number, len(assignments), completion.label, _verdict(completion)
@@ -193,3 +209,49 @@ def _verdict(completion: Completion) -> str:
         f"{percent(run['sparsity'])} sparsity"
         for run in completion.runs
     )
+
+
+@with_plugins
+def aim_command(arguments: Sequence[str]) -> None:
+    """Search the knob of STR (weight_decay), CS or DST (penalty) for --goal_sparsity.
+
+    The search starts from the knob's value, and each trial is an ordinary run in the store.
+    """
+    parser = parser_for(aim_command)
+    parser.usage = "%(prog)s --dataset NAME --strategy NAME --goal_sparsity S [--SETTING VALUE ...]"
+    add_config(parser)
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=AIM_TOLERANCE,
+        help=f"The share by which the remaining weights may be off. Default: {AIM_TOLERANCE}.",
+    )
+    parser.add_argument(
+        "--max_trials", type=int, default=MAX_TRIALS, help=f"Default: {MAX_TRIALS}."
+    )
+    parser.add_switch("json", "Print the closest run's result, with `knob`, as one JSON object.")
+    parser.add_any_setting(all_settings(), program())
+    options, flags = parser.read(arguments)
+    refuse_torchrun(parser)
+    if not options.tolerance > 0 or options.max_trials < 1:
+        parser.error("--tolerance and --max_trials should be above 0")
+    given = read_config(options.config) | flags
+    job = resolve_aimed_job(given)
+    knob = knob_of(job)
+    trials = aim(job, options.tolerance, options.max_trials)
+
+    closest = trials[0]
+    assert closest.result is not None
+    scores = scores_of(closest.result)
+    shown = [score] if (score := selection_score(scores) or main_score(scores)) else []
+    rows = []
+    for trial in sorted(trials, key=lambda trial: trial.value):
+        final = flattened(trial.result["final"]) if trial.result else {}
+        sparsity = percent(trial.sparsity) if final else "diverged"
+        rows.append([f"{trial.value:g}", sparsity, *(score.text(final) for score in shown)])
+    Table((knob, "Sparsity", *(s.heading for s in shown)), rows).print(stderr=options.json)
+    if options.json:
+        print(to_json(closest.result | {"knob": {knob: closest.value}}))
+    else:
+        print(f"Closest: --{knob} {closest.value:g}, in {printable(closest.result['run_dir'])}")
+    check_hit(job, closest, options.tolerance)

@@ -1,7 +1,4 @@
-"""Train a finished run again from its record, in a scratch store, and compare the two.
-
-The stored source is used as it is; verify that run separately.
-"""
+"""The command `verify`, and its comparison of a run with its repeat."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from models.registry import LIVE
-from runners.commands.parsing import program, with_plugins
+from runners.commands.parsing import parser_for, with_plugins
 from runners.resolve.known_settings import all_settings, strategies_using
 from runners.resolve.plugins import load_for_run
 from utilities import distributed
 from utilities.errors import Diverged, InputError, RunError
 from utilities.files import to_json
-from utilities.settings.reading import Parser
 from utilities.snapshots import flattened, is_timing
-from utilities.store.run import Run
-from utilities.store.store import Store
+from utilities.store import Run, Store
 
 OVERRIDES = (
     *("out_dir", "dataset", "data_dir", "arch", "checkpoint", "teacher", "plugin"),
@@ -34,8 +29,12 @@ ENVIRONMENT = (
 
 @distributed.joined()
 @with_plugins
-def main(arguments: Sequence[str]) -> None:
-    parser = Parser(program("verify"), __doc__)
+def verify_command(arguments: Sequence[str]) -> None:
+    """Train a finished run again from its record, in a scratch store, and compare the two.
+
+    The stored source is used as it is; verify that run separately.
+    """
+    parser = parser_for(verify_command)
     parser.add_argument("run", help="A run's id or directory.")
     parser.add_switch("json", "Print the verdict as one JSON object.")
     parser.add_settings("to override the record", {key: all_settings()[key] for key in OVERRIDES})

@@ -200,7 +200,7 @@ def _figure(report: Report) -> bytes:
     import matplotlib
     from matplotlib.ticker import LogLocator
 
-    from runners.report.drawing import RC, panels, png_of
+    from runners.report.drawing import RC, file_of, panels
 
     key, source = "ms" if report["goal"] == LATENCY else "bytes", report["validation"]["source"]
     unit, label = (1, "latency (ms)") if key == "ms" else (1000, "size (kB)")
@@ -230,7 +230,7 @@ def _figure(report: Report) -> bytes:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
         axes.xaxis.set_minor_formatter("")
         axes.legend()
-        return png_of(axes.get_figure(root=True))  # type: ignore[arg-type]
+        return file_of(axes.get_figure(root=True))  # type: ignore[arg-type]
 
 
 def _score(side: Report, report: Report) -> str:

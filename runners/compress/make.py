@@ -15,7 +15,7 @@ from models.export.runtimes import Deployment
 from models.runtime.acceleration import accelerate
 from models.runtime.native import kernels
 from models.structure.layers import prunable_weights
-from runners.api.calls import finished, job_for
+from runners.api.calls import Live, finished, job_for
 from runners.api.result import Result
 from runners.compress.settings import (
     FOR_EVERY_STEP,
@@ -28,7 +28,6 @@ from runners.compress.settings import (
 from runners.compress.trials import CHANNEL, UNSTRUCTURED, Candidate, TrainingSpeed
 from runners.deploy.exporting import written_and_checked
 from runners.resolve.jobs import Job
-from runners.resolve.own_data import OwnData
 from runners.resolve.stored_sources import named_source
 from runners.resolve.tasks import prepare_job
 from strategies.pruning.options import BLOCK4
@@ -37,7 +36,7 @@ from utilities.data.splits import Samples, set_aside
 from utilities.errors import InputError
 from utilities.latency import Latency, compare_latency, take_turns
 from utilities.snapshots import lookup
-from utilities.store.store import MemoryStore
+from utilities.store import MemoryStore
 from utilities.terminal.output import silenced
 
 logger = logging.getLogger("prunelab")
@@ -66,7 +65,9 @@ TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # of the budget, for
 TUNING_SECONDS = 0.25  # about, for each layer
 
 
-class Step(NamedTuple):
+class MadeRun(NamedTuple):
+    """One of a candidate's runs, with the flags that make it again."""
+
     flags: Flags
     result: Result
 
@@ -75,7 +76,7 @@ class Step(NamedTuple):
 class Artifact:
     """A candidate as it was made: its runs, in their order, and the last one's file."""
 
-    steps: list[Step]
+    steps: list[MadeRun]
     content: bytes
     loaded: nn.Module  # the file, read back
     module: nn.Module  # the same in its runtime
@@ -89,10 +90,8 @@ class Artifact:
 class Maker:
     """A maker turns a candidate into flags, runs them, and hands the result to its exporter."""
 
-    def __init__(
-        self, settings: CompressSettings, given: Flags, live: tuple[nn.Module, OwnData] | None
-    ) -> None:
-        """Check the flags, and run nothing. `live` has the model and data of a call from Python."""
+    def __init__(self, settings: CompressSettings, given: Flags, live: Live | None) -> None:
+        """Check the flags, and run nothing."""
         self.settings, self.given, self.live = settings, given, live
         self.job = self._source_job()
         self.task = prepare_job(self.job)
@@ -101,7 +100,7 @@ class Maker:
         job_for(self._flags({"strategy": "IMP", "recipe": "fast"}, *HANDED_ON), live)
 
     def _source_job(self) -> Job:
-        """The source is a run of its own, so that it is exported and measured like a candidate."""
+        """Resolve a run that changes nothing, so that the source is measured like a candidate."""
         named = EvaluateSettings.parsed(self.given)
         if not (self.live or named.get("checkpoint") or named.get("pretrained")):
             raise InputError(
@@ -121,7 +120,7 @@ class Maker:
             kernels()  # so that a missing compiler shows at once
         logger.info("Measuring the source.")
         with silenced():
-            step = Step(self._flags(UNCHANGED, "exclude"), finished(self.job))
+            step = MadeRun(self._flags(UNCHANGED, "exclude"), finished(self.job))
             self.exporter = Exporter(self.settings, step)
         self.source = self.exporter.source
 
@@ -132,10 +131,12 @@ class Maker:
         return aside
 
     def make(self, candidate: Candidate, timings: Mapping[str, Any]) -> Artifact:
-        steps: list[Step] = []
+        steps: list[MadeRun] = []
         if candidate.method.pattern:
             flags = self._pruning_flags(candidate)
-            steps.append(Step(flags, finished(replace(job_for(flags, self.live), timings=timings))))
+            steps.append(
+                MadeRun(flags, finished(replace(job_for(flags, self.live), timings=timings)))
+            )
         if bits := candidate.method.bits:
             flags, live = self._quantizing_flags(bits), self.live
             if steps and live:
@@ -143,7 +144,7 @@ class Maker:
             elif steps:
                 flags = {key: value for key, value in flags.items() if key not in NAMING_THE_SOURCE}
                 flags["checkpoint"] = steps[0].result.run.name
-            steps.append(Step(flags, finished(job_for(flags, live))))
+            steps.append(MadeRun(flags, finished(job_for(flags, live))))
         # Where only the size counts, tuning the kernels waits for the winner.
         return self.exporter.export(steps, self.exporter.is_timing)
 
@@ -232,7 +233,7 @@ class Exporter:
     The baseline is the source's ONNX file, or the source in PyTorch if it can have none.
     """
 
-    def __init__(self, settings: CompressSettings, source: Step) -> None:
+    def __init__(self, settings: CompressSettings, source: MadeRun) -> None:
         self.runtime, self.format = settings.running_in, FORMATS[settings.format]
         self.seconds = min(MOST_SECONDS, max(LEAST_SECONDS, TIMED_SHARE * settings.time_budget))
         self.is_timing = settings.minimised == LATENCY
@@ -255,7 +256,7 @@ class Exporter:
             n_layers = len(prunable_weights(subject.model))
             self.closing_seconds = 2 * self.closing_seconds + TUNING_SECONDS * n_layers
 
-    def export(self, steps: list[Step], is_tuned: bool) -> Artifact:
+    def export(self, steps: list[MadeRun], is_tuned: bool) -> Artifact:
         result = steps[-1].result
         file = written_and_checked(result.subject(), self.format, result.run.config())
         running = self._running(file.module, is_tuned)

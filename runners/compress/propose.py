@@ -237,7 +237,9 @@ class Proposer:
         return min(itertools.compress(zip(ranks, SHARES.tolist(), strict=True), is_open))
 
     def _aimed_limit(self, earlier: Sequence[Measurement]) -> float:
-        """The finalists should range from safe to bold, so aim where none has landed yet."""
+        """Choose the limit to aim at: one where no candidate has landed yet, so that the finalists
+        range from safe to bold.
+        """
         target, aim = self.target, SAFE_AIM
         assert target.max_drop
         used = [target.share_of_bound(measured) for measured in earlier]

@@ -5,8 +5,6 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from models.export.onnx_model import OnnxModel
 from models.export.registry import ONNXRUNTIME
 from models.loading.user_code import is_from_file
@@ -21,11 +19,10 @@ from runners.compress.trials import POINTS, Comparison, History, Trial
 from runners.report.summary import left_alone_lines
 from runners.resolve.stored_sources import RunSource
 from utilities.calls import Arguments
-from utilities.devices import device_name
+from utilities.devices import timing_hardware
 from utilities.intervals import USUAL_RISK, share_interval
 from utilities.names import with_keywords
 from utilities.nesting import mapped
-from utilities.seeding import CPU
 from utilities.snapshots import has_seen_validation
 from utilities.terminal.output import rounded_up
 
@@ -68,7 +65,7 @@ def final_report(
         "speedup": latency.speedup,
         "size_ratio": target.source_bytes / n_bytes,
         "batch_size": latency.batch_size,
-        "hardware": {"name": device_name(CPU), "threads": torch.get_num_threads()},
+        "hardware": timing_hardware(),
         "validation": {
             "measure": scoring.measure,
             "source": scoring.source.score,

@@ -118,7 +118,7 @@ class Scoring:
             logger.warning("%s", note)
 
     def validate(self, artifact: Artifact) -> Comparison:
-        """A metric may need more of a model than a runtime has, so it gets the PyTorch module."""
+        """Score the file in its runtime. A metric may need more, so it gets the PyTorch module."""
         is_metric = self.measure == METRIC
         return self.scorer.compare(self._in_pytorch(artifact) if is_metric else artifact.module)
 
@@ -185,7 +185,9 @@ class Scoring:
         return scorer
 
     def _was_trained_on(self, samples: Samples) -> bool:
-        """Shared indices show what augmentation would hide from the inputs' hashes."""
+        """Look for the samples in the training data: by index, which augmentation does not hide,
+        and by their inputs' hashes.
+        """
         is_shared = self.task.n_trained_on(samples) > MOST_SHARED * len(samples)
         return is_shared or self._has_training_inputs(self._first_hashes(samples))
 
@@ -205,7 +207,7 @@ class Scoring:
         return hashes
 
     def _n_to_set_aside(self) -> int | None:
-        """Only a bound needs a forecast, since no other claim depends on the validation data."""
+        """Count the training samples for the forecast, which only a bound on the drop needs."""
         n_train, n_validating = len(self.task.data.train), self.source.n_samples
         if self.target.max_drop is None or n_validating is None or n_train < 2 / MOST_ASIDE_SHARE:
             return None
@@ -229,7 +231,7 @@ class Scoring:
     def _forecaster_by_distance(
         self, aside: Samples, scorer: MetricScorer
     ) -> Callable[[Artifact], Comparison | None]:
-        """A metric reads only its own data, so the outputs' distance has to stand in for it."""
+        """Forecast from the distance between outputs, since a metric reads only its own data."""
 
         def outputs(model: nn.Module) -> list[Any]:
             batches = self.task.batch_arguments(self.model, aside, self.batch_size)
@@ -259,7 +261,9 @@ class Scoring:
         ]
 
     def _suspect_score(self) -> list[str]:
-        """Beside a source that only guesses, even a ruined model would keep the bound."""
+        """Warn of a source that only guesses, beside which even a ruined model keeps the bound, and
+        of one that seems to know the data by heart.
+        """
         if not isinstance(self.scorer, OutputScorer):
             return []
         score, constant = self.source.score, self.scorer.constant_score
@@ -284,8 +288,9 @@ class Scoring:
 
 
 def _splits_cut_from_training_images(job: Job, task: Task) -> set[str]:
-    """prunelab cuts missing splits from the training images, all of which a model from elsewhere
-    may have learnt. A hub's model has not learnt a folder of the user's own.
+    """Name the splits that the source may have learnt. prunelab cuts missing splits from the
+    training images, all of which a model from elsewhere may have seen. A hub's model has not learnt
+    a folder of the user's own.
     """
     source, data = job.source, job.settings.data
     if not (source and task.has_pixels and source.may_have_seen_validation(task)):

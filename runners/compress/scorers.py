@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runners.compress.settings import ACCURACY, AGREEMENT, COSINE, METRIC
-from runners.compress.trials import POINTS, Comparison, Spread
+from runners.compress.trials import POINTS, Comparison, Uncertainty
 from strategies.tasks.base import Metric, Task
 from strategies.tasks.own import metric_of
 from strategies.tasks.own_loss import logits_of
@@ -92,7 +92,7 @@ class OutputScorer:
 
     @property
     def may_regress(self) -> bool:
-        """A few bare outputs may as well be coordinates, whose highest one means nothing."""
+        """Tell whether the outputs may be a few coordinates, whose highest one means nothing."""
         is_narrow = self._rows.shape[1] < LEAST_VECTOR_WIDTH
         return is_narrow and self.labels is None and not self._shows_classes()
 
@@ -102,7 +102,7 @@ class OutputScorer:
         return is_named or _are_probabilities(rows) or _are_probabilities(rows.exp())
 
     def _has_vectors(self) -> bool:
-        """Among a classifier's many outputs one stands out, and among an embedding's none does."""
+        """Guess whether the outputs are embeddings, among whose entries none stands out."""
         rows, width = self._rows, self._rows.shape[1]
         if self._names:
             return "logits" not in self._names
@@ -179,7 +179,7 @@ def _by_cosine(old: Tensor, new: Tensor) -> Comparison:
     drops = POINTS * torch.where(new.any(1) == old.any(1), apart.square().sum(1) / 2, 1)
     drop, n = float(drops.mean()), len(drops)
     error, worst = float(drops.std()) / n**0.5, UNSEEN_EXCESS * (float(drops.max()) - drop)
-    spread = Spread(n_samples=n, n_values=n, error=error, worst=worst)
+    spread = Uncertainty(n_samples=n, n_values=n, error=error, worst=worst)
     return Comparison(score=POINTS - drop, drop=drop, spread=spread)
 
 
@@ -223,11 +223,11 @@ class MetricScorer:
         n_samples = len(set(self.recording.inputs))  # a metric may pass over its data twice
         if n_samples > 1 and self._is_replayable(self.recording):
             worst = self._hidden_drop(n_samples)
-            spread = Spread(n_samples=n_samples, n_values=N_PARTS, worst=worst)
+            spread = Uncertainty(n_samples=n_samples, n_values=N_PARTS, worst=worst)
             self.source = self.source.model_copy(update={"spread": spread})
 
     def compare(self, model: nn.Module) -> Comparison:
-        """There is no margin if the calls cannot be replayed, as when each depends on the last."""
+        """Compare a model with the source. Calls that cannot be replayed give no margin."""
         old, new = self.recording, self._recorded(model)
         plain = Comparison(score=new.score, drop=old.score - new.score)
         if not (self.source.spread and new.inputs == old.inputs and self._is_replayable(new)):
@@ -241,7 +241,7 @@ class MetricScorer:
         # The worst part may owe all of its excess to a single sample.
         n_samples = self.source.spread.n_samples
         observed = (max(drops) - statistics.fmean(drops)) * n_samples / n_parts
-        spread = Spread(
+        spread = Uncertainty(
             n_samples=n_samples,
             n_values=n_parts,
             error=statistics.stdev(drops) / n_parts**0.5,
@@ -285,7 +285,7 @@ class MetricScorer:
         return drop
 
     def _is_replayable(self, recording: Recording) -> bool:
-        """A replay gives another score if the metric uses the model in unrecorded ways too."""
+        """Check that a replay gives the same score, which any unrecorded use would change."""
         score = self.source.score - self._drop(_scaled(recording.outputs, 1))
         return bool(recording.outputs) and math.isclose(score, recording.score, abs_tol=1e-9)
 

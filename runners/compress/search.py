@@ -4,28 +4,94 @@ import logging
 import math
 import time
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runners.api.calls import Live
+from runners.api.result import Result, confirm_zeros
 from runners.compress import display
 from runners.compress.choose import LEAST_GAIN, RISK, finalists, risk_of_next
 from runners.compress.make import Artifact, Maker
 from runners.compress.propose import Proposer
 from runners.compress.report import final_report, with_instructions
-from runners.compress.score import Scoring
-from runners.compress.settings import FOR_PRUNING, FOR_RETRAINING
-from runners.compress.trials import FOLDER, Candidate, History, Measurement, TrainingSpeed, Trial
+from runners.compress.score import Scoring, check_scoring
+from runners.compress.settings import (
+    ACCURACY,
+    FOR_PRUNING,
+    FOR_RETRAINING,
+    METRIC,
+    CompressSettings,
+)
+from runners.compress.trials import (
+    POINTS,
+    SEARCHES,
+    Candidate,
+    History,
+    Measurement,
+    TrainingSpeed,
+    Trial,
+)
+from runners.deploy.exporting import refuse_a_runs_file
+from runners.resolve.own_data import naming_users_line
+from runners.resolve.sources import LiveSource
 from strategies.pruning.speed import OutOfReach, for_any_target
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.files import hash_value, sha256, write_bytes
 from utilities.seeding import CPU
 from utilities.signals import OutOfTime, time_limit
-from utilities.store.run import Run
-from utilities.store.store import Busy
+from utilities.store import Busy, Run
 from utilities.terminal.output import duration, silenced
 
 logger = logging.getLogger("prunelab")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compressed(Result):
+    """The winner of a search. `metrics["compression"]` has the report and all candidates."""
+
+    def __repr__(self) -> str:
+        return display.as_text(self.metrics["compression"])
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self.metrics["compression"])
+
+
+def compressed(
+    settings: CompressSettings,
+    flags: dict[str, Any],
+    live: Live | None,
+    began: float,
+    force: bool,
+) -> Result:
+    """Search for the command or the function. `began` is its start on the monotonic clock."""
+    if file := settings.file:
+        refuse_a_runs_file(file)
+    maker = Maker(settings, flags, live)
+    home = maker.job.source.device if isinstance(maker.job.source, LiveSource) else CPU
+    check_scoring(settings, maker.task)
+    maker.make_source()
+    scoring = Scoring(maker, began)
+    with naming_users_line(maker.job.settings.data.dataset):
+        winner, report = Search(maker, scoring, began, force).run()
+    won = winner.result
+    metrics = _with_scores(won.metrics, report) | {"compression": report}
+    model = won.model.to(home).eval()  # the user's metric may have changed its mode
+    confirm_zeros(model, won.masks, won.metrics["final"])
+    return Compressed(model, won.masks, metrics, won.run, won._inputs, won._stock)
+
+
+def _with_scores(metrics: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
+    """Add the scores under the keys of any other result, since a candidate's run has none."""
+    chosen, final = report["validation"], dict(metrics["final"])
+    if chosen["measure"] == METRIC:
+        final["metric"] = chosen["winner"]
+    elif chosen["measure"] == ACCURACY:
+        final["val"] = {"accuracy": chosen["winner"] / POINTS}
+    if (report["scored_on"], report["measure"]) == ("test", ACCURACY):
+        final["test"] = {"accuracy": report["after"]["score"] / POINTS}
+    return metrics | {"final": final}
 
 
 class Search:
@@ -33,7 +99,7 @@ class Search:
         """`began` is when the call started, on the monotonic clock."""
         self.maker, self.scoring, self.began, self.force = maker, scoring, began, force
         self.settings, self.target, self.store = maker.settings, scoring.target, maker.job.store
-        self.path = self.store.path / FOLDER / self._file_name() if self.store.is_stored else None
+        self.path = self.store.path / SEARCHES / self._file_name() if self.store.is_stored else None
         self.history = History()
         # Only those that may still win are kept, since each holds copies of the model.
         self._artifacts: dict[Candidate, Artifact] = {}

@@ -11,7 +11,7 @@ from utilities.intervals import paired_limit, skewed_margin
 
 POINTS = 100  # of accuracy, in a share of 1
 CHANNEL, UNSTRUCTURED = "channel", "unstructured"
-FOLDER = ".searches"  # in the store
+SEARCHES = ".searches"  # in the store
 # These fields have other keys in a stored history.
 STORED_KEYS = {
     "method": "route",
@@ -21,7 +21,7 @@ STORED_KEYS = {
 }
 EARLIER_RULE = (
     "An earlier prunelab made this search, with a rule whose confidence can be below 95%. To "
-    f"search anew, delete the store's folder {FOLDER}."
+    f"search anew, delete the store's folder {SEARCHES}."
 )
 
 
@@ -59,7 +59,7 @@ class Candidate(Record):
     set_aside: int | None = None  # how many training samples are kept from it, for the forecast
 
 
-class Spread(Record):
+class Uncertainty(Record):
     """How uncertain a drop is that is a mean over samples."""
 
     n_samples: int
@@ -75,7 +75,7 @@ class Comparison(Record):
     drop: float
     # Where each answer is right or wrong: the samples in all, and those that were lost and gained.
     counts: tuple[int, int, int] | None = None
-    spread: Spread | None = None  # for a cosine, or the user's metric
+    spread: Uncertainty | None = None  # for a cosine, or the user's metric
 
     @property
     def n_samples(self) -> int | None:
@@ -102,7 +102,7 @@ class Comparison(Record):
         """Return what that many samples of the same kind are expected to show."""
         ratio = n_samples / (self.n_samples or n_samples)
         counts = self.counts and tuple(round(ratio * count) for count in self.counts)
-        spread = self.spread and Spread(
+        spread = self.spread and Uncertainty(
             n_samples=n_samples,
             n_values=n_samples,
             error=self.spread.error / ratio**0.5,

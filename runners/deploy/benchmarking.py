@@ -35,7 +35,7 @@ from runners.resolve.stored_sources import OnnxSource, RunSource, StoredSource
 from strategies.settings import EvaluateSettings
 from strategies.tasks.base import Task
 from utilities.data.catalog import FOLDER, is_own
-from utilities.devices import device_name, has_exact_int8
+from utilities.devices import has_exact_int8, timing_hardware
 from utilities.errors import InputError
 from utilities.latency import take_turns
 from utilities.nesting import compared, named_tensors
@@ -92,11 +92,7 @@ def benchmark(
         "model": model.name,
         "source": source and source.name,
         "is_quantized": sides[MODEL].is_quantized,
-        "hardware": {
-            "name": device_name(CPU),
-            "threads": torch.get_num_threads(),
-            "exact_int8": has_exact_int8(),
-        },
+        "hardware": timing_hardware() | {"exact_int8": has_exact_int8()},
         "batches": batches,
         "left_out": left_out,
     }
@@ -214,13 +210,10 @@ def _dense_source(origin: Source, model: Subject, arch: str | None) -> Subject |
         if not stored or stored.arch.startswith(LIVE) or is_from_file(stored.arch):
             logger.info("To time the dense architecture beside this file, name it with --arch.")
             return None
-    elif is_dense(model.description, _sparsity(module)):
-        return None
+    else:
+        counts = module.weight_counts() if isinstance(module, OnnxModel) else None
+        sparsity = share_of_zeros(module) if counts is None else counts.get("modular_sparsity", 0)
+        if is_dense(model.description, sparsity):
+            return None
     run = first_dense(chain_of(origin.run)) if isinstance(origin, RunSource) else None
     return ancestor(run, model)
-
-
-def _sparsity(model: nn.Module) -> float:
-    if isinstance(model, OnnxModel):
-        return float(model.weight_counts().get("modular_sparsity", 0))
-    return share_of_zeros(model)

@@ -22,7 +22,7 @@ from utilities.data.catalog import DATASETS, FOLDER, is_own
 from utilities.errors import InputError
 from utilities.names import counted, listing
 from utilities.snapshots import nested, warn_if_validation_was_seen
-from utilities.store.run import Run
+from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 

@@ -28,14 +28,13 @@ from runners.deploy.subjects import (
 )
 from runners.resolve.sources import LiveSource, refuse_backbone
 from utilities.calls import Arguments
-from utilities.devices import device_name, has_exact_int8
+from utilities.devices import has_exact_int8, timing_hardware
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path, write_bytes
 from utilities.latency import Latency, take_turns
 from utilities.modes import eagerly
 from utilities.nesting import compared
-from utilities.seeding import CPU
-from utilities.store.run import Run
+from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 
@@ -111,13 +110,16 @@ def export(
     file = written_and_checked(replace(subject, int8_weights=int8_weights), format, config)
     subject, details = file.subject, _details(file, format)
 
-    rivals = _rivals(run, subject)
+    baselines = _baselines(run, subject)
     try:
-        contents = {key: rival.written(format, config) for key, rival in rivals.items()}
+        contents = {key: baseline.written(format, config) for key, baseline in baselines.items()}
         sizes = {key: len(content) for key, content in contents.items()}
     except (InputError, RunError) as error:  # a quantized model may fit where its source does not
         logger.info("The source has no such file, so its size is that of its tensors. %s", error)
-        contents, sizes = {}, {key: onnx_bytes(rival.model) for key, rival in rivals.items()}
+        contents, sizes = (
+            {},
+            {key: onnx_bytes(baseline.model) for key, baseline in baselines.items()},
+        )
     flops = subject.nonzero_flops()
     # This comes after all that can refuse, so that a failed export leaves an earlier file alone.
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -125,11 +127,13 @@ def export(
     timings: dict[str, list[Latency]] = {SOURCE: [], DENSE: [], ACCELERATED: []}
     if timed and subject.inputs and contents:
         logger.info("Timing it in %s.", format.runtime)
-        files = {k: format.read(contents[k], r.description, r.stock) for k, r in rivals.items()}
+        files = {k: format.read(contents[k], b.description, b.stock) for k, b in baselines.items()}
         for key, latency in _latencies(subject, {FILE: file.module} | files):
             timings[key].append(latency)
     latencies = {key: list(map(asdict, own)) for key, own in timings.items()}
-    summaries = {key: {"name": rival.name, "bytes": sizes[key]} for key, rival in rivals.items()}
+    summaries = {
+        key: {"name": baseline.name, "bytes": sizes[key]} for key, baseline in baselines.items()
+    }
     return {
         "run": run.name,
         "format": format_name,
@@ -137,13 +141,13 @@ def export(
         "bytes": len(file.content),
         "max_logit_difference": file.difference,
         "source": summaries[SOURCE],
-        "dense": summaries[DENSE] | {"latency": latencies[DENSE]} if DENSE in rivals else None,
-        "theoretical_speedup": rivals[SOURCE].nonzero_flops() / flops if flops else None,
+        "dense": summaries[DENSE] | {"latency": latencies[DENSE]} if DENSE in baselines else None,
+        "theoretical_speedup": baselines[SOURCE].nonzero_flops() / flops if flops else None,
         "latency": latencies[SOURCE],
         "accelerated": latencies[ACCELERATED],
         "advice": _speed_advice(subject, format, timings),
         "runtime": format.runtime,
-        "hardware": {"name": device_name(CPU), "threads": torch.get_num_threads()},
+        "hardware": timing_hardware(),
         **details,
     }
 
@@ -257,17 +261,17 @@ def _details(file: CheckedFile, format: Format) -> dict[str, Any]:
     return details
 
 
-def _rivals(run: Run, subject: Subject) -> dict[str, Subject]:
+def _baselines(run: Run, subject: Subject) -> dict[str, Subject]:
     """Load the run's source, and the dense model of its chain if the source was compressed too."""
     if subject.stock is not None:
         model, description = LiveSource(subject.stock).copy().eval(), subject.description.stock()
         name = f"the {portable_name(description.arch).removeprefix(LIVE)} that was passed in"
         return {SOURCE: Subject(name, description, model, subject.inputs, model)}
     chain = chain_of(run)
-    rivals = {SOURCE: ancestor(chain[1] if len(chain) > 1 else None, subject)}
+    baselines = {SOURCE: ancestor(chain[1] if len(chain) > 1 else None, subject)}
     if len(chain) > 1 and not first_dense(chain[:2]):
-        rivals[DENSE] = ancestor(first_dense(chain), subject)
-    return rivals
+        baselines[DENSE] = ancestor(first_dense(chain), subject)
+    return baselines
 
 
 def _latencies(subject: Subject, files: dict[str, nn.Module]) -> Iterator[tuple[str, Latency]]:

@@ -19,7 +19,7 @@ from runners.resolve.trust import refuse_unnamed_file
 from utilities.calls import Arguments
 from utilities.errors import InputError
 from utilities.seeding import CPU, generator_for
-from utilities.store.run import Run
+from utilities.store import Run
 
 MOST_ZEROS_WHEN_DENSE = 0.01  # as a share of the weights
 
@@ -105,11 +105,11 @@ def subject_of(run: Run, arch: str | None) -> Subject:
 
 def chain_of(run: Run) -> list[Run]:
     """List the run, its source, and so on, as far as the store has them with the same head."""
-    chain = [run]
-    while (source := chain[-1].source_run()) and "probe" not in chain[-1].result():
-        if any(source.name == link.name for link in chain):  # only in an edited record
+    chain = []
+    for link in run.chain():
+        chain.append(link)
+        if "probe" in link.result():
             break
-        chain.append(source)
     return chain
 
 

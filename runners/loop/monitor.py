@@ -74,7 +74,7 @@ class Journal:
         self._add_flops(stage, stage.batches.images_per_epoch, self.snapshots[-1])
 
     def add_trial_cost(self, trial: Stage, opening: Snapshot) -> None:
-        """A trial is undone, so it is no epoch of the run. Its work was done all the same."""
+        """Count a trial's FLOPs, but no epoch or step, since its training is undone."""
         self._add_flops(trial, trial.n_epochs * trial.batches.images_per_epoch, opening)
 
     def _add_flops(self, stage: Stage, n_images: int, snapshot: Snapshot) -> None:
@@ -216,7 +216,7 @@ class Monitor:
 
 
 def _pruned_like(averaged: nn.Module, live: nn.Module) -> nn.Module:
-    """An average remembers weights that have been pruned since; they must not come back."""
+    """Give the average the live model's zeros, since it remembers weights pruned since."""
     pairs = zip(prunable(averaged).values(), effective_weights(live).values(), strict=True)
     for weight, live_weight in pairs:
         weight.form.zero(live_weight == 0)

@@ -51,7 +51,10 @@ class Trainer:
             if isinstance(stage, Procedure):
                 self._perform(stage)
             else:
-                self._train_stage(stage)
+                while self.at.epoch < stage.n_epochs:
+                    with signals.postponed():
+                        self._train_epoch(stage)
+                self.journal.rates[stage.name] = [stage.schedule(t) for t in range(stage.n_steps)]
             self.strategy.end_stage(self.at.stage, self.at.last_snapshot)
             self.at = Position(stage=self.at.stage + 1)
             stage = self._begin_stage()
@@ -89,7 +92,7 @@ class Trainer:
         return stage
 
     def _perform(self, procedure: Procedure) -> None:
-        """A part may take minutes, so a signal does not wait for its end."""
+        """Run the remaining parts. One may take minutes, so a signal does not wait for its end."""
         first, n_parts, began = self.at.epoch, len(procedure.parts), time.monotonic()
         for n_done in range(first + 1, n_parts + 1):
             snapshot = self._part(procedure, n_done - 1)
@@ -102,12 +105,6 @@ class Trainer:
 
     def _part(self, procedure: Procedure, index: int) -> Snapshot:
         return procedure.parts[index]()
-
-    def _train_stage(self, stage: Stage) -> None:
-        while self.at.epoch < stage.n_epochs:
-            with signals.postponed():
-                self._train_epoch(stage)
-        self.journal.rates[stage.name] = [stage.schedule(t) for t in range(stage.n_steps)]
 
     def _train_epoch(self, stage: Stage) -> None:
         at, batches = self.at, stage.batches
@@ -153,7 +150,9 @@ class Trainer:
         self._save_and_stop_as_needed(stage, is_due)
 
     def _save_and_stop_as_needed(self, stage: Stage, is_due: bool = False) -> None:
-        """All processes decide alike, though their clocks differ and only one may get a signal."""
+        """Save if it is due, and stop after a signal. All processes decide alike, though their
+        clocks differ and only one may get the signal.
+        """
         is_due |= time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
         need = distributed.largest(2 * signals.held_back() + is_due)
         if need:

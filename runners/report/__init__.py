@@ -1,1 +1,1 @@
-"""What runs show: the plan and the summary of one, and tables and figures of many."""
+"""What runs show: the summary of one, and tables and figures of many."""

@@ -33,9 +33,9 @@ from strategies.settings import RunSettings
 from utilities.errors import InputError
 from utilities.files import write_bytes, write_text
 from utilities.names import canonical, counted, listing
+from utilities.provenance import SHOWN_LENGTH
 from utilities.snapshots import flattened
-from utilities.store.provenance import SHOWN_LENGTH
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.tables import (
     LATEX_PREAMBLE,
     Bold,
@@ -57,20 +57,22 @@ ROW_LABELS = ("section", "method", "settings", "goal_sparsity", "epochs")
 LAYER_KEYS = ("weight_bits", "activation_bits", "n_weights", "n_masked", "n_zero", "error", "snr")
 
 
-class Measure(NamedTuple):
+class Column(NamedTuple):
+    """A column of the tables: its titles, the key of its value, and how that is printed."""
+
     title: str
-    column: str  # in the CSV files, which have unscaled values
+    name: str  # in the CSV files, which have unscaled values
     key: str
     scale: float = 100.0
     digits: int | None = 2  # after the point; None: `significant` ones
     significant: int = 3
 
     @classmethod
-    def of(cls, score: Score, prefix: str = "final.") -> "Measure":
-        column, key = score.key.replace(".", "_"), prefix + score.key
+    def of(cls, score: Score, prefix: str = "final.") -> "Column":
+        name, key = score.key.replace(".", "_"), prefix + score.key
         if score.is_share:
-            return cls(score.heading.replace("accuracy", "(%)"), column, key)
-        return cls(score.heading, column, key, 1.0, digits=None, significant=4)
+            return cls(score.heading.replace("accuracy", "(%)"), name, key)
+        return cls(score.heading, name, key, 1.0, digits=None, significant=4)
 
     def cell(self, group: Replicates) -> str:
         return self.text(group.spread(self.key))
@@ -88,20 +90,20 @@ class Measure(NamedTuple):
         return f"{value:.{digits}f} ± {self.scale * spread.std:.{digits}f}"
 
 
-MEASURES = (
-    Measure("Sparsity (%)", "sparsity", "final.modular_sparsity"),
-    Measure("Val. (%)", "val_accuracy", "final.val.accuracy"),
-    Measure("Test (%)", "test_accuracy", "final.test.accuracy"),
-    Measure("Worst class (%)", "worst_class_accuracy", "final.test.worst_class_accuracy", digits=1),
-    Measure("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
-    Measure("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
+COLUMNS = (
+    Column("Sparsity (%)", "sparsity", "final.modular_sparsity"),
+    Column("Val. (%)", "val_accuracy", "final.val.accuracy"),
+    Column("Test (%)", "test_accuracy", "final.test.accuracy"),
+    Column("Worst class (%)", "worst_class_accuracy", "final.test.worst_class_accuracy", digits=1),
+    Column("Speed-up", "theoretical_speedup", "final.theoretical_speedup", 1.0, digits=1),
+    Column("Training GFLOPs", "training_flops", "training.nonzero_flops", 1e-9, digits=None),
 )
-OF_ALL_PARAMETERS = Measure("Of all parameters (%)", "global_sparsity", "final.global_sparsity")
-STORED_BYTES = Measure("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
-CALIBRATION_LOSS = Measure("Calibration loss", "", "calibration_loss", 1.0, digits=None)
-PROBE_MEASURES = (
-    Measure("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
-    Measure("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
+OF_ALL_PARAMETERS = Column("Of all parameters (%)", "global_sparsity", "final.global_sparsity")
+STORED_BYTES = Column("Stored bytes", "stored_bytes", "quantization.stored_bytes", 1.0, digits=0)
+CALIBRATION_LOSS = Column("Calibration loss", "", "calibration_loss", 1.0, digits=None)
+PROBE_COLUMNS = (
+    Column("kNN (%)", "knn_accuracy", "probe.knn.test.accuracy"),
+    Column("Own head (%)", "own_head_accuracy", "trained.test.accuracy"),
 )
 
 
@@ -243,51 +245,51 @@ def _made_with(groups: Sequence[Replicates]) -> str:
 def _result_tables(section: Section) -> Iterator[tuple[str, Table]]:
     """Yield the section's tables, each with its title."""
     texts = ["Method", "Settings"] if any(g.differences for g in section.groups) else ["Method"]
-    measures = _measures(section)
+    columns = _columns(section)
     rows = [
         [
             *[group.marked_method, group.differences][: len(texts)],
             "" if group.is_quantized else str(group.n_epochs),
             str(len(group.records)),
-            *(measure.cell(group) for measure in measures),
+            *(column.cell(group) for column in columns),
         ]
         for group in section.groups
     ]
-    header = [*texts, "Epochs", "n", *(measure.title for measure in measures)]
+    header = [*texts, "Epochs", "n", *(column.title for column in columns)]
     yield section.title, Table(header, rows, len(texts))
     if any(group.is_quantized for group in section.groups):
         yield f"{section.title}: the stages of quantization", _stage_table(section)
 
 
-def _measures(section: Section) -> list[Measure]:
-    sparsity, _, _, worst_class, *costs = MEASURES
+def _columns(section: Section) -> list[Column]:
+    sparsity, _, _, worst_class, *costs = COLUMNS
     groups = section.groups
     has_gap = any(is_diluted(group.sparsity, group.mean(OF_ALL_PARAMETERS.key)) for group in groups)
     return [
         sparsity,
         *([OF_ALL_PARAMETERS] if has_gap else []),
-        *map(Measure.of, section.scores),
+        *map(Column.of, section.scores),
         *([worst_class] if TEST_ACCURACY in section.scores else []),
         *costs,
         *([STORED_BYTES] if any(group.is_quantized for group in groups) else []),
-        *(PROBE_MEASURES if any(group.is_probe for group in groups) else []),
+        *(PROBE_COLUMNS if any(group.is_probe for group in groups) else []),
     ]
 
 
 def _stage_table(section: Section) -> Table:
-    """A stage that was undone shows what it would have given."""
-    measures = [*(Measure.of(score, prefix="") for score in section.scores), CALIBRATION_LOSS]
+    """List the stages of quantization. One that was undone shows what it would have given."""
+    columns = [*(Column.of(score, prefix="") for score in section.scores), CALIBRATION_LOSS]
     rows = []
     for group in section.groups:
         label = ", ".join(filter(None, (group.marked_method, group.differences)))
         for seeds in zip(*(r.result.get("stages", ()) for r in group.records), strict=True):
             values = list(map(flattened, seeds))
-            cells = (measure.text(spread_of(values, measure.key)) for measure in measures)
+            cells = (column.text(spread_of(values, column.key)) for column in columns)
             n_undone = sum(stage["undone"] for stage in seeds)
             undone = f"{n_undone} of {len(seeds)}" if n_undone else ""
             rows.append([label, seeds[0]["name"], *cells, undone])
             label = ""
-    return Table(["Method", "Stage", *(m.title for m in measures), "Undone"], rows, 2)
+    return Table(["Method", "Stage", *(m.title for m in columns), "Undone"], rows, 2)
 
 
 def _csv_tables(sections: Sequence[Section]) -> dict[str, Table]:
@@ -295,29 +297,29 @@ def _csv_tables(sections: Sequence[Section]) -> dict[str, Table]:
     reader can take paired differences), and for each layer of a quantized run.
     """
     # A script finds the columns of image runs in their places, whatever the store holds.
-    used = [measure for section in sections for measure in _measures(section)]
-    optional = [measure for measure in (STORED_BYTES, *PROBE_MEASURES) if measure in used]
-    measures = list(dict.fromkeys([*MEASURES, *optional, *used]))
+    used = [column for section in sections for column in _columns(section)]
+    optional = [column for column in (STORED_BYTES, *PROBE_COLUMNS) if column in used]
+    columns = list(dict.fromkeys([*COLUMNS, *optional, *used]))
     means, runs, layers = [], [], []
     for title, group in ((s.title, group) for s in sections for group in s.groups):
         labels = [title, group.method, group.differences, group.goal, group.n_epochs]
-        spreads = [n for measure in measures for n in group.spread(measure.key) or (None, None)]
+        spreads = [n for column in columns for n in group.spread(column.key) or (None, None)]
         names = [record.run.name for record in group.records]
         versions = group.code.union(*(record.input_code for record in group.records))
         # Without the hash's name in front, a spreadsheet would read 12e45678 as a number.
         code = " ".join(f"sha256:{version[:SHOWN_LENGTH]}" for version in sorted(versions))
         means.append([*labels, len(names), *spreads, " ".join(names), group.is_mixed, code])
         for name, record in zip(names, group.records, strict=True):
-            values = (record.values.get(measure.key) for measure in measures)
+            values = (record.values.get(column.key) for column in columns)
             runs.append([*labels, record.seed, *values, name, f"sha256:{record.identity_hash}"])
             for key, layer in record.result.get("quantization", {}).get("layers", {}).items():
                 figures = map(layer.get, LAYER_KEYS)
                 layers.append([group.method, name, key, *figures, group.is_mixed])
-    columns = [measure.column for measure in measures]
-    of_spreads = [f"{column}_{part}" for column in columns for part in Spread._fields]
+    headings = [column.name for column in columns]
+    of_spreads = [f"{heading}_{part}" for heading in headings for part in Spread._fields]
     return {
         "results.csv": Table([*ROW_LABELS, "n", *of_spreads, "runs", "mixed_code", "code"], means),
-        RUNS_FILE: Table([*ROW_LABELS, "seed", *columns, "run", "recipe"], runs),
+        RUNS_FILE: Table([*ROW_LABELS, "seed", *headings, "run", "recipe"], runs),
         "quantized_layers.csv": Table(
             ["method", "run", "layer", *LAYER_KEYS, "mixed_code"], layers
         ),
@@ -346,7 +348,7 @@ def _paper_tables(
 
 
 def _paper_groups(section: Section) -> list[Replicates]:
-    """Validation chooses among a method's settings. Without it, each gets its own row."""
+    """Keep each method's best setting by validation. Without that, each setting gets a row."""
     best = [group for group in best_by_validation(section.groups) if group.is_sparsified]
     cells = gathered(best, lambda group: (group.method, group.goal_or_sparsity, group.cost))
     ambiguous = {members[0].method for members in cells.values() if len(members) > 1}
@@ -387,12 +389,12 @@ def _paper_table(groups: list[Replicates], score: Score, choices: Choices) -> Ta
 
 def _paper_cells(rivals: list[Replicates], score: Score) -> dict[str, str]:
     """Return a column's cells by method. All that print the same mean as the best are bold."""
-    measure = Measure.of(score)
-    means = {g: measure.cell(g).partition(" ")[0] for g in rivals if not g.misses_goal}
+    column = Column.of(score)
+    means = {g: column.cell(g).partition(" ")[0] for g in rivals if not g.misses_goal}
     best = means[max(means, key=lambda group: group.merit(score))] if len(means) > 1 else None
     cells = {}
     for group in rivals:
-        text = measure.cell(group) + (f" (at {group.sparsity:.1%})" if group.misses_goal else "")
+        text = column.cell(group) + (f" (at {group.sparsity:.1%})" if group.misses_goal else "")
         text += f" {MIXED_MARK}" if group.is_mixed else ""
         cells[group.method] = Bold(text) if best and means.get(group) == best else text
     return cells
@@ -421,7 +423,7 @@ def _caption(section: Section, groups: Sequence[Replicates]) -> str:
         chooser = selection_score(section.scores) or score
         sentences.append(f"Each method has its best setting by {chooser.name}.")
     if dense := longest_dense(best):
-        sentences.append(f"The dense model has {Measure.of(score).cell(dense)}.")
+        sentences.append(f"The dense model has {Column.of(score).cell(dense)}.")
     return " ".join(sentences)
 
 

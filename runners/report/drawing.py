@@ -160,15 +160,10 @@ def whole_ticks(*axes: Axis) -> None:
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def png_of(figure: Figure) -> bytes:
-    content = io.BytesIO()
-    figure.savefig(content, format="png", metadata={"Software": None})
-    return content.getvalue()
-
-
-def pdf_of(figure: Figure) -> bytes:
-    content = io.BytesIO()
-    figure.savefig(content, format="pdf", metadata={"CreationDate": None, "Creator": None})
+def file_of(figure: Figure, format: str = "png") -> bytes:
+    """Render a PNG or a PDF without a date or a version, so that equal figures give equal bytes."""
+    unset = ("Software",) if format == "png" else ("CreationDate", "Creator")
+    figure.savefig(content := io.BytesIO(), format=format, metadata=dict.fromkeys(unset))
     return content.getvalue()
 
 

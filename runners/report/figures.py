@@ -23,13 +23,12 @@ from runners.report.drawing import (
     GREY,
     RC,
     Chart,
+    file_of,
     height,
     label_sparsity_axis,
     mark_if_mixed,
     nth_look,
     panels,
-    pdf_of,
-    png_of,
     sparsity_position,
     whole_ticks,
 )
@@ -79,7 +78,7 @@ def render_figures(section: Section) -> Iterator[Rendered]:
             texts = (text.get_text() for text in figure.findobj(Text))
             if section.has_mixed_code and any(text.endswith(MIXED_MARK) for text in texts):
                 figure.supxlabel(MIXED_NOTE, fontsize="small")
-            files = png_of(figure), pdf_of(figure)
+            files = file_of(figure), file_of(figure, "pdf")
         yield Rendered(name.replace("accuracy", kind), caption.format(**words), *files)
 
 

@@ -28,16 +28,16 @@ from strategies.pruning.retraining import DERIVED_SCHEDULES
 from utilities.errors import InputError
 from utilities.files import hash_value
 from utilities.names import counted, printable
+from utilities.provenance import input_code, training_code
 from utilities.snapshots import Snapshot, flattened
-from utilities.store.provenance import input_code, training_code
-from utilities.store.run import Run
+from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-LONGEST_CHAIN = 100  # of runs; only an edited record could be its own source
+
 # Twice the search's tolerance: seeds scatter around the one that the search ran on.
 GOAL_TOLERANCE = 2 * AIM_TOLERANCE
 MIXED_MARK = "†"
@@ -144,15 +144,12 @@ class Replicates:
     @cached_property
     def source_epochs(self) -> int | None:
         """Count all training before the run. Return None if a source's is unknown."""
-        run, total = self.records[0].run, 0
-        for _ in range(LONGEST_CHAIN):
-            if not run.provenance()["source"]:
-                break
-            if (source := run.source_run()) is None:
-                n_epochs = run.config().get("n_epochs")
-                return n_epochs and total + n_epochs
-            run, total = source, total + source.result()["training"]["n_epochs"]
-        return total
+        chain = list(self.records[0].run.chain())
+        total = sum(source.result()["training"]["n_epochs"] for source in chain[1:])
+        if not chain[-1].provenance()["source"]:
+            return total
+        n_epochs = chain[-1].config().get("n_epochs")  # of a source that the store lacks
+        return n_epochs and total + n_epochs
 
     @property
     def cost(self) -> Cost:
@@ -235,8 +232,9 @@ def _one_for_each_seed(records: Iterable[FinishedRun]) -> tuple[FinishedRun, ...
 
 
 def _with_notes(group: Replicates, groups: Sequence[Replicates]) -> Replicates:
-    """Retraining in other phases, from another kind of source or from another epoch's weights is
-    another method, as is an edited plugin: it must neither compete with this nor share its line.
+    """Add to a method's name what sets it apart from its namesakes: its phases, its kind of source,
+    the epoch that it rewinds to, or its plugin's code. It then neither competes with them nor
+    shares their line.
     """
 
     def retraining_notes(peer: Replicates) -> list[str]:

@@ -16,7 +16,7 @@ from utilities.data.catalog import FOLDER, OWN, is_own
 from utilities.files import to_json
 from utilities.names import listing, printable, with_keywords
 from utilities.snapshots import Snapshot, flattened
-from utilities.terminal.output import are_notices_shown, duration, is_in_notebook, percent
+from utilities.terminal.output import duration, percent
 from utilities.terminal.tables import Table, html_text
 
 SPLIT_NAMES = {"val": "validation", "train": "training"}
@@ -80,8 +80,8 @@ VAL_ACCURACY, TEST_ACCURACY = Score("accuracy", "val"), Score("accuracy", "test"
 
 def measured(snapshot: Mapping[str, Any], splits: Iterable[str] = ("val", "test")) -> list[Score]:
     """Return each split's accuracy, or else its loss, and then any metric."""
-    rivals = [*([Score("accuracy", s), Score("loss", s)] for s in splits), [METRIC]]
-    found = (next((score for score in pair if score.key in snapshot), None) for pair in rivals)
+    choices = [*([Score("accuracy", s), Score("loss", s)] for s in splits), [METRIC]]
+    found = (next((score for score in pair if score.key in snapshot), None) for pair in choices)
     return [score for score in found if score]
 
 
@@ -217,12 +217,6 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         print(printable(line), file=sys.stderr if as_json else sys.stdout)
     for line in [to_json(result)] if as_json else _saved_in(result):
         print(line)
-
-
-def close_call(result: dict[str, Any]) -> None:
-    """End a script's call with the summary. A notebook shows the value that the call returns."""
-    if are_notices_shown() and not is_in_notebook():
-        print(as_text(result), file=sys.stderr, flush=True)
 
 
 def as_text(result: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ from utilities.errors import InputError
 from utilities.names import canonical
 from utilities.settings.common import ScheduleSettings
 from utilities.settings.fields import Role, traits
-from utilities.store.store import Store
+from utilities.store import Store
 
 
 @dataclass(frozen=True)

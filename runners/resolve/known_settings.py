@@ -12,7 +12,7 @@ from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.names import canonical, suggestion
 from utilities.settings.reading import normalise, read_yaml
-from utilities.store.run import CONFIG, Run
+from utilities.store import CONFIG, Run
 
 NO_DATASET = f"--dataset is required. Choose from: {', '.join(DATASETS)}."
 

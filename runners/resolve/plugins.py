@@ -34,7 +34,7 @@ from utilities.files import expanded_path
 from utilities.names import suggestion
 from utilities.own_modules import resolve
 from utilities.settings.reading import normalise, read_yaml
-from utilities.store.run import CONFIG, Run
+from utilities.store import CONFIG, Run
 
 logger = logging.getLogger("prunelab")
 
@@ -152,7 +152,7 @@ def _registered(setting: str, value: Any, name: str | None) -> Any:
     name = name or str(getattr(value, "__name__", ""))
     _check_addition(setting, name, value)
     addition = Addition(setting, name, value, _loading[-1] if _loading else _installed_with(value))
-    for taken in (taken for taken in _names(setting) if taken.lower() == name.lower()):
+    if taken := _known_as(setting, name):
         earlier = additions.get((setting, taken))
         if earlier is None or not _is_redefinition(earlier, addition):
             owner = (earlier.plugin.name if earlier.plugin else "this program") if earlier else None
@@ -166,20 +166,19 @@ def _registered(setting: str, value: Any, name: str | None) -> Any:
 
 
 def _is_redefinition(earlier: Addition, later: Addition) -> bool:
-    """A notebook's cell may run again, and a file may be both imported and named as a plugin."""
+    """Tell whether the same thing is registered again, as when a notebook's cell reruns, or a file
+    is both imported and named as a plugin.
+    """
     if earlier.plugin is not None and earlier.plugin == later.plugin:
         return earlier.value is later.value
     qualified = {getattr(addition.value, "__qualname__", None) for addition in (earlier, later)}
     return len(qualified) == 1 and home_of(earlier.value) == home_of(later.value)
 
 
-def _names(setting: str) -> list[str]:
+def _known_as(setting: str, name: object) -> str | None:
+    """Return the setting's choice that has this name in any letter case, if there is one."""
     table, others = TABLES[setting]
-    return [*others, *table]
-
-
-def _is_known(setting: str, name: object) -> bool:
-    return str(name).strip().lower() in map(str.lower, _names(setting))
+    return {choice.lower(): choice for choice in (*others, *table)}.get(str(name).strip().lower())
 
 
 def _enter(addition: Addition) -> None:
@@ -230,7 +229,7 @@ def _name_for(setting: str, value: Callable[..., Any]) -> str:
             return addition.name
     own = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
     name = re.sub(r"\W", "", own, flags=re.ASCII).lstrip("_0123456789") or "unnamed"
-    while _is_known(setting, name):
+    while _known_as(setting, name):
         name = f"own_{name}"
     _registered(setting, value, name)
     return name
@@ -282,7 +281,7 @@ def _is_file(plugin: str) -> bool:
 
 
 def _load_installed() -> None:
-    """A plugin that cannot be imported costs a warning, since another may have what is wanted."""
+    """Load all installed plugins. One that fails only warns, since another may be wanted."""
     for entry in _entry_points():
         try:
             _load_entry_point(entry)
@@ -332,7 +331,9 @@ def _plugin_of(entry: Any) -> Plugin:
 
 
 def _installed_with(value: object) -> Plugin | None:
-    """A program may import an installed plugin itself, and its runs must get the same names."""
+    """Find the installed plugin that a value comes from. A program may import one itself, and its
+    runs must get the same names.
+    """
     package = str(getattr(value, "__module__", "")).partition(".")[0]
     entries = () if package == "__main__" else _entry_points()
     return next((_plugin_of(e) for e in entries if e.module.partition(".")[0] == package), None)
@@ -365,7 +366,7 @@ def for_call(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load_for(given: Mapping[str, Any]) -> None:
-    """`given` are settings as they were typed, with any `config` file. A value may be a list."""
+    """Load what these typed settings and any `config` file ask for. A value may be a list."""
     values, run = dict(given), None
     if configs := _texts(given.get("config")):
         file = expanded_path(configs[-1])
@@ -422,7 +423,7 @@ def _unknown(values: Mapping[str, Any]) -> list[tuple[str, str]]:
         (key, name)
         for key, table in NAMING.items()
         for name in _texts(values.get(key))
-        if not _is_known(table, name) and ".py" not in name.lower()
+        if not _known_as(table, name) and ".py" not in name.lower()
     ]
 
 
@@ -437,7 +438,7 @@ def _texts(value: object) -> list[str]:
 
 
 def _listed(text: str) -> list[str]:
-    """`a.py,b.py` and `[a.py, b.py]` are two plugins, unless a file has that very name."""
+    """Split `a.py,b.py` or `[a.py, b.py]` into plugins, unless a file has that very name."""
     if expanded_path(text).is_file():
         return [text]
     return [part.strip(" '\"") for part in text.strip(" []").split(",") if part.strip(" '\"")]

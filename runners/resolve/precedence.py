@@ -151,7 +151,7 @@ def _image_defaults(stated: Values, arch: str, whole: bool) -> dict[str, Any]:
 def _own_data_defaults(
     own: OwnData | None, stated: Values, given: Values, preset: Preset
 ) -> dict[str, Any]:
-    """A loader decides the batch size."""
+    """Read the batch size, which a loader decides, and the number of samples from the data."""
     size = stated.get("batch_size", preset.batch_size)
     if not _is_data_wanted.get():
         return {"batch_size": size, N_SAMPLES: None}

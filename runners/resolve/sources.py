@@ -31,7 +31,10 @@ from utilities.tensors import Weights, weights_sha256
 
 
 class Source(ABC):
-    """The methods come in the order of their use. Their defaults suit weights without a record."""
+    """A source gives a run its trained model, and the settings and history that come with it.
+
+    The methods come in the order of their use. Their defaults suit weights without a record.
+    """
 
     name: str
 
@@ -91,7 +94,7 @@ class Source(ABC):
         return weights_sha256(model.state_dict()), task.evaluator(settings).snapshot(model)
 
     def facts(self, model: nn.Module, settings: RunSettings, task: Task) -> SourceFacts:
-        """Without masks of its own, a model's zeros stand for them."""
+        """Return the masks and the rate history. Without stored masks, the zeros stand for them."""
         masks = {key: weight != 0 for key, weight in effective_weights(model).items()}
         for key in blank_weights(model) if layers_of(settings) else ():
             masks[key] = ~masks[key]
@@ -119,7 +122,7 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Hub(Source):
-    """These are the published weights that `--pretrained` loads."""
+    """A hub source is the published weights that `--pretrained` loads."""
 
     name: str
 
@@ -134,7 +137,7 @@ class Hub(Source):
 
 
 class LiveSource(Source):
-    """This model was passed to a function. Only copies of it are ever run or changed."""
+    """A live source is a model that was passed to a function. Only its copies are ever run."""
 
     def __init__(self, model: nn.Module) -> None:
         self.name, self.original = f"{LIVE}{type(model).__qualname__}", model

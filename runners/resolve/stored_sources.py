@@ -36,8 +36,7 @@ from utilities.names import listing
 from utilities.schedules import RateHistory
 from utilities.settings.common import LAYOUT_SETTINGS, ScheduleSettings
 from utilities.snapshots import Snapshot, flattened
-from utilities.store.run import CONFIG, DESCRIPTION, MODEL, VARIANTS, Run
-from utilities.store.store import Store
+from utilities.store import CONFIG, DESCRIPTION, MODEL, VARIANTS, Run, Store
 from utilities.tensors import Weights
 
 logger = logging.getLogger("prunelab")
@@ -68,7 +67,7 @@ class StoredSource(Source):
         return load_backbone(wanted, self.weights(), self.name, task.device, keeps_head)
 
     def check_input(self, task: Task) -> None:
-        """A model of the user's own data may take inputs of many sizes."""
+        """Refuse images of another size. A model of the user's own data may take many sizes."""
         stored, shape = self.described(), task.description.input_shape
         if stored and not stored.has_own_data and stored.input_shape != shape:
             raise InputError(
@@ -117,7 +116,7 @@ class RunSource(StoredSource):
         return self.run.data_dir()
 
     def reference(self, out_dir: str | Path | None) -> str:
-        """Within its store a run goes by name, so that the store can move."""
+        """Name the run by its path, or within its store by its name, so that the store can move."""
         is_here = self.run.store_path == expanded_path(out_dir or "runs").resolve()
         place = self.name if is_here else str(self.path.absolute())
         return f"{place}/{self.run.variant}.safetensors" if self.run.variant else place
@@ -130,7 +129,9 @@ class RunSource(StoredSource):
         keys = (*strategy.inherited, *ScheduleSettings.model_fields)
         values = {key: config[key] for key in keys if key in config}
         if values["dataset"] == FOLDER and (own := values["data_dir"]):
-            if given.get("data_dir") and not _leads_to(given["data_dir"], Path(own).resolve()):
+            # --data_dir may name the parent of a directory that is called `folder`.
+            named = given.get("data_dir") and expanded_path(given["data_dir"]).resolve()
+            if named and Path(own).resolve() not in (named, named / FOLDER):
                 values |= dict.fromkeys(LAYOUT_SETTINGS)  # they say nothing of another folder
             elif "class_folders" not in values and had_class_folders(own, description, given):
                 values["class_folders"] = True
@@ -167,7 +168,7 @@ class RunSource(StoredSource):
     def load(
         self, description: ModelDescription, device: torch.device, stock: nn.Module | None = None
     ) -> nn.Module:
-        """`stock` takes the place of a newly built model."""
+        """Load the weights into `stock`, or without one into a newly built model."""
         model = load_model(description, self.weights(), self.name, device, stock=stock)
         trained_as = self.run.unseeded_identity()["settings"]["arch"]
         if stock is None and "@" in trained_as and identifying_name(description.arch) != trained_as:
@@ -253,7 +254,7 @@ class FileSource(StoredSource):
         self.path, self.name, self.use_ema = path, path.name, use_ema
 
     def described(self) -> ModelDescription | None:
-        """Most of what `export` writes has a description."""
+        """Return the description, which most of the files that `export` writes have."""
         metadata = read_metadata(self.path)
         return metadata.description if metadata else None
 
@@ -305,7 +306,7 @@ class OnnxSource(FileSource):
     """An ONNX file can be measured, but not trained."""
 
     def handed_on(self, strategy: type[Strategy[Any]], given: Values) -> dict[str, Any]:
-        """The user's own data has no default architecture, and this file needs none."""
+        """Add a placeholder for `--arch`, which own data demands and this file does not need."""
         dataset = given.get("dataset")
         stand_in = {"arch": f"{LIVE}OnnxModel"} if dataset and is_own(dataset) else {}
         return stand_in | super().handed_on(strategy, given)
@@ -347,7 +348,7 @@ def source_at(reference: str, out_dir: str | None, use_ema: bool | None = None) 
 
 
 def locate(reference: str, out_dir: str | None) -> Run | Path:
-    """A run's own weights files stand for that run, so they keep its settings and history."""
+    """Find a run or a file. A run's own weights file gives the run, with its settings."""
     path, store = expanded_path(reference), Store(out_dir or "runs")
     is_in_a_run = path.name in (MODEL, *VARIANTS) and (
         Run(path.parent).started or not path.exists()
@@ -374,7 +375,7 @@ def _for_other_data(
     description: ModelDescription,
     dataset: str | None,
 ) -> dict[str, Any]:
-    """The model's input stays as it is; how the old data set was found and augmented does not."""
+    """If the data set changes, keep the model's input, and drop how the old data was read."""
     if dataset is None or portable_name(dataset) == portable_name(values.get("dataset") or ""):
         return values
     values |= dict.fromkeys(("data_dir", "flips", "pixel_range", *LAYOUT_SETTINGS))
@@ -384,12 +385,6 @@ def _for_other_data(
     if strategy.takes_any_backbone or FOLDER in (dataset, values.get("dataset")):
         values["channels"], values["image_size"], _ = description.input_shape
     return values
-
-
-def _leads_to(data_dir: str, folder: Path) -> bool:
-    """`--data_dir` may name the parent of a directory that is called `folder`."""
-    given = expanded_path(data_dir).resolve()
-    return folder in (given, given / FOLDER)
 
 
 def _authors_history(path: Path, settings: ScheduleSettings, steps_per_epoch: int) -> RateHistory:

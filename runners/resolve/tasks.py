@@ -28,11 +28,10 @@ from utilities.data.catalog import FOLDER, OWN, info_of, is_own
 from utilities.data.image_files import ImageSplits
 from utilities.data.loading import Data, load_data
 from utilities.data.splits import set_aside
-from utilities.devices import DEFAULT_THREADS, select_device, set_determinism
+from utilities.devices import select_device, set_determinism, set_threads
 from utilities.errors import InputError
 from utilities.files import expanded_path, hash_value
-from utilities.store.run import Run
-from utilities.store.store import Store
+from utilities.store import Run, Store
 
 LARGEST_USUAL_SIZE = 256  # of an image; up to here an estimate of the memory is not worth its time
 BYTES_PER_VALUE = 4
@@ -76,7 +75,7 @@ def prepare(
         trust.remember_plugins(plugins.used_by(settings.model_dump()))
     device = select_device(machine.device)
     set_determinism(machine.deterministic, device)
-    torch.set_num_threads(machine.threads or DEFAULT_THREADS)
+    set_threads(machine.threads)
     if is_own(chosen.dataset):
         own = own or open_data(chosen.dataset, chosen.data_dir, chosen.batch_size)
         return _own_task(own, settings, source, device, is_stored)
@@ -182,11 +181,10 @@ def _known_images(settings: ModelSettings) -> tuple[ImageSplits | None, list[Run
     else:  # an exported file names its run
         metadata = read_metadata(found)
         run = Store(out_dir).run(metadata.run) if metadata else None
-    while run and run.finished and all(run.name != other.name for other in unrecorded):
-        if splits := run.image_splits():
+    for link in run.chain() if run and run.finished else ():
+        if splits := link.image_splits():
             return splits, unrecorded
-        unrecorded.append(run)
-        run = run.source_run()
+        unrecorded.append(link)
     return None, unrecorded
 
 

@@ -21,7 +21,7 @@ from strategies.training.objectives import RecordedTeacher, Renormalised, Teache
 from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import hash_value, write_bytes
-from utilities.store.run import TEACHER_LOGITS, Run
+from utilities.store import TEACHER_LOGITS, Run
 from utilities.tensors import serialise, weights_sha256
 
 logger = logging.getLogger("prunelab")

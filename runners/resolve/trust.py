@@ -11,7 +11,7 @@ from models.loading.user_code import canonical_file_name, is_from_file
 from utilities.data import cache
 from utilities.errors import InputError
 from utilities.files import hash_value
-from utilities.store.run import Run
+from utilities.store import Run
 
 
 def remember(*names: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from runners.dispatch import finished_result, run_job, runner_for
+from runners.dispatch import run_job, runner_for
 from runners.report.summary import folder_names, listed_figures
 from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import strategies_using
@@ -20,9 +20,8 @@ from strategies.tasks.base import Task
 from utilities.errors import InputError, RunError, memory_advice
 from utilities.files import hash_value
 from utilities.names import counted
-from utilities.store.provenance import code_version, training_code
-from utilities.store.run import Run
-from utilities.store.store import Store
+from utilities.provenance import code_version, training_code
+from utilities.store import Run, Store
 
 logger = logging.getLogger("prunelab")
 
@@ -73,12 +72,12 @@ def plan_assignments(points: Sequence[Point], flags: Mapping[str, Any]) -> list[
 
 
 def source_key(job: Job) -> str | None:
-    """Jobs have the same key if they share a source that is still to be found or trained."""
+    """Hash the source that is still to be found or trained, so that jobs which share it show."""
     return hash_value(job.source_job.config()) if job.source_job else None
 
 
 def perform(assignment: Assignment) -> Completion:
-    """Whatever goes wrong in an assignment ends that assignment alone."""
+    """Run an assignment's jobs. Whatever goes wrong ends that assignment alone."""
     completion, jobs = Completion(assignment.label), assignment.jobs
     try:
         if assignment.aim:
@@ -97,9 +96,17 @@ def perform(assignment: Assignment) -> Completion:
 
 def finished_before(assignment: Assignment) -> Completion | None:
     """Look for the result in the store, which spares a cluster job. Return None if in doubt."""
+    job = assignment.jobs[0].updated({"device": "cpu"})  # a login node has no GPU
+    if assignment.aim or not job.store.runs():
+        return None
     with contextlib.suppress(InputError):
-        if not assignment.aim and (result := finished_result(assignment.jobs[0])):
-            return Completion(assignment.label, [_entry(result)])
+        task, source = prepare_job(job), job.trained_source
+        if job.source_job:
+            if (found := runner_for(job.source_job, task).finished_equivalent()) is None:
+                return None
+            source = RunSource(found)
+        if (run := runner_for(job, task, source).run).finished:
+            return Completion(assignment.label, [_entry(run.result() | {"reused": True})])
     return None
 
 
@@ -205,12 +212,9 @@ def _stored_runs(assignment: Assignment, candidates: Sequence[Run]) -> Iterator[
 def _with_sources(job: Job, task: Task) -> Iterator[Run]:
     if job.source_job is None:  # a source that was named is an input, like the data
         yield runner_for(job, task, job.source).run
-    else:
-        training = runner_for(job.source_job, task)
-        # A run that trained the same weights, and measured other things, serves as a source too.
-        for source in training.store.runs(training.identity.prefix):
+        return
+    for source in runner_for(job.source_job, task).equivalents():
+        yield source
+        if source.finished:
             with contextlib.suppress(InputError):
-                if source.provenance()["training_digest"] == training.identity.training_digest:
-                    yield source
-                    if source.finished:
-                        yield runner_for(job, task, RunSource(source)).run
+                yield runner_for(job, task, RunSource(source)).run

@@ -1,4 +1,4 @@
-"""Running a sweep's assignments: in this process, in worker processes, or as Slurm jobs."""
+"""Running a sweep's assignments: in worker processes, or as Slurm jobs."""
 
 import contextlib
 import io
@@ -38,17 +38,6 @@ WARNING_SECONDS = 300  # before the time limit
 DEFAULT_PARAMETERS = {"name": "prunelab", "timeout_min": 240}
 
 
-def perform_all(
-    assignments: Sequence[Assignment], executor: str, slurm: Mapping[str, Any], n_jobs: int | None
-) -> Iterator[Completion]:
-    """Yield each assignment's completion as it ends. `slurm` has submitit's parameters."""
-    if executor != "here":
-        return _perform_on_cluster(assignments, executor, slurm, n_jobs)
-    if n_jobs and n_jobs > 1:
-        return _perform_in_parallel(assignments, n_jobs)
-    return map(perform, assignments)
-
-
 class _Worker:
     """A process that takes one assignment after another, and so pays for start-up once.
 
@@ -64,7 +53,8 @@ class _Worker:
         other_end.close()
 
 
-def _perform_in_parallel(assignments: Sequence[Assignment], n_workers: int) -> Iterator[Completion]:
+def perform_in_parallel(assignments: Sequence[Assignment], n_workers: int) -> Iterator[Completion]:
+    """Yield each assignment's completion as it ends."""
     waiting = list(reversed(assignments))
     workers = [_Worker(number) for number in range(min(n_workers, len(assignments)))]
     busy: dict[Connection, tuple[_Worker, Assignment]] = {}
@@ -152,7 +142,7 @@ class ResumableAssignment:
     __submitit_checkpoint__ = checkpoint
 
 
-def _perform_on_cluster(
+def perform_on_cluster(
     assignments: Sequence[Assignment],
     cluster: str,
     parameters: Mapping[str, Any],

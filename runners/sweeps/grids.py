@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,13 +50,10 @@ def read_grid(path: Path) -> list[Point]:
         n_runs += math.prod(map(len, axes.values())) * len(case_seeds)
         if n_runs > MAX_RUNS:
             raise InputError(f"{path} expands to over {MAX_RUNS:,} runs, the limit. Split it.")
-        points += (Point(values, case_seeds, aim) for values in _product(axes))
+        for combination in itertools.product(*axes.values()):
+            values = normalise(dict(zip(axes, combination, strict=True)), "the grid")
+            points.append(Point(values, case_seeds, aim))
     return points
-
-
-def _product(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    for combination in itertools.product(*axes.values()):
-        yield normalise(dict(zip(axes, combination, strict=True)), "the grid")
 
 
 def _mapping(value: object, place: str) -> dict[str, Any]:
@@ -86,7 +83,7 @@ def _axes(value: object, place: str, fixed: Mapping[str, Any]) -> dict[str, list
 
 
 def _from_wandb(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The other keys of such a file (program, metric, ...) are the W&B agent's business."""
+    """Turn a W&B sweep's `parameters` into a grid. Its other keys concern only the agent."""
     if str(document.get("method", "grid")).lower() != "grid":
         raise InputError(f"{path} has `method: {document['method']}`; only a grid can run here.")
     axes = {}

@@ -15,7 +15,7 @@ from tests.support.cli import snapshots, without_timings
 from tests.support.contrast import loss_and_gradient
 from tests.support.each_strategy import PRETRAINING, TRAINING, short
 from tests.support.steps import flat
-from utilities.store.run import Run
+from utilities.store import Run
 
 pytestmark = pytest.mark.drill
 

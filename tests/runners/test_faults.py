@@ -16,7 +16,7 @@ import pytest
 from experiments.reliability import kills
 from tests.support.cli import run_until_signal, start_with_signal
 from tests.support.drills import drill
-from utilities.store.store import Store
+from utilities.store import Store
 
 DENSE = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 2"
 IMP = f"{DENSE} --strategy IMP"

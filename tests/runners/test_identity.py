@@ -7,7 +7,7 @@ import pytest
 from runners.identity import Identity, usual_spelling
 from runners.report.replicates import read_groups
 from runners.resolve.jobs import resolve_job
-from utilities.store.store import Store
+from utilities.store import Store
 
 DENSE = "--dataset digits --n_epochs 2 --limit_train 64 --limit_test 20"
 IMP = f"{DENSE} --strategy IMP"

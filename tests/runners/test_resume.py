@@ -8,7 +8,7 @@ import torch
 
 from tests.support.cli import run_until_signal, snapshots, without_timings
 from tests.support.residual import RESIDUAL
-from utilities.store.store import Store
+from utilities.store import Store
 
 STEP = "runners.loop.trainer:Trainer._step"
 # Four steps an epoch: 8 of dense training, then 2 phases of 8.

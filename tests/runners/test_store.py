@@ -14,8 +14,7 @@ from runners.identity import Identity
 from runners.resolve.jobs import resolve_job
 from tests.support import ROOT
 from tests.support.cli import snapshots, without_timings
-from utilities.store.run import Run
-from utilities.store.store import Store
+from utilities.store import Run, Store
 
 DENSE = "--dataset digits --limit_train 96 --n_epochs 2"
 IMP = f"{DENSE} --strategy IMP"

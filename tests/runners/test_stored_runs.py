@@ -11,7 +11,7 @@ import pytest
 from tests.support import ROOT, datasets
 from tests.support.cli import run_until_signal
 from tests.support.drills import drill
-from utilities.store.store import Store
+from utilities.store import Store
 
 DENSE = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 2"
 STEP = "runners.loop.trainer:Trainer._step"

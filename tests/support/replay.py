@@ -21,7 +21,7 @@ from utilities.data.catalog import DatasetInfo
 from utilities.data.loading import Data
 from utilities.data.splits import Split
 from utilities.seeding import CPU
-from utilities.store.run import Run
+from utilities.store import Run
 from utilities.terminal.progress import Progress
 from utilities.tracking import Tracker
 

@@ -11,7 +11,7 @@ import wandb
 from tests.support import ROOT
 from utilities import tracking
 from utilities.signals import within
-from utilities.store.store import Store
+from utilities.store import Store
 
 IMP = "--dataset digits --limit_train 64 --n_epochs 2 --strategy IMP --wandb_mode online"
 

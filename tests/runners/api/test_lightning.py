@@ -135,7 +135,7 @@ def test_without_lightning_the_import_names_the_remedy(monkeypatch):
     for package in ("lightning", "pytorch_lightning"):
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ModuleNotFoundError, match="pip install lightning"):
-        runpy.run_path(ROOT / "runners/api/lightning.py")
+        runpy.run_path(ROOT / "prunelab/lightning.py")
 
 
 @pytest.mark.parametrize("order", [1, -1])

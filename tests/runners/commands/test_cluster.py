@@ -14,7 +14,7 @@ from runners.loop.trainer import Trainer
 from runners.resolve.jobs import resolve_job
 from runners.sweeps.assignments import Assignment
 from runners.sweeps.executors import ResumableAssignment
-from utilities.store.store import Store
+from utilities.store import Store
 
 SETTINGS = {"dataset": "digits", "n_epochs": 2, "limit_train": 128, "threads": 1}
 

@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from torch.nn import functional
 
 from tests.support.cli import without_timings
-from utilities.store.run import Run
+from utilities.store import Run
 
 IMP = "--dataset digits --n_epochs 2 --strategy IMP"
 

@@ -13,7 +13,7 @@ from runners.report import figures
 from tests.support import ROOT
 from tests.support.datasets import encode, random_splits, write_files
 from utilities.files import write_json
-from utilities.store.store import Store
+from utilities.store import Store
 
 SMALL = "--dataset digits --limit_train 64 --limit_test 20 --n_epochs 1"
 

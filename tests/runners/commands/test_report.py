@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from tests.support.latex import assert_compiles
 from utilities.files import write_json
-from utilities.store.run import Run
+from utilities.store import Run
 
 BASE = "--dataset digits --limit_train 64 --limit_test 50 --n_epochs 2"
 FIGURES = (

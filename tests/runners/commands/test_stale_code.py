@@ -14,8 +14,8 @@ from matplotlib.text import Text
 from strategies.registry import STRATEGIES
 from tests.support.cli import interrupted
 from tests.support.each_strategy import short
-from utilities.store.provenance import code_version
-from utilities.store.store import Store
+from utilities.provenance import code_version
+from utilities.store import Store
 
 SETTINGS = {"dataset": "digits", "n_epochs": 2, "limit_train": 64, "limit_test": 20, "threads": 1}
 FLAGS = " ".join(f"--{key} {value}" for key, value in SETTINGS.items())
@@ -218,3 +218,11 @@ def test_the_other_kinds_of_figure_and_table_are_marked(cli, figure_texts, name)
     if name == "PTQ":
         assert {row["mixed_code"] for row in rows("quantized_layers.csv")} == {"True"}
         assert "†" in Path("out/results.md").read_text().split("the stages of")[1].split("Mean")[0]
+
+
+def test_a_stale_source_is_found_under_the_name_that_its_typed_settings_gave_it(cli):
+    with old_code(), mock.patch("runners.base.SPELLINGS", [dict]):
+        source = Path(cli.json(f"{FLAGS} --nesterov True --test_interval 2")["run_dir"]).name
+    write_grid([0], "[{strategy: IMP, nesterov: True}]")
+    cli.json("sweep grid.yaml --retrain_stale")
+    assert set_aside() == [source]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
-from utilities.store.store import Store
+from utilities.store import Store
 
 GRID = """
 settings: {dataset: digits, n_epochs: 2, limit_train: 100, threads: 1}

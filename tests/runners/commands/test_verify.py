@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from strategies.pruning.imp import IMP
-from utilities.store.run import Run
+from utilities.store import Run
 
 COMMAND = (
     "--dataset digits --limit_train 96 --limit_test 40 --n_epochs 2 --strategy IMP --n_phases 2"

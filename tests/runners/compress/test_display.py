@@ -2,7 +2,7 @@ import pytest
 
 from runners.compress import display
 from runners.compress.choose import Target
-from runners.compress.trials import Candidate, Comparison, Measurement, Spread, Trial
+from runners.compress.trials import Candidate, Comparison, Measurement, Trial, Uncertainty
 
 TARGET = Target("size", 1000, max_drop=1.0)
 
@@ -23,7 +23,7 @@ def trial(**comparison):
     ],
 )
 def test_a_printed_limit_is_on_the_same_side_of_the_bound_as_the_real_one(limit, words):
-    found = trial(drop=limit, spread=Spread(n_samples=2, n_values=2))
+    found = trial(drop=limit, spread=Uncertainty(n_samples=2, n_values=2))
     test = {"risk": 0.05, "has_passed": TARGET.is_met(found.measured)}
     assert words in display.finalists_outcome(1, found.model_copy(update=test))
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from models.export import compact
-from runners.commands import export
+from runners.commands import deploy
 from runners.resolve.jobs import resolve_job
 from runners.resolve.tasks import prepare
 from tests.support.drills import drill
@@ -147,7 +147,7 @@ def test_latency_is_measured_apart_from_the_theory_and_a_slowdown_shows(cli, mon
     source, slower = (lambda _, cost=cost: now.append(now.pop() + cost) for cost in (0.002, 0.005))
     timing = latency.compare_latency([source], [slower], Arguments((torch.zeros(4),)), 4)
     assert (timing.source_ms, timing.export_ms) == pytest.approx((2, 5))
-    export._print_report(report | {"latency": [vars(timing)]})
+    deploy._print_export(report | {"latency": [vars(timing)]})
     assert "2.50x slower" in cli.capsys.readouterr().out
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.support import datasets
 from tests.support.cli import run_until_signal, snapshots
 from tests.support.each_strategy import PRUNING, TRAINING
-from utilities.store.store import Store
+from utilities.store import Store
 
 SMALL = "--dataset digits --limit_train 100"
 

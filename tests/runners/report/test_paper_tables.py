@@ -9,7 +9,7 @@ from tests.support import own_task
 from tests.support.latex import assert_compiles
 from utilities import latency
 from utilities.files import write_json
-from utilities.store.store import Store
+from utilities.store import Store
 
 BASE = "--dataset digits --limit_train 64 --limit_test 20"
 IMP = f"{BASE} --strategy IMP --n_epochs 2 --n_epochs_per_phase 1"

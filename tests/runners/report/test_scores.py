@@ -16,7 +16,7 @@ from runners.report.figures import accuracy_by_sparsity, render_figures
 from runners.report.replicates import make_sections, read_groups
 from tests.support import own_task
 from tests.support.own_task import flags
-from utilities.store.store import Store
+from utilities.store import Store
 
 
 @pytest.fixture(autouse=True)

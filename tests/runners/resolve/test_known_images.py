@@ -12,7 +12,7 @@ from tests.support.drills import drill
 from tests.support.image_folders import ROOT, write
 from utilities.data.splits import _Decoder
 from utilities.errors import Stopped
-from utilities.store.run import Run
+from utilities.store import Run
 
 TRAIN = "--dataset folder --data_dir mine --arch Simple --n_epochs 1"
 IMP = "--strategy IMP --n_epochs_per_phase 1"

@@ -18,7 +18,7 @@ from runners.resolve.plugins import for_command_line
 from strategies.registry import SCORERS, STRATEGIES
 from tests.support import ROOT
 from tests.support.own_models import loader, net
-from utilities.store.run import Run
+from utilities.store import Run
 
 SMALL = "--dataset digits --limit_train 48 --limit_test 16 --n_epochs 1"
 IMP = f"{SMALL} --strategy IMP --n_epochs_per_phase 0"

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils import prune
 
 from models.families import Simple, SimpleCNN
-from utilities.store.run import Run
+from utilities.store import Run
 
 EVALUATE = "evaluate --dataset digits --checkpoint w.pt"
 IMP = "--dataset digits --strategy IMP --checkpoint w.pt --n_epochs_per_phase 1"

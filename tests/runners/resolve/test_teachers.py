@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from utilities.store.run import Run
+from utilities.store import Run
 
 DENSE = "--dataset digits --limit_train 200 --n_epochs 2"
 IMP = f"{DENSE} --strategy IMP --n_phases 2"

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from models.description import ModelDescription, build_model
 from tests.support.cli import interrupted, snapshots, without_timings
 from tests.support.drills import drill
-from utilities.store.run import Run
+from utilities.store import Run
 
 TINY = "--dataset digits --limit_train 48 --batch_size 16 --limit_test 20 --n_epochs 3"
 CHANNEL = f"{TINY} --arch ResNet20 --pattern channel"

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from strategies.pruning.imp import IMP
 from tests.support.cli import snapshots
-from utilities.store.run import Run
+from utilities.store import Run
 
 DENSE = "--dataset digits --n_epochs 3"
 BASE = f"{DENSE} --strategy IMP"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from strategies.registry import STRATEGIES
 from strategies.settings import ScratchSettings
 from tests.support.each_strategy import PRETRAINING
-from utilities.store.run import Run
+from utilities.store import Run
 
 DENSE = "--dataset digits --limit_train 200 --n_epochs 3"
 IMP = f"{DENSE} --strategy IMP"

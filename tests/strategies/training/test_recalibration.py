@@ -8,7 +8,7 @@ from torch import nn
 from strategies.training.recalibration import recalibrate
 from tests.support.residual import RESIDUAL
 from utilities.seeding import generator_for
-from utilities.store.run import Run
+from utilities.store import Run
 
 BATCHES = list(3 + 2 * torch.randn(4, 50, 2, generator=generator_for(0)))
 SMALL = f"--dataset digits --arch {RESIDUAL} --limit_train 96 --limit_test 20 --n_epochs 2"

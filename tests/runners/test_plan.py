@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runners.report.plan import _long_run_advice
+from runners.dispatch import _long_run_advice
 from runners.resolve.jobs import resolve_job
 
 

@@ -20,7 +20,7 @@ from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import hash_value, sha256
 from utilities.own_modules import ROOT, SOURCE_FOLDERS
-from utilities.store.run import Run
+from utilities.store import Run
 
 if TYPE_CHECKING:
     import torch
@@ -142,7 +142,7 @@ def input_code(run: Run) -> frozenset[str]:
 
 
 def _source_as_it_was(run: Run) -> Run | None:
-    """The source may have been trained anew since, to other weights under the same name."""
+    """Find the source with the recorded weights. It may have been trained anew since."""
     record = run.provenance()["source"] or {}
     if "run" not in record:
         return None
@@ -156,6 +156,6 @@ def _source_as_it_was(run: Run) -> Run | None:
 
 
 def _own_code(run: Run) -> frozenset[str]:
-    """A run has more than one version if the code changed before it was resumed."""
+    """Return the hashes of the code that began the run, and of any that resumed it."""
     provenance = run.provenance()
     return frozenset(start["code"]["sha256"] for start in (provenance, *provenance["resumes"]))
