@@ -33,8 +33,8 @@ def assert_same_run(resumed, unbroken):
         ("strategies.pruning.masks:Masks.zero_momentum", 2, "", "phase 1 after 8 steps"),
         (STEP, 23, f"--arch {RESIDUAL} {EVERY_STEP}", "phase 2 after 6 steps"),
         ("runners.loop.trainer:Trainer._end_epoch", 3, EVERY_STEP, "phase 1 after 4 steps"),
-        ("utilities.store.run:Run.write_snapshots", 6, "", "phase 1 after 4 steps"),
-        ("utilities.store.run:Run.finish", 2, "", "phase 2 after 8 steps"),
+        ("utilities.store:Run.write_snapshots", 6, "", "phase 1 after 4 steps"),
+        ("utilities.store:Run.finish", 2, "", "phase 2 after 8 steps"),
     ],
 )
 def test_a_killed_run_resumes_to_the_unbroken_one(cli, method, call, flags, notice):
