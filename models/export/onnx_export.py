@@ -42,6 +42,7 @@ from utilities.modes import evaluating
 from utilities.nesting import layout_of, named_tensors
 
 OUTPUT = "output"  # the name of an output that has none, and the stem of a tuple's
+TRACED_BATCH_SIZE = 2  # a tracer takes a size of 1 for a constant
 # These modules pass a question about a size on, and the code that called them has asked it.
 RELAYS = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
 ONNX_NAMES = {  # of SymPy's operators
@@ -187,7 +188,7 @@ class _Flat(nn.Module):
 def _traced(
     model: nn.Module, inputs: ModelInputs, input_names: list[str], output_names: list[str]
 ) -> onnx.ModelProto:
-    inputs = inputs.batch(2)
+    inputs = inputs.batch(TRACED_BATCH_SIZE)
     flat, axes = _Flat(model, inputs).eval(), _axis_names(inputs)
     try:
         # Fused attention gives other strides than its translation, and a later `view` then fails.
@@ -208,10 +209,12 @@ def _traced(
             f"PyTorch cannot express this model in ONNX ({cause}). Choose another --format."
         ) from None
     assert program is not None
-    _add_conditions(program, answers)
-    proto = program.model_proto
+    conditions, proto = _add_conditions(program, answers), program.model_proto
     for value, axis in zip(proto.graph.input, inputs.batch_axes, strict=True):
-        if axis is not None and value.type.tensor_type.shape.dim[axis].HasField("dim_value"):
+        if axis is None:
+            continue
+        is_constant = value.type.tensor_type.shape.dim[axis].HasField("dim_value")
+        if is_constant or f"Eq({_axis_symbol(value, axis)}, {TRACED_BATCH_SIZE})" in conditions:
             raise RunError(
                 "This model fixes the batch size when it is traced. Keep it as x.shape[0]: do not "
                 "loop or branch on it, or pass it to int()."
@@ -286,12 +289,15 @@ def _recorded_answers() -> Iterator[list[Answer]]:
         yield answers
 
 
-def _add_conditions(program: torch.onnx.ONNXProgram, answers: Sequence[Answer]) -> None:
-    """Reshape the graph's first output to its own shape, in a node that waits for every check."""
+def _add_conditions(program: torch.onnx.ONNXProgram, answers: Sequence[Answer]) -> list[str]:
+    """Make the graph check its conditions, and return them as text.
+
+    Its first output is reshaped to its own shape, in a node that waits for every check.
+    """
     graph, axes = program.model.graph, _free_axes(program)
     conditions = _conditions(answers, axes)
     if not conditions:
-        return
+        return []
     nodes, names = _Nodes(graph, axes), {s: _axis_symbol(*places[0]) for s, places in axes.items()}
     checks = {str(c.xreplace(names)): nodes.value(c) for c in conditions if c is not sympy.true}
     if sympy.true in conditions:
@@ -309,6 +315,7 @@ def _add_conditions(program: torch.onnx.ONNXProgram, answers: Sequence[Answer]) 
     graph.outputs[0] = checked = nodes.add("Reshape", output, shape, allowzero=1)
     name, output.name = output.name, f"{output.name}_unchecked"
     checked.name, checked.type, checked.shape = name, output.type, output.shape
+    return list(checks)
 
 
 def _is_asked_by_the_model() -> bool:
@@ -351,7 +358,7 @@ def _conditions(answers: Sequence[Answer], axes: dict[Any, Any]) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _axis_symbol(value: ir.Value, axis: int) -> Any:
+def _axis_symbol(value: ir.Value | onnx.ValueInfoProto, axis: int) -> Any:
     return sympy.Symbol(f"{value.name}.shape[{axis}]")
 
 

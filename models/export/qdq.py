@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.onnx.ops import symbolic
 
-from models.export.onnx_model import WEIGHTED_OPERATORS, OnnxModel, computed_from_inputs
+from models.export.onnx_model import WEIGHTED_OPERATORS, computed_from_inputs, open_session
 from models.quantized.layers import FULL_BITS, Form, QuantizedLayer, Quantizer
 from models.quantized.model import QuantizedModel
 from models.structure.operators import (
@@ -47,9 +47,9 @@ def check_steps(
     """
     quantizers, graph = _active(model), onnx.load_from_string(content)
     graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in code_names(model))
-    runtime = OnnxModel(graph.SerializeToString())
-    feed = {runtime.input.name: images.contiguous().numpy()}
-    outputs = list(map(torch.from_numpy, runtime.session.run(None, feed)))
+    session = open_session(graph.SerializeToString())
+    feed = {session.get_inputs()[0].name: images.contiguous().numpy()}
+    outputs = list(map(torch.from_numpy, session.run(None, feed)))
     n_outputs = len(outputs) - len(quantizers)
     expected, all_codes = outputs[:n_outputs], outputs[n_outputs:]
     codes = dict(zip(quantizers.values(), all_codes, strict=True))
@@ -104,7 +104,9 @@ def with_qdq_nodes(model: QuantizedModel, int8_weights: bool) -> fx.GraphModule:
     all_codes = []
     for node in placed:
         name = str(node.target)
-        network.set_submodule(name, _Activation(quantizers[name]))
+        quantize = _Quantize(quantizers[name])
+        dequantize = _Dequantize(quantize.scale, quantize.zero_point)
+        network.set_submodule(name, nn.ModuleDict({"quantize": quantize, "dequantize": dequantize}))
         (source,) = operands(node)
         # The codes' limits do the clamping, and the node would keep the layer from being fused.
         if kind(source) in (Kind.RELU, Kind.RELU6) and len(source.users) == 1:
@@ -178,13 +180,6 @@ class _Dequantize(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         axis = {"axis": self.axis} if self.scale.dim() else {}
         return _node("DequantizeLinear", torch.float32, codes, self.scale, self.zero_point, **axis)
-
-
-class _Activation(nn.Module):
-    def __init__(self, quantizer: Quantizer) -> None:
-        super().__init__()
-        self.quantize = _Quantize(quantizer)
-        self.dequantize = _Dequantize(self.quantize.scale, self.quantize.zero_point)
 
 
 class _Layer(nn.Module):
