@@ -17,15 +17,18 @@ from torch import nn
 
 from models.description import ModelDescription
 from models.export import compact
-from models.export.registry import is_onnx
+from models.export.registry import SPARSE_ONNX, is_onnx
+from models.kernels.build import sparse_library
 from models.loading.user_code import portable_name
 from models.loading.weights import load_model
 from models.quantized.model import QuantizedModel, with_codes
 from utilities.copying import copy_of
 from utilities.errors import InputError
+from utilities.files import write_bytes
 from utilities.seeding import CPU
 from utilities.tensors import Weights, serialise
 
+LIBRARY_NAME = "libprunelab.so"
 METADATA_KEY = "prunelab"
 # These settings say how to feed the model. A file has no say in paths, code or anything else.
 CARRIED_SETTINGS = (
@@ -132,6 +135,14 @@ def refuse_if_damaged(path: Path) -> None:
 
 def _checksum(digest: "hashlib._Hash", length: int) -> bytes:
     return f"sha256:{digest.hexdigest()}/{length:016}".encode()
+
+
+def write_exported(path: Path, content: bytes) -> None:
+    """Write a file, and beside a sparse graph the library that computes its layers."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.name.lower().endswith(SPARSE_ONNX.suffix):
+        write_bytes(path.with_name(LIBRARY_NAME), sparse_library().read_bytes())
+    write_bytes(path, content)
 
 
 def write_state_dict(model: nn.Module, _metadata: dict[str, str], **_for_graphs: Any) -> bytes:

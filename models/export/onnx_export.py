@@ -1,5 +1,6 @@
 """The one export to ONNX, for any model, inputs and outputs. It starts at `to_onnx`."""
 
+import ast
 import functools
 import inspect
 import itertools
@@ -28,6 +29,8 @@ from models.export.onnx_model import (
     LAYOUT_KEY,
     REFUSAL,
     REQUIRED_KEY,
+    WEIGHTED_OPERATORS,
+    WITH_NORM,
     constants_in,
     widened,
 )
@@ -105,6 +108,7 @@ def to_onnx(
         model, inputs = without_bfloat16(model, inputs)
         names, outputs, entries = _signature(model, inputs)
         proto = _traced(model, inputs, names, outputs)
+    _name_layers(proto.graph)
     _drop_notes(proto)
     onnx.helper.set_model_props(proto, (metadata or {}) | entries)
     # Older runtimes refuse a version that they do not know, whatever the graph holds.
@@ -113,7 +117,11 @@ def to_onnx(
 
 
 def write_onnx(
-    model: nn.Module, metadata: dict[str, str], inputs: ModelInputs, int8_weights: bool = False
+    model: nn.Module,
+    metadata: dict[str, str],
+    inputs: ModelInputs,
+    int8_weights: bool = False,
+    **_for_others: Any,
 ) -> bytes:
     proto = to_onnx(model, inputs, metadata, int8_weights)
     try:
@@ -254,6 +262,18 @@ def _rename_axes(graph: onnx.GraphProto, axes: list[dict[int, str]]) -> None:
     for value in (*graph.input, *graph.output, *graph.value_info):
         for size in (size for size in value.type.tensor_type.shape.dim if size.dim_param):
             size.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), size.dim_param)
+
+
+def _name_layers(graph: onnx.GraphProto) -> None:
+    """Put each layer's path in the model before its node's name, as in `layer1.0.conv1/node_3`."""
+    for node in (node for node in graph.node if node.op_type in WEIGHTED_OPERATORS):
+        notes = {note.key: note.value for note in node.metadata_props}
+        scopes: list[str] = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
+        path, operator = ["", "", *scopes][-2:]
+        # A node that a BatchNorm is folded into has the place of that, but keeps its weight's name.
+        if "batch_norm" in operator:
+            path, node.name = node.input[1].removesuffix(".weight"), node.name + WITH_NORM
+        node.name = f"{path.partition('.')[2]}/{node.name}"
 
 
 def _drop_notes(part: Message) -> None:

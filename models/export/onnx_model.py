@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from models.export.files import refuse_if_damaged
+from models.kernels.build import sparse_library
 from utilities.data.batch import is_label
 from utilities.errors import InputError, RunError
 from utilities.files import sha256
@@ -27,9 +28,12 @@ from utilities.snapshots import Snapshot
 LAYOUT_KEY = "prunelab_outputs"  # the tuples and dicts around its outputs
 CONSTANTS_KEY = "prunelab_arguments"  # for each parameter, the plain values that it was traced with
 REQUIRED_KEY = "prunelab_required_arguments"  # the parameters that were not at their defaults
+COUNTS_KEY = "prunelab_weights"  # in a sparse graph, the counts of the weights that were packed
 WITHOUT_EFFECT = ("return_dict", "use_cache")  # on the tensors that a Hugging Face model returns
 # This starts the name of a node that fails on inputs of a wrong size. A runtime's error quotes it.
 REFUSAL = "The graph holds only if "
+WITH_NORM = "_with_norm"  # This ends the name of a layer's node that a BatchNorm is folded into.
+SPARSE_DOMAIN, SPARSE_OPERATOR = "prunelab", "SparseLayers"
 WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPERATORS = ("LSTM", "GRU", "RNN")
 QUANTIZING_OPERATORS = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")
@@ -39,14 +43,21 @@ if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
     onnxruntime.disable_telemetry_events()
 
 
-def open_session(graph: bytes | Path) -> onnxruntime.InferenceSession:
+def has_sparse_layers(content: bytes) -> bool:
+    return SPARSE_OPERATOR.encode() in content
+
+
+def open_session(content: bytes, path: Path | None = None) -> onnxruntime.InferenceSession:
     """Open a session on the CPU, with as many threads as PyTorch has."""
     options = onnxruntime.SessionOptions()
+    if has_sparse_layers(content):
+        # The library beside a file may be a stranger's code, so this is always our own build.
+        options.register_custom_ops_library(str(sparse_library()))
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     # Without this, its idle threads would take the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(path or content, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
         raise RunError(f"ONNX Runtime cannot run this model: {error}") from error
 
@@ -58,7 +69,7 @@ class OnnxModel(nn.Module):
         """Give the graph's `path` if its weights may lie in a file beside it."""
         super().__init__()
         self.content, self.path, self.digest = content, path, sha256(content)
-        self.session = open_session(path or content)
+        self.session = open_session(content, path)
         self.input = self.session.get_inputs()[0]
         metadata = self.session.get_modelmeta().custom_metadata_map
         # Without a layout, the model is a classifier, whose logits come first.
@@ -136,24 +147,8 @@ class OnnxModel(nn.Module):
             )
 
     def weight_counts(self) -> Snapshot:
-        """Count in the stored tensors, into which an exporter has usually folded BatchNorm."""
-        graph = self.whole_graph().graph
-        arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-        quantizing = [node for node in graph.node if node.op_type in QUANTIZING_OPERATORS]
-        for node in quantizing:
-            if node.op_type == "DequantizeLinear" and all(name in arrays for name in node.input):
-                arrays[node.output[0]] = _codes_less_zero_point(node, arrays)
-        for scale_or_zero_point in (name for node in quantizing for name in node.input[1:]):
-            arrays.pop(scale_or_zero_point, None)
-        used = _weight_names(graph)
-        weights = [array for name, array in arrays.items() if name in used and array.ndim > 1]
-        floats = (array for array in arrays.values() if array.dtype.kind == "f")
-        counts: Snapshot = {"n_nonzero_params": int(sum(map(np.count_nonzero, floats)))}
-        if n_weights := sum(weight.size for weight in weights):
-            n_zero = n_weights - int(sum(map(np.count_nonzero, weights)))
-            counts |= {"n_prunable_weights": n_weights, "n_zero_weights": n_zero}
-            counts["modular_sparsity"] = n_zero / n_weights
-        return counts
+        noted = self.session.get_modelmeta().custom_metadata_map.get(COUNTS_KEY)
+        return json.loads(noted) if noted else weight_counts(self.whole_graph().graph)
 
     def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -236,6 +231,26 @@ def computed_from_inputs(graph: onnx.GraphProto, more: Sequence[str] = ()) -> se
         if found.intersection(node.input):
             found.update(filter(None, node.output))
     return found
+
+
+def weight_counts(graph: onnx.GraphProto) -> Snapshot:
+    """Count in the stored tensors, into which an exporter has usually folded BatchNorm."""
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    quantizing = [node for node in graph.node if node.op_type in QUANTIZING_OPERATORS]
+    for node in quantizing:
+        if node.op_type == "DequantizeLinear" and all(name in arrays for name in node.input):
+            arrays[node.output[0]] = _codes_less_zero_point(node, arrays)
+    for scale_or_zero_point in (name for node in quantizing for name in node.input[1:]):
+        arrays.pop(scale_or_zero_point, None)
+    used = _weight_names(graph)
+    weights = [array for name, array in arrays.items() if name in used and array.ndim > 1]
+    floats = (array for array in arrays.values() if array.dtype.kind == "f")
+    counts: Snapshot = {"n_nonzero_params": int(sum(map(np.count_nonzero, floats)))}
+    if n_weights := sum(weight.size for weight in weights):
+        n_zero = n_weights - int(sum(map(np.count_nonzero, weights)))
+        counts |= {"n_prunable_weights": n_weights, "n_zero_weights": n_zero}
+        counts["modular_sparsity"] = n_zero / n_weights
+    return counts
 
 
 def _weight_names(graph: onnx.GraphProto) -> set[str]:

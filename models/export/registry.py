@@ -28,7 +28,7 @@ RUNTIMES = {
 @dataclass(frozen=True)
 class Format:
     suffix: str
-    # It takes a model and its metadata, and the keywords `inputs` and `int8_weights`.
+    # It takes a model and its metadata, and `inputs`, `int8_weights` and `calibration`.
     write: Callable[..., bytes]
     # It takes those bytes, a description, and an instance of the model's class or None.
     read: Callable[..., Any]
@@ -61,7 +61,16 @@ FORMATS = {
         deferred("models.export.onnx_model:read_onnx"),
         is_graph=True,
     ),
+    "sparse_onnx": Format(
+        ".sparse.onnx",
+        deferred("models.runtime.rewriting:write_sparse_onnx"),
+        deferred("models.export.onnx_model:read_onnx"),
+        is_graph=True,
+    ),
 }
+
+
+SPARSE_ONNX = FORMATS["sparse_onnx"]
 
 
 def chosen_format(name: str | None, output: str | None) -> str:

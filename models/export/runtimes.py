@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from models.export.onnx_export import write_onnx
-from models.export.onnx_model import OnnxModel
+from models.export.onnx_model import OnnxModel, has_sparse_layers
 from models.export.registry import PRUNELAB, RUNTIMES
 from models.quantized.model import QuantizedModel
-from models.runtime.acceleration import accelerate
+from models.runtime.acceleration import accelerate, seconds_on_kernels
 from models.structure.inputs import ModelInputs
 from models.structure.layers import prunable
 from models.structure.reparametrizations import plain_copy
@@ -28,7 +28,6 @@ from utilities import latency
 from utilities.calls import Arguments, as_arguments
 from utilities.devices import has_exact_int8
 from utilities.errors import InputError, RunError, memory_advice
-from utilities.nesting import n_samples_in
 
 OPENVINO_TELEMETRY = "openvino_telemetry"
 
@@ -54,7 +53,11 @@ class Deployment:
         calibration: Iterable[Arguments | Tensor] = (),
     ) -> None:
         self.model = model if isinstance(model, OnnxModel) else plain_copy(model).cpu().eval()
-        self.inputs = example if isinstance(example, ModelInputs) else _batched(example)
+        self.inputs = (
+            example
+            if isinstance(example, ModelInputs)
+            else ModelInputs.batched(as_arguments(example))
+        )
         self.left_out: dict[str, str] = {}  # why `running_in_each` skipped a runtime
         self._calibration = calibration
         self._graphs: dict[bool, bytes | RunError] = {}
@@ -117,6 +120,8 @@ class Deployment:
             return self.graph(has_exact_int8() and self.model.quantization.placement == "deploy")
         if self.is_quantized:
             return self.graph()
+        if has_sparse_layers(self.graph()):
+            raise InputError("ONNX Runtime's quantizer cannot read sparse layers.")
         batches = list(map(as_arguments, self._calibration)) or [self.inputs.arguments]
         return quantized_statically(OnnxModel(self.graph()), batches, has_exact_int8())
 
@@ -127,12 +132,6 @@ class Deployment:
             with suppress(RunError):  # the sizes of the example may still do
                 return write_onnx(self.model, {}, self.inputs, int8_weights)
         return write_onnx(self.model, {}, replace(self.inputs, free=()), int8_weights)
-
-
-def _batched(example: Arguments | Tensor) -> ModelInputs:
-    arguments = as_arguments(example)
-    size = n_samples_in(tensors := arguments.tensors)
-    return ModelInputs(arguments, tuple(0 if t.shape[:1] == (size,) else None for t in tensors))
 
 
 @torch.no_grad()
@@ -266,7 +265,7 @@ def layer_seconds(model: nn.Module, arguments: Arguments, runtime: str) -> dict[
     """Time the layer of each prunable weight, by its key, in `pytorch` or in `prunelab`."""
     plain = plain_copy(model).cpu().eval()
     if runtime == PRUNELAB:
-        seconds = {p.layer: p.milliseconds / 1000 for p in accelerate(plain, arguments).table}
+        seconds = seconds_on_kernels(plain, arguments, latency.LEAST_ROUNDS)
     else:
         seconds = _seconds_between_hooks(plain, arguments)
     return {key: seconds.get(_path(weight.name), 0.0) for key, weight in prunable(model).items()}

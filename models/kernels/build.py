@@ -1,4 +1,4 @@
-"""Building and loading the C kernels. Each kind, "sparse" or "training", is a folder here."""
+"""Building and loading the C kernels. Each kind, such as "sparse", is a folder here."""
 
 import ctypes
 import logging
@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,19 @@ from utilities.files import hash_value, sha256, write_bytes
 logger = logging.getLogger("prunelab")
 
 SOURCES = Path(__file__).parent
-FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-psabi")
+FLAGS = ("-O3", "-std=gnu11", "-fPIC", "-fno-strict-aliasing", "-Wno-psabi")
 AVX2 = ("-mavx2", "-mfma", "-mtune=skylake")  # generic tuning splits unaligned loads
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# The sparse library holds its kernels once for each of these, and chooses when it loads.
+INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        "avx2": AVX2,
+        "avx_vnni": (*AVX2, "-mavxvnni"),
+        "avx512": AVX512,
+        "avx512_vnni": (*AVX512, "-mavx512vnni"),
+    },
+    "aarch64": {"i8mm": ("-march=armv8.2-a+i8mm",)},
+}
 CACHE_LINE = 64  # bytes
 HOW_TO_INSTALL = (
     "Install one: `apt install gcc` on Debian or Ubuntu, `dnf install gcc` on Fedora, or "
@@ -38,13 +49,8 @@ class NoCompiler(InputError):
 
 
 def processor_flags() -> tuple[str, ...]:
-    """For the instructions that PyTorch uses, so that ATEN_CPU_CAPABILITY=avx2 limits both."""
-    level, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities().get
-    if level == "AVX512":
-        return (*AVX512, "-mavx512vnni") if has("avx512_vnni") else AVX512
-    if level == "AVX2":
-        return (*AVX2, "-mavxvnni") if has("avx_vnni") and not has("avx512_f") else AVX2
-    return ("-march=armv8.2-a+i8mm",) if has("i8mm") else ()
+    """Follow PyTorch's choice of instructions, so that ATEN_CPU_CAPABILITY=avx2 limits both."""
+    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
 def build_name(kind: str, flags: Sequence[str]) -> str:
@@ -57,7 +63,12 @@ def build_name(kind: str, flags: Sequence[str]) -> str:
     return f"{kind}-{hash_value(facts)[:16]}"
 
 
-def load(kind: str, flags: Sequence[str]) -> ctypes.CDLL:
+def sparse_library() -> Path:
+    """Return the library that ONNX Runtime loads. It runs on any processor of this family."""
+    return library("sparse", (), cache.directory())
+
+
+def load(kind: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     path = library(kind, flags, cache.directory())
     try:
         return ctypes.CDLL(str(path))
@@ -90,26 +101,53 @@ def library(kind: str, flags: Sequence[str], folder: Path) -> Path:
 
 
 def compiled(kind: str, flags: Sequence[str], compiler: str | None = None) -> bytes:
-    """With OpenMP, the library shares the pool of threads that PyTorch has loaded."""
     found = compiler or os.environ.get("CC") or next(filter(shutil.which, ("gcc", "clang")), "cc")
     command = shlex.split(found)
     if not shutil.which(command[0]):
         raise NoCompiler(
             f"The {kind} kernels need a C compiler, and {found} is missing. {HOW_TO_INSTALL}"
         )
-    logger.info("Building the %s kernels for this processor, once.", kind)
+    logger.info("Building the %s kernels, once.", kind)
+    command += [*FLAGS, *flags]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.so")
-        command += [*FLAGS, *flags, "-o", str(output), str(SOURCES / kind / "run.c"), "-lm"]
-        for threads in (["-fopenmp"], []):  # Apple's compiler has no OpenMP
-            process = subprocess.run([*command, *threads], capture_output=True, text=True)
-            if process.returncode == 0:
-                return output.read_bytes()
-    cause = next((line for line in process.stderr.splitlines() if "error" in line), process.stderr)
-    raise NoCompiler(
-        f"{found} cannot build the {kind} kernels ({cause.strip()}). They need GCC 11 or Clang 12 "
-        f"or later, with the C library's headers. {HOW_TO_INSTALL}"
-    )
+        linking: list[str | Path] = [*command, "-shared", "-o", output]
+        try:
+            if kind == "sparse":
+                _output_of(*linking, *sparse_objects(command, Path(folder)))
+            else:
+                try:  # With OpenMP, the library shares the threads that PyTorch has started.
+                    _output_of(*linking, SOURCES / kind / "run.c", "-lm", "-fopenmp")
+                except subprocess.CalledProcessError:  # Apple's compiler has no OpenMP.
+                    _output_of(*linking, SOURCES / kind / "run.c", "-lm")
+        except subprocess.CalledProcessError as error:
+            cause = next((x for x in error.stderr.splitlines() if "error" in x), error.stderr)
+            raise NoCompiler(
+                f"{found} cannot build the {kind} kernels ({cause.strip()}). They need GCC 11 or "
+                f"Clang 12 or later, with the C library's headers. {HOW_TO_INSTALL}"
+            ) from None
+        return output.read_bytes()
+
+
+def sparse_objects(command: Sequence[str], folder: Path) -> list[Path]:
+    """Compile the parts of the sparse library side by side."""
+    family = _output_of(*command, "-dumpmachine").partition("-")[0]
+    parts = {path.stem: [str(path)] for path in sorted(SOURCES.glob("sparse/*.c"))}
+    kernels = parts.pop("kernels")
+    for name, flags in {"plain": (), **INSTRUCTION_SETS.get(family, {})}.items():
+        parts[name] = [*kernels, f"-DINSTRUCTIONS={name}", *flags]
+
+    def compile_part(name: str) -> Path:
+        path = folder / f"{name}.o"
+        _output_of(*command, "-fvisibility=hidden", "-c", *parts[name], "-o", path)
+        return path
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(compile_part, parts))
+
+
+def _output_of(*command: str | Path) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def aligned(n_bytes: int) -> NDArray[np.uint8]:

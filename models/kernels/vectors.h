@@ -142,3 +142,46 @@ INLINE Words dot_add(Words inputs, Words weights, Words sum) {
   return sum;
 #endif
 }
+
+/* Below, each word holds two 16-bit numbers. */
+typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedHalves __attribute__((vector_size(4 * LANES)));
+
+#ifdef X86
+#define ON_HALVES(x86, neon, plain) return (Words)X86(x86)((X86_WORDS)a, (X86_WORDS)b)
+#elif defined(__aarch64__)
+#define ON_HALVES(x86, neon, plain) return (Words)neon((int16x8_t)a, (int16x8_t)b)
+#else
+#define ON_HALVES(x86, neon, plain)                             \
+  Halves result;                                                \
+  for (int i = 0; i < 2 * LANES; i++) {                         \
+    const int x = ((Halves)a)[i], y = ((Halves)b)[i], z = plain; \
+    result[i] = z > 32767 ? 32767 : z < -32768 ? -32768 : z;    \
+  }                                                             \
+  return (Words)result
+#endif
+
+INLINE Words all_halves(int16_t value) { return (Words)(value - (Halves){0}); }
+INLINE Words wrapped_sum(Words a, Words b) { return (Words)((UnsignedHalves)a + (UnsignedHalves)b); }
+INLINE Words high_product(Words a, Words b) { ON_HALVES(mulhrs_epi16, vqrdmulhq_s16, (x * y + 16384) >> 15); }
+INLINE Words saturated_sum(Words a, Words b) { ON_HALVES(adds_epi16, vqaddq_s16, x + y); }
+INLINE Words larger_halves(Words a, Words b) { ON_HALVES(max_epi16, vmaxq_s16, x > y ? x : y); }
+INLINE Words smaller_halves(Words a, Words b) { ON_HALVES(min_epi16, vminq_s16, x < y ? x : y); }
+
+INLINE Words widened(const int16_t *place) {
+#if defined(__AVX512BW__)
+  return (Words)_mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)place));
+#elif defined(X86)
+  return (Words)_mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)place));
+#else
+  Words words;
+  for (int i = 0; i < LANES; i++) words[i] = place[i];
+  return words;
+#endif
+}
+
+INLINE int is_any(Words flags) {
+  Word any = 0;
+  for (int i = 0; i < LANES; i++) any |= flags[i];
+  return any != 0;
+}

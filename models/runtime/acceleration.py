@@ -1,231 +1,270 @@
-"""A model that runs on the sparse kernels wherever they are faster, and on PyTorch elsewhere.
-
-A module whose call can be traced gets a graph with fused segments. Any other keeps its own Python
-code, and its children are tried in its place, down to single layers.
-"""
+"""A model that runs on the sparse kernels: as one ONNX graph, or else layer by layer."""
 
 import copy
-import inspect
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from models.kernels.build import sparse_library
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
+from models.runtime.accelerated import Accelerated, GraphCall, Placement, Watch, freeze, layer_calls
 from models.runtime.attention import expose_projections
-from models.runtime.native import kernels
-from models.runtime.rewriting import Verdict, annotate, with_segments
-from models.runtime.steps import Unfit
-from models.runtime.tracing import CALLED, is_plain, split, traced_call
-from models.runtime.tuning import least_seconds, remembered
-from models.structure.layers import layer_weights, weight_axes
+from models.runtime.layerwise import LayerCall
+from models.runtime.program import Step
+from models.runtime.rewriting import INT16_TOLERANCE, TOO_COARSE, SparseGraph
+from models.structure.inputs import ModelInputs
+from models.structure.layers import is_transposed_linear, layer_weights
 from models.structure.reparametrizations import plain_copy
-from utilities.calls import Arguments, as_arguments
-from utilities.errors import InputError
-from utilities.nesting import Outputs, compared
+from utilities.calls import Arguments
+from utilities.errors import InputError, RunError
+from utilities.latency import take_turns
+from utilities.modes import eagerly
+from utilities.nesting import compared, leaves
 from utilities.seeding import forked
 
 logger = logging.getLogger("prunelab")
 
-TOLERANCE = 1e-4  # of the largest output
-# A value that falls on the other side of a rounding step changes all that follows.
-QUANTIZED_TOLERANCE = 0.25
-N_FINAL_ROUNDS = 2
+# These are shares of the largest output. In eight bits, one value that is rounded the other way
+# changes all that follows.
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.25
+LEAST_ZEROS = 0.6  # With fewer, a dense float kernel may be the faster one.
+SECONDS_FOR_EACH = 0.2  # of the ways to run a model that are timed
+PYTORCH, ONNX_RUNTIME = "PyTorch", "ONNX Runtime"
 
 
-@dataclass(frozen=True)
-class Placement:
-    layer: str
-    sparsity: float
-    runs_on: str  # float kernel, int8 kernel or PyTorch
-    reason: str
-    milliseconds: float = 0.0  # on the example; 0 if it was not timed
-
-
-class Accelerated(nn.Module):
-    """It is called like the model, for inference on the CPU. `table` says where each layer runs."""
-
-    def __init__(self, model: nn.Module, table: list[Placement]) -> None:
-        super().__init__()
-        self.model, self.table = model, table
-        self.eval()
-
-    def forward(self, *positional: Any, **keywords: Any) -> Any:
-        with torch.no_grad():
-            return self.model(*positional, **keywords)
-
-    def train(self, mode: bool = True) -> "Accelerated":
-        if mode:
-            raise InputError("An accelerated model is for inference. Train the model it came from.")
-        return super().train(False)
-
-    def __repr__(self) -> str:
-        rows = [("Layer", "Zeros", "Runs on", "")]
-        rows += [(p.layer, f"{p.sparsity:.1%}", p.runs_on, p.reason) for p in self.table]
-        name, kernel = (max(len(row[column]) for row in rows) for column in (0, 2))
-        return "\n".join(f"{a:{name}}  {b:>6}  {c:{kernel}}  {d}".rstrip() for a, b, c, d in rows)
-
-
+@eagerly()
+@torch.inference_mode(False)
 @torch.no_grad()
-def accelerate(model: nn.Module, example: Any, tune: bool = True) -> Accelerated:
-    """`model` is left as it is. Without `tune` nothing is timed, and every layer that the kernels
-    cover runs on them.
+def accelerate(
+    model: nn.Module, example: Arguments, tune: bool = True, calibration: Sequence[Arguments] = ()
+) -> Accelerated:
+    """Return the fastest form of a model, which is left as it is.
+
+    Without `tune` nothing is timed, and the kernels take every layer that they cover. With
+    `calibration` they compute in 16 bits.
     """
-    call, library = as_arguments(example), kernels()
-    if call.through:
+    sparse_library()  # A missing compiler shows before the export, which is slow.
+    if example.through:
         raise InputError("prunelab.accelerate needs a model whose forward the loss calls.")
-    plain, fast = _inference_copy(model), _inference_copy(model)
+    plain, prepared = _inference_copy(model), _inference_copy(model)
     with forked():
         try:
-            expected = _fresh(call)(plain)
-        except Exception as error:  # the model's own code can raise anything
+            expected = _fresh(example)(plain)
+        except Exception as error:  # The model's own code can raise anything.
             raise InputError(
                 f"The model fails on the example input ({type(error).__name__}: {error})."
             ) from error
-        expose_projections(fast)
-        verdicts = dict(_speed_up(fast, "", call, tune))
-        table = _table(fast, verdicts)
-        if all(placement.runs_on == "PyTorch" for placement in table):
-            return Accelerated(plain, table)
-        if not _is_close(fast, _fresh(call)(fast), expected, TOLERANCE):
-            return _in_pytorch(plain, table, "on the kernels, the whole model gave other outputs")
-        if not tune:
-            return Accelerated(fast, table)
-        sizes = [list(tensor.shape) for tensor in split(call)[0]]
-        layers = [(p.layer, round(p.sparsity, 2), p.runs_on) for p in table]
-        times = partial(_least_of_each, call, fast, plain)
-        ours, theirs = remembered(library, [repr(plain), sizes, layers], times)
-    if ours < theirs:
-        return Accelerated(fast, table)
-    reason = f"on the kernels, the whole model took {ours / theirs:.2f} times as long"
-    return _in_pytorch(plain, table, reason)
-
-
-def _in_pytorch(model: nn.Module, table: list[Placement], reason: str) -> Accelerated:
-    return Accelerated(model, [replace(p, runs_on="PyTorch", reason=reason) for p in table])
-
-
-def _is_close(module: nn.Module, output: Any, expected: Any, tolerance: float) -> bool:
-    is_quantized = isinstance(module, QuantizedModel)
-    return compared(output, expected, QUANTIZED_TOLERANCE if is_quantized else tolerance)[1]
-
-
-def _least_of_each(call: Arguments, *models: nn.Module) -> list[float]:
-    """Seconds, with the models taking turns."""
-    works = [lambda model=model: _fresh(call)(model) for model in models]
-    rounds = [list(map(least_seconds, works)) for _ in range(N_FINAL_ROUNDS)]
-    return list(map(min, zip(*rounds, strict=True)))
-
-
-class _GraphCall:
-    """Stands in for a module's `forward`. A call of another form goes to the module's own."""
-
-    def __init__(self, module: nn.Module, network: fx.GraphModule, call: Arguments) -> None:
-        self.module, self.network, self.form = module, network, split(call)[1]
-
-    def __call__(self, *positional: Any, **keywords: Any) -> Any:
-        own = partial(type(self.module).forward, self.module)
-        tensors, form = split(_by_position(self.module, positional, keywords))
-        if form != self.form:
-            return own(*positional, **keywords)
+        obstacle = _obstacle_to_graph(prepared, example, expected)
+        expose_projections(prepared)
+        tolerance = QUANTIZED_TOLERANCE if isinstance(model, QuantizedModel) else TOLERANCE
+        if not compared(_fresh(example)(prepared), expected, tolerance)[1]:
+            reason = "with its layers in reach of the kernels, the model gave other outputs"
+            return Accelerated(plain, _table(plain, lambda *_: (PYTORCH, reason)), reason, False)
         try:
-            output = self.network.forward(tensors)
-        except Unfit as unfit:
-            try:
-                return own(*positional, **keywords)
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-                raise InputError(f"This input does not fit the model: {unfit}.") from error
-        is_bare = isinstance(self.module, QuantizedModel) and isinstance(output, dict)
-        return Outputs(output) if is_bare else output
-
-
-def _speed_up(
-    module: nn.Module, path: str, call: Arguments, tune: bool
-) -> Iterator[tuple[str, Verdict]]:
-    """Changes the module, and yields the verdict on each layer by its name."""
-    if not any(map(weight_axes, module.modules())):
-        return
-    call = _by_position(module, call.positional, call.keywords)
-    found = (
-        _graph_for(module, call, tune) if is_plain(call) and "forward" not in vars(module) else None
-    )
-    if found:
-        network, verdicts = found
-        for target, verdict in verdicts.items():
-            yield (path + target.removeprefix(CALLED)).strip("."), verdict
-        module.forward = _GraphCall(module, network, call)
-        return
-    for name, inner in _calls_of_children(module, call).items():
-        yield from _speed_up(module.get_submodule(name), f"{path}.{name}".strip("."), inner, tune)
-
-
-def _graph_for(
-    module: nn.Module, call: Arguments, tune: bool
-) -> tuple[fx.GraphModule, dict[str, Verdict]] | None:
-    """None unless the graph shows all layers, and gives what the module gives."""
-
-    def tensors() -> list[Tensor]:
-        return split(_fresh(call))[0]
-
-    try:
-        network = traced_call(module, call)
-        annotate(network, tensors())
-    except Exception:  # the model's own code can raise anything on a tracer's proxies
-        return None
-    called = (network.get_submodule(n.target) for n in network.graph.nodes if n.op == "call_module")
-    if any(weight_axes(inner) for leaf in called for inner in list(leaf.modules())[1:]):
-        return None
-    fresh = _fresh(call)
-    try:
-        expected = type(module).forward(module, *fresh.positional, **fresh.keywords)
-        network, verdicts = with_segments(network, tensors, tune)
-        output = network.forward(tensors())
-    except Exception:  # PyTorch can run whatever the kernels cannot
-        logger.debug("%s gets no graph.", type(module).__name__, exc_info=True)
-        return None
-    is_alike = isinstance(module, QuantizedModel) or type(output) is type(expected)
-    is_right = is_alike and _is_close(module, output, expected, TOLERANCE / 2)
-    return (network, verdicts) if is_right else None
-
-
-def _calls_of_children(module: nn.Module, call: Arguments) -> dict[str, Arguments]:
-    """The first call of each module below it that no other module below it has made."""
-    calls: dict[str, Arguments] = {}
-    running: list[str] = []
-
-    def enter(name: str, _child: nn.Module, positional: Any, keywords: Any) -> None:
-        if not running and name not in calls:
-            calls[name] = _fresh(Arguments(positional, keywords))
-        running.append(name)
-
-    # A module that keeps state may fail when it is called again, and then stays as it is.
-    with suppress(Exception), ExitStack() as hooks:
-        for name, child in list(module.named_modules())[1:]:
-            hooks.enter_context(
-                child.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
+            graphs = (
+                _graphs(prepared, example, tune, calibration, tolerance) if not obstacle else []
             )
-            hooks.enter_context(child.register_forward_hook(lambda *_: running.pop() and None))
-        fresh = _fresh(call)
-        module.forward(*fresh.positional, **fresh.keywords)
-    return calls
+        except (InputError, RunError) as error:
+            graphs, obstacle = [], str(error).removesuffix(" Choose another --format.").rstrip(".")
+        freeze(prepared)
+        _replace_layers(prepared, tune)
+        if obstacle:
+            return _layer_by_layer(plain, prepared, example, tune, calibration, obstacle)
+        return _fastest(plain, prepared, example, graphs, tune)
 
 
-def _table(model: nn.Module, verdicts: Mapping[str, Verdict]) -> list[Placement]:
+def _obstacle_to_graph(twin: nn.Module, example: Arguments, expected: Any) -> str:
+    if any(module._forward_hooks or module._forward_pre_hooks for module in twin.modules()):
+        return "it has hooks, which a graph would not call"
+    if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves(expected)):
+        return "it returns more than tensors, such as a cache"
+    _fresh(example)(twin)  # The first call may fill a cache of the model's.
+    watch = Watch(twin)
+    _fresh(example)(twin)
+    return "it changes from call to call" if watch.has_changed() else ""
+
+
+def _graphs(
+    model: nn.Module,
+    example: Arguments,
+    tune: bool,
+    calibration: Sequence[Arguments],
+    tolerance: float,
+) -> list[GraphCall]:
+    """Return the graph with all layers on the kernels, and with `tune` those with fewer."""
+    from models.export.onnx_export import to_onnx  # It is slow to import.
+
+    def checked(graph: SparseGraph, inputs: ModelInputs) -> GraphCall:
+        call = GraphCall(model, inputs, graph, tolerance)
+        try:
+            is_right = call.agrees_on(example)
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            raise RunError(f"ONNX Runtime fails on its graph ({error})") from None
+        if not is_right:
+            raise RunError("its graph gives other outputs")
+        return call
+
+    def variants(dense: onnx.ModelProto, inputs: ModelInputs) -> list[GraphCall]:
+        found: list[GraphCall] = []
+        rules: list[Callable[[Step], bool]] = [lambda _: True]
+        if tune:
+            rules += [lambda step: float(np.mean(step.weight == 0)) >= LEAST_ZEROS, lambda _: False]
+        for is_wanted in rules:
+            graph = SparseGraph(dense, is_wanted)
+            if found and graph.layers().keys() == found[-1].layers.keys():
+                continue
+            call = checked(graph, inputs)
+            if calibration and graph.calibrate(list(map(call.feed, calibration))):
+                call = GraphCall(model, inputs, graph, max(tolerance, INT16_TOLERANCE))
+            found.append(call)
+        return found
+
+    fixed = ModelInputs.batched(example)
+    if (inputs := fixed.with_free_axes(model)).free:
+        with suppress(RunError):  # The example's own sizes may still do.
+            return variants(to_onnx(model, inputs), inputs)
+    return variants(to_onnx(model, fixed), fixed)
+
+
+def _fastest(
+    plain: nn.Module, prepared: nn.Module, example: Arguments, graphs: list[GraphCall], tune: bool
+) -> Accelerated:
+    whole = graph = graphs[0]
+    is_slower, slowdown = False, ""
+    if tune:
+        timings = take_turns(
+            {m: m for m in (*graphs, plain)}, _fresh(example), SECONDS_FOR_EACH * (len(graphs) + 1)
+        )
+        graph = timings.fastest(graphs)  # type: ignore[assignment]
+        is_slower = timings.ms(plain) < timings.ms(graph)
+        ratio = timings.ms(whole) / timings.ms(plain if is_slower else graph)
+        slowdown = f"with all layers on the kernels, the model took {ratio:.2f} times as long"
+
+    def place(name: str, layer: nn.Module) -> tuple[Any, ...]:
+        if name not in whole.layers:
+            return PYTORCH if is_slower else ONNX_RUNTIME, _why_not_covered(layer)
+        milliseconds = 1000 * float(whole.least_seconds[whole.layers[name].report])
+        if is_slower or name not in graph.layers:
+            return PYTORCH if is_slower else ONNX_RUNTIME, slowdown, milliseconds
+        _, arithmetic, fused = graph.layers[name]
+        return f"{arithmetic} kernel", f"fused with {', '.join(fused)}" * bool(fused), milliseconds
+
+    graph.n_saturated = 0
+    return Accelerated(
+        plain if is_slower else prepared, _table(prepared, place), graph, not is_slower
+    )
+
+
+def _replace_layers(model: nn.Module, tune: bool) -> None:
+    for layer in model.modules():
+        is_covered = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d) or is_transposed_linear(
+            layer
+        )
+        if (
+            is_covered
+            and "forward" not in vars(layer)
+            and not (tune and _zeros(layer.weight) < LEAST_ZEROS)
+        ):
+            layer.forward = LayerCall(layer)
+
+
+def _layer_by_layer(
+    plain: nn.Module,
+    prepared: nn.Module,
+    example: Arguments,
+    tune: bool,
+    calibration: Sequence[Arguments],
+    obstacle: str,
+) -> Accelerated:
+    logger.info("The layers are replaced one by one. The model gets no graph: %s.", obstacle)
+    calls = layer_calls(prepared)
+    if calibration:
+        for call in calls.values():
+            call.is_calibrating = True
+        for batch in calibration:
+            in_float = _fresh(batch)(prepared)
+        for call in calls.values():
+            call.is_calibrating = False
+        if not compared(_fresh(calibration[-1])(prepared), in_float, INT16_TOLERANCE)[1]:
+            logger.warning(TOO_COARSE)
+            for call in calls.values():
+                call.ranges, call.loaded = {}, {}
+    _fresh(example)(prepared)
+    slowdown = ""
+    if tune:
+        timings = take_turns(
+            {m: _OnCopies(m) for m in (prepared, plain)}, example, 2 * SECONDS_FOR_EACH
+        )
+        if (ratio := timings.ms(prepared) / timings.ms(plain)) > 1:
+            slowdown = f"on the kernels, the model took {ratio:.2f} times as long"
+
+    def place(_name: str, layer: nn.Module) -> tuple[Any, ...]:
+        if (call := calls.get(layer)) is None or call.seconds == math.inf:
+            has_few_zeros = (
+                tune
+                and isinstance(getattr(layer, "weight", None), Tensor)
+                and _zeros(layer.weight) < LEAST_ZEROS
+            )
+            return PYTORCH, "it has too few zeros" if has_few_zeros else _why_not_covered(layer)
+        call.n_saturated, kernel = 0, "int16 kernel" if call.ranges else "float kernel"
+        return PYTORCH if slowdown else kernel, slowdown, 1000 * call.seconds
+
+    return Accelerated(plain if slowdown else prepared, _table(prepared, place), obstacle, False)
+
+
+@torch.no_grad()
+def seconds_on_kernels(model: nn.Module, example: Arguments, n_passes: int) -> dict[str, float]:
+    """Time the kernel of each layer, by its path. The best pass counts."""
+    expose_projections(twin := _inference_copy(model))
+    freeze(twin)
+    _replace_layers(twin, tune=False)
+    for _ in range(n_passes):
+        _fresh(example)(twin)
+    calls = layer_calls(twin)
+    timed = ((path, calls[layer].seconds) for path, layer in twin.named_modules() if layer in calls)
+    return {path: seconds for path, seconds in timed if seconds < math.inf}
+
+
+class _OnCopies(nn.Module):
+    """It gives each call its own arguments, since a model may write to a cache that it is given."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *positional: Any, **keywords: Any) -> Any:
+        return _fresh(Arguments(positional, keywords))(self.model)
+
+
+def _why_not_covered(layer: nn.Module) -> str:
+    if not (
+        isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | QuantizedLayer)
+        or is_transposed_linear(layer)
+    ):
+        return f"the kernels have no {type(layer).__name__}"
+    return "the example does not call it as a float32 convolution or linear layer"
+
+
+def _zeros(weight: Any) -> float:
+    return float((weight == 0).float().mean())
+
+
+def _table(model: nn.Module, place: Callable[[str, nn.Module], tuple[Any, ...]]) -> list[Placement]:
     table, paths = [], {layer: path for path, layer in model.named_modules()}
-    unseen = Verdict("PyTorch", "the example does not call it as a convolution or linear layer")
     for weight in layer_weights(model).values():
-        # The path of the layer, where a tied weight's key would be that of its embedding.
+        # This is the layer's path, where a tied weight's key would be that of its embedding.
         attribute = weight.form.attribute.removesuffix("weight").rstrip("_")
-        name, values = f"{paths[weight.layer]}.{attribute}".strip("."), weight.form.stored
-        verdict, sparsity = verdicts.get(name, unseen), float((values == 0).float().mean())
-        where = verdict.runs_on, verdict.reason, 1000 * verdict.seconds
-        table.append(Placement(name or type(model).__name__, sparsity, *where))
+        name = f"{paths[weight.layer]}.{attribute}".strip(".")
+        where = place(name, model.get_submodule(name) if name in paths.values() else weight.layer)
+        table.append(Placement(name or type(model).__name__, _zeros(weight.form.stored), *where))
     return table
 
 
@@ -238,19 +277,7 @@ def _inference_copy(model: nn.Module) -> nn.Module:
 
 
 def _fresh(call: Arguments) -> Arguments:
-    """A model may write to its input, or to a cache that it is given. Tensors that were one stay
-    one, as attention asks.
-    """
-    if not is_plain(call):
-        with suppress(TypeError):  # an object that cannot be copied is passed as it is
-            return copy.deepcopy(call)
-    copies: dict[Tensor, Tensor] = {}
-    return call.mapped(lambda t: copies[t] if t in copies else copies.setdefault(t, t.clone()))
-
-
-def _by_position(module: nn.Module, positional: Any, keywords: Mapping[str, Any]) -> Arguments:
-    """So that a call has one form, whether it names its arguments or not."""
-    if not keywords:
-        return Arguments(tuple(positional))
-    bound = inspect.signature(type(module).forward).bind(module, *positional, **keywords)
-    return Arguments(bound.args[1:], bound.kwargs)
+    """Copy the arguments, which a model may write to. Tensors that were one stay one."""
+    with suppress(TypeError):  # An object that cannot be copied is passed as it is.
+        return copy.deepcopy(call)
+    return call.copy()

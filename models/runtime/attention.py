@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def expose_projections(model: nn.Module) -> None:
-    """In place. PyTorch's encoder layer skips its modules unless one of them has a hook."""
+    """Work in place. PyTorch's encoder layer skips its modules unless one of them has a hook."""
     for module in list(model.modules()):
         if type(module) is nn.MultiheadAttention and module._qkv_same_embed_dim:
             if module.bias_k is None and not module.add_zero_attn:
@@ -20,7 +20,7 @@ def expose_projections(model: nn.Module) -> None:
                 module.__class__ = SelfAttention
                 module.register_forward_hook(_observe)
         elif isinstance(module, nn.TransformerEncoder):
-            if module.use_nested_tensor:
+            if module.use_nested_tensor and torch.backends.mha.get_fastpath_enabled():
                 module.register_forward_hook(_without_padded_outputs, with_kwargs=True)
             module.use_nested_tensor = False
 
@@ -36,16 +36,13 @@ def _without_padded_outputs(
     if padding is None or given.get("mask") is not None or output.dim() != 3:
         return output
     is_padded = padding.bool()
-    if (
-        is_padded[:, :-1] & ~is_padded[:, 1:]
-    ).any() or not torch.backends.mha.get_fastpath_enabled():
-        return output
+    is_padded = is_padded & ~(is_padded[:, :-1] & ~is_padded[:, 1:]).any()  # A gap rules it out.
     zeros, norm = output.new_zeros(1, 1, output.shape[2]), cast(nn.Module | None, encoder.norm)
     return torch.where(is_padded[..., None], zeros if norm is None else norm(zeros), output)
 
 
 def _observe(*_call: object) -> None:
-    """Does nothing: see `expose_projections`."""
+    """Do nothing: see `expose_projections`."""
 
 
 class SelfAttention(nn.MultiheadAttention):

@@ -1,172 +1,237 @@
-"""Putting segments in place of a traced graph's chains, wherever the kernels are faster."""
+"""Rewriting an ONNX graph, so that each run of layers is one node of the sparse kernels."""
 
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from time import perf_counter
-from typing import Any
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
+import onnx
 import torch
-from torch import Tensor, fx
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnxscript import ir
+from scipy.cluster.hierarchy import DisjointSet
+from torch import nn
 
-from models.runtime.fusion import Chain, find_chains
-from models.runtime.native import kernels
-from models.runtime.reading import SIZE, n_values, normalisation_of
-from models.runtime.segment import Segment
-from models.runtime.steps import Activation
-from models.runtime.tuning import remembered
+from models.export.onnx_model import (
+    COUNTS_KEY,
+    SPARSE_DOMAIN,
+    SPARSE_OPERATOR,
+    OnnxModel,
+    open_session,
+    weight_counts,
+)
+from models.runtime.fusion import Chain, find_chains, grid_of
+from models.runtime.program import Program, Step
+from models.runtime.transformers import fuse_attention, halve_embeddings, keep_sums_from_norms
+from models.structure.inputs import ModelInputs
+from utilities.calls import Arguments
+from utilities.nesting import compared
 
-SECONDS_PER_MOVED_VALUE = 5e-10  # between a tensor and the kernels' planes
-SECONDS_PER_CALL = 2e-5  # of a segment, in Python
-N_TIMED_PASSES = 3
+logger = logging.getLogger("prunelab")
 
-
-@dataclass(frozen=True)
-class Verdict:
-    """Where a layer runs."""
-
-    runs_on: str
-    reason: str
-    seconds: float = 0.0  # on the example, with what is fused; 0 if it was not timed
-
-
-def annotate(network: fx.GraphModule, inputs: Any) -> tuple[Any, dict[str, float]]:
-    """Run it, and note each node's size. Returns the output, and each node's seconds."""
-    seconds = {}
-
-    class Noting(fx.Interpreter):
-        def run_node(self, node: fx.Node) -> Any:
-            started = perf_counter()
-            value = super().run_node(node)
-            seconds[node.name] = perf_counter() - started
-            if isinstance(value, Tensor) and value.dtype == torch.float32 and not value.is_nested:
-                node.meta[SIZE] = value.shape
-            return value
-
-    return Noting(network).run(inputs), seconds
+INT16_TOLERANCE = 0.1  # of the largest output
+TOO_COARSE = "16 bits are too coarse for this model, so it stays in float."
+REPORTS = "prunelab_reports"
 
 
-def with_segments(
-    network: fx.GraphModule, inputs: Callable[[], Any], tune: bool
-) -> tuple[fx.GraphModule, dict[str, Verdict]]:
-    """A new graph over the annotated `network`'s modules, and each layer's verdict by target."""
-
-    def measure() -> dict[str, float]:
-        passes = [annotate(network, inputs())[1] for _ in range(N_TIMED_PASSES)]
-        return {name: min(seconds[name] for seconds in passes) for name in passes[0]}
-
-    form = [(node.name, list(node.meta.get(SIZE, ()))) for node in network.graph.nodes]
-    theirs = remembered(kernels(), [form, repr(network)], measure) if tune else {}
-    slower: dict[str, Verdict] = {}
-    while True:
-        chains, reasons = find_chains(network.graph, slower)
-        runs = _runs(network.graph, chains)
-        segments = [_segment(run, network.graph, tune) for run in runs]
-        pairs = zip(runs, segments, strict=True) if tune else ()
-        if not (found := dict(item for pair in pairs for item in _slower_layers(*pair, theirs))):
-            break
-        slower |= found
-    verdicts = slower | {name: Verdict("PyTorch", why) for name, why in reasons.items()}
-    for run, segment in zip(runs, segments, strict=True):
-        verdicts |= {chain.layer: _verdict(chain, segment) for chain in run if chain.layer}
-    return _rewritten(network, runs, segments), verdicts
+class Covered(NamedTuple):
+    report: int  # the place of the layer's seconds among the reports
+    arithmetic: str
+    fused: tuple[str, ...]
 
 
-def _verdict(chain: Chain, segment: Segment) -> Verdict:
-    step = chain.step
-    parts = {
-        "BatchNorm": any(map(normalisation_of, chain.nodes)),
-        "sum": step.residual,
-        "activation": step.activation != Activation(),
-    }
-    fused = ", ".join(name for name, is_there in parts.items() if is_there)
-    kernel = "int8 kernel" if step.grid else "float kernel"
-    return Verdict(kernel, fused and f"fused with {fused}", _seconds_of(chain, segment))
+class SparseGraph:
+    """A graph whose layers run on the kernels, in float until `calibrate` is called.
 
-
-def _seconds_of(chain: Chain, segment: Segment) -> float:
-    return next(iter(segment.programs.values())).seconds.get(chain.step.result, 0.0)
-
-
-def _runs(graph: fx.Graph, chains: Sequence[Chain]) -> list[list[Chain]]:
-    """Chains of one kind that follow each other with no other work between them."""
-    by_end = {chain.nodes[-1]: chain for chain in chains}
-    inner = {node for chain in chains for node in chain.nodes[:-1]}
-    runs: list[list[Chain]] = [[]]
-    for node in graph.nodes:
-        if node in inner or node.op == "get_attr":
-            continue
-        run, chain = runs[-1], by_end.get(node)
-        if chain and run and _form(chain) == _form(run[0]):
-            is_fed = any(other.step.result in chain.step.reads for other in run)
-            is_fed |= any(chain.step.source in other.step.reads for other in run)
-            if chain.layer or is_fed:
-                run.append(chain)
-                continue
-        runs.append([chain] if chain and chain.layer else [])
-    # The nodes of a chain that joined no run stay in the graph, and so part the runs around them.
-    placed = [chain for run in runs for chain in run]
-    return list(filter(None, runs)) if len(placed) == len(chains) else _runs(graph, placed)
-
-
-def _form(chain: Chain) -> tuple[Any, ...]:
-    size = chain.nodes[-1].meta[SIZE]
-    return chain.n_axes, bool(chain.step.grid), size[:1] if chain.n_axes else size[:-1]
-
-
-def _segment(run: Sequence[Chain], graph: fx.Graph, tune: bool) -> Segment:
-    steps, own = [chain.step for chain in run], {node for chain in run for node in chain.nodes}
-    made = [step.result for step in steps]
-    inputs = list(dict.fromkeys(name for step in steps for name in step.reads if name not in made))
-    outputs = [chain.step.result for chain in run if not own.issuperset(chain.nodes[-1].users)]
-    segment = Segment(steps, inputs, outputs, run[0].n_axes)
-    sizes = {node.name: node.meta.get(SIZE) for node in graph.nodes}
-    segment.prepare_for([sizes[name] for name in inputs], tune)
-    return segment
-
-
-def _slower_layers(
-    run: Sequence[Chain], segment: Segment, theirs: Mapping[str, float]
-) -> Iterator[tuple[str, Verdict]]:
-    """The layers that are worth leaving the planes for, or else all if PyTorch is faster in all.
-    `theirs` has PyTorch's seconds for each node.
+    Args:
+        dense: An ordinary graph with the shapes of its values. It is left as it is.
+        is_wanted: Whether to take a layer that the kernels cover.
     """
-    nodes = {node.name: node for node in run[0].nodes[0].graph.nodes}
 
-    def moving(*names: str) -> float:
-        return SECONDS_PER_CALL + SECONDS_PER_MOVED_VALUE * sum(n_values(nodes[n]) for n in names)
+    def __init__(
+        self, dense: onnx.ModelProto, is_wanted: Callable[[Step], bool] = lambda _: True
+    ) -> None:
+        self.model: Any = ir.from_proto(dense)
+        graph = self.model.graph
+        self.model.metadata_props[COUNTS_KEY] = json.dumps(weight_counts(dense.graph))
+        self.runs = _runs(graph, find_chains(graph, is_wanted))
+        self.programs: dict[Any, Program] = {}
+        # A node reports whether it saturated, and then the seconds of each step.
+        *self.flags, self.n_reported = accumulate((1 + len(run) for run in self.runs), initial=0)
+        for number, chains in enumerate(self.runs):
+            node, program = _replace(graph, chains, f"sparse_{number}")
+            self.programs[node] = program
+        fuse_attention(graph)
+        keep_sums_from_norms(graph)
+        graph.sort()
+        RemoveUnusedNodesPass()(self.model)
+        if self.runs:
+            graph.opset_imports[SPARSE_DOMAIN] = 1
+        self._pack()
 
-    own = [_seconds_of(chain, segment) for chain in run]
-    plain = [sum(theirs[node.name] for node in chain.nodes) for chain in run]
-    ratios = {
-        number: own[number] / plain[number]
-        for number, chain in enumerate(run)
-        if chain.layer
-        and own[number] > plain[number] + moving(*chain.step.reads, chain.step.result)
-    }
-    whole = (sum(own) + moving(*segment.inputs, *segment.outputs)) / sum(plain)
-    for number, ratio in (ratios or dict.fromkeys(range(len(run) * (whole > 1)), whole)).items():
-        if layer := run[number].layer:
-            yield (
-                layer,
-                Verdict("PyTorch", f"the kernels took {ratio:.2f} times as long", plain[number]),
-            )
+    def calibrate(self, feeds: Sequence[dict[str, np.ndarray]]) -> bool:
+        """Go over to 16 bits, with room for what the graph computes from these inputs. Return
+        whether it did, for it stays in float if the outputs would be too far off.
+        """
+        graph = self.model.graph
+        programs = {node: one for node, one in self.programs.items() if not one.input_grids}
+        if not (programs and feeds):
+            return False
+        read = dict.fromkeys(value for node in programs for value in node.inputs[1:])
+        added = [value for value in read if not (value.is_graph_input() or value.is_graph_output())]
+        session, names = (
+            open_session(self._serialised(added)),
+            [v.name for v in (*graph.outputs, *added)],
+        )
+        for feed in feeds:
+            found = session.run(names, feed)
+            arrays = feed | dict(zip(names, found, strict=True))
+            for node, program in programs.items():
+                program.calibrate([torch.tensor(arrays[value.name]) for value in node.inputs[1:]])
+        self._pack()
+        in_16_bits = list(map(torch.from_numpy, open_session(self.content()).run(None, feed)))
+        in_float = list(map(torch.from_numpy, found[: len(in_16_bits)]))
+        if is_close := compared(in_16_bits, in_float, INT16_TOLERANCE)[1]:
+            halve_embeddings(graph)
+        else:
+            logger.warning(TOO_COARSE)
+            for program in programs.values():
+                program.ranges.clear()
+            self._pack()
+        return is_close
+
+    def content(self, with_reports: bool = False) -> bytes:
+        """Return the file. `with_reports` adds a last output, with every node's report in a row."""
+        if not (with_reports and self.programs):
+            return self._serialised([])
+        joined = ir.node("Concat", [node.outputs[0] for node in self.programs], {"axis": 0})
+        joined.outputs[0].name, joined.outputs[0].dtype = REPORTS, ir.DataType.FLOAT
+        self.model.graph.append(joined)
+        try:
+            return self._serialised(joined.outputs)
+        finally:
+            self.model.graph.remove(joined, safe=True)
+
+    def layers(self) -> dict[str, Covered]:
+        """Describe the layers that the kernels compute, by their paths in the model."""
+        runs = zip(self.flags, self.runs, self.programs.values(), strict=True)
+        return {
+            chain.layer: Covered(flag + number, program.arithmetic.name.lower(), chain.fused)
+            for flag, run, program in runs
+            for number, chain in enumerate(run, 1)
+            if chain.is_layer
+        }
+
+    def _pack(self) -> None:
+        for node, program in self.programs.items():
+            stored: Any = node.inputs[0]
+            stored.const_value = ir.tensor(np.frombuffer(program.packed(), np.uint8))
+            stored.shape = stored.const_value.shape
+
+    def _serialised(self, more_outputs: Sequence[ir.Value]) -> bytes:
+        proto = ir.to_proto(self.model)
+        proto.graph.output.extend(map(ir.to_proto, more_outputs))
+        return bytes(proto.SerializeToString())
 
 
-def _rewritten(
-    network: fx.GraphModule, runs: Sequence[Sequence[Chain]], segments: Sequence[Segment]
-) -> fx.GraphModule:
-    """Each segment stands where its last step stood."""
-    graph, values = fx.Graph(), dict[str, fx.Node]()
-    replaced = {node for run in runs for chain in run for node in chain.nodes}
-    ends = {run[-1].nodes[-1]: number for number, run in enumerate(runs)}
-    for node in network.graph.nodes:
-        if (number := ends.get(node)) is not None:
-            segment = segments[number]
-            network.add_module(name := f"segment_{number}", segment)
-            call = graph.call_module(name, tuple(values[source] for source in segment.inputs))
-            for place, result in enumerate(segment.outputs):
-                values[result] = graph.call_function(operator.getitem, (call, place))
-        elif node not in replaced:
-            values[node.name] = graph.node_copy(node, lambda source: values[source.name])
-    return fx.GraphModule(network, graph)
+def write_sparse_onnx(
+    model: nn.Module,
+    metadata: dict[str, str],
+    inputs: ModelInputs,
+    calibration: Sequence[Arguments] = (),
+    **_for_others: Any,
+) -> bytes:
+    """Put every layer that the kernels cover on them, with `calibration` in 16 bits."""
+    from models.export.onnx_export import to_onnx  # It is slow to import.
+
+    graph = SparseGraph(to_onnx(model, inputs, metadata))
+    if calibration:
+        feeds = OnnxModel(graph.content()).feeds
+        graph.calibrate(
+            [f for call in calibration for f in feeds(*call.positional, **call.keywords)]
+        )
+    kinds = Counter(covered.arithmetic for covered in graph.layers().values())
+    counts = ", ".join(f"{count} in {kind}" for kind, count in kinds.items())
+    logger.info("Layers on the sparse kernels: %s.", counts or "none")
+    return graph.content()
+
+
+def _runs(graph: ir.Graph, chains: list[Chain]) -> list[list[Chain]]:
+    """Group the chains that one node can compute, each group in order.
+
+    A node's stage counts how often the way to it changes between ONNX Runtime and a kind of
+    program. Nothing else can lie between two chains of one stage and kind, so they may be merged.
+    """
+    by_last = {chain.nodes[-1]: chain for chain in chains}
+    inner = {node for chain in chains for node in chain.nodes[:-1]}
+    places: dict[ir.Node | None, tuple[int, Any]] = {None: (0, None)}
+    for node in (node for node in graph if node not in inner):
+        chain = by_last.get(node)
+        kind = chain and (chain.n_axes, bool(chain.step.grid))
+        values = _read_by(chain) if chain else list(filter(None, node.inputs))
+        earlier = [places[value.producer()] for value in values]
+        if any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            earlier = list(places.values())  # A subgraph may read any earlier value.
+        places[node] = max((n + (other != kind) for n, other in earlier), default=0), kind
+    ordered = [by_last[node] for node in graph if node in by_last]
+    linked = DisjointSet()
+    for chain in ordered:
+        keys = [(places[chain.nodes[-1]], name) for name in (chain.step.result, *chain.step.reads)]
+        for key in keys:
+            linked.add(key)
+            linked.merge(keys[0], key)
+    runs = defaultdict(list)
+    for chain in ordered:
+        runs[linked[places[chain.nodes[-1]], chain.step.result]].append(chain)
+    return [run for run in runs.values() if any(chain.is_layer for chain in run)]
+
+
+def _read_by(chain: Chain) -> list[ir.Value]:
+    values = {value.name: value for node in chain.nodes for value in node.inputs if value}
+    return [values[name] for name in chain.step.reads]
+
+
+def _replace(graph: ir.Graph, chains: list[Chain], name: str) -> tuple[ir.Node, Program]:
+    nodes = [node for chain in chains for node in chain.nodes]
+    inside, n_axes = set(nodes), chains[0].n_axes
+    inputs: dict[Any, int] = {}
+    for chain in chains:
+        step = chain.step
+        n_read = step.n_channels if step.weight is None else step.weight.shape[1] * step.groups
+        pairs = zip(_read_by(chain), (n_read, step.n_channels), strict=False)
+        inputs |= {value: n for value, n in pairs if value.producer() not in inside}
+    results: list[Any] = [
+        chain.result
+        for chain in chains
+        if chain.result.is_graph_output() or not inside.issuperset(chain.result.consumers())
+    ]
+    program = Program(
+        [chain.step for chain in chains],
+        {value.name: n_channels for value, n_channels in inputs.items()},
+        [value.name for value in results],
+        n_axes,
+        {v.name: v.meta.get("grid") or grid_of(v) for v in inputs if chains[0].step.grid},  # type: ignore[misc]
+    )
+    stored = ir.Value(
+        name=f"{name}_program",
+        const_value=ir.tensor(np.zeros(0, np.uint8)),
+        type=ir.TensorType(ir.DataType.UINT8),
+    )
+    graph.register_initializer(stored)
+    node = ir.node(
+        SPARSE_OPERATOR,
+        [stored, *inputs],
+        domain=SPARSE_DOMAIN,
+        num_outputs=1 + len(results),
+        name=name,
+    )
+    node.outputs[0].name = f"{name}_report"
+    for old, new in zip(results, node.outputs[1:], strict=True):
+        new.meta["grid"] = grid_of(old)  # A later run may read it, when its quantizer is gone.
+    ir.convenience.replace_nodes_and_values(
+        graph, nodes[-1], nodes, [node], results, node.outputs[1:]
+    )
+    return node, program

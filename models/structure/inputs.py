@@ -1,6 +1,6 @@
 """A model's inputs at any batch size: which other sizes may vary, and a record of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from utilities.calls import Arguments
 from utilities.modes import evaluating
-from utilities.nesting import filled, layout_of, leaves, named_tensors
+from utilities.nesting import filled, layout_of, leaves, n_samples_in, named_tensors
 from utilities.seeding import generator_for
 
 N_SAMPLES = 5
@@ -43,6 +43,12 @@ class ModelInputs:
         """Make images of noise, with the spread of normalised ones."""
         images = torch.randn(N_SAMPLES, *shape, generator=generator_for("export"))
         return cls(Arguments((images,)), (0,), is_fixed=True)
+
+    @classmethod
+    def batched(cls, arguments: Arguments) -> Self:
+        """Take a first axis for the batch's, wherever it is as long as the first tensor's."""
+        size = n_samples_in(tensors := arguments.tensors)
+        return cls(arguments, tuple(0 if t.shape[:1] == (size,) else None for t in tensors))
 
     @classmethod
     def of(cls, model: nn.Module, example: Callable[[nn.Module, int], Arguments]) -> Self:
@@ -93,6 +99,19 @@ class ModelInputs:
         return self.with_tensors(
             [_resized(t, extent[0], size) if extent in e else t for t, e in pairs]
         )
+
+    def variations(
+        self, takes: Callable[..., bool] | None
+    ) -> Iterator[tuple[str, Arguments, bool]]:
+        """Yield inputs of other sizes to check a file on, each with its description. The flag says
+        that the model or the file may refuse it. `takes` tells which sizes the file leaves free.
+        """
+        for size in (1, N_SAMPLES) if self.has_batch else (1,):
+            yield f"at batch size {size}", self.batch(size).arguments, False
+        for extent, size in ((extent, n) for extent, sizes in self.free for n in (*sizes, 1)):
+            arguments = self.batch(3).stretched(extent, size).arguments
+            if takes and takes(*arguments.positional, **arguments.keywords):
+                yield f"at a size of {size} on axis {extent[0]}", arguments, size == 1
 
     def with_free_axes(self, model: nn.Module) -> Self:
         """Find the lengths, heights and widths that the model takes in other sizes too."""

@@ -2,24 +2,27 @@
 
 import logging
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from models.description import ModelDescription
 from models.export.files import read_metadata
 from models.export.registry import is_onnx
 from models.runtime import acceleration
-from models.runtime.acceleration import Accelerated
+from models.runtime.accelerated import Accelerated
+from models.runtime.program import CALIBRATION_BATCH_SIZE, N_CALIBRATION_SAMPLES
 from runners.api.loading import load
 from runners.api.process import borrowed_process
+from runners.deploy.subjects import noise_inputs
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource, locate
-from utilities.calls import unwrapped
+from utilities.calls import Arguments, as_arguments, unwrapped
 from utilities.errors import InputError
 from utilities.names import counted
-from utilities.seeding import generator_for
+from utilities.nesting import n_samples_in, sliced
 from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
@@ -29,6 +32,7 @@ def accelerate(
     model: nn.Module | str | os.PathLike[str],
     example_input: Any = None,
     *,
+    calibration: Any = None,
     tune: bool = True,
     verbose: bool = True,
 ) -> Accelerated:
@@ -37,9 +41,12 @@ def accelerate(
     Args:
         model: Any module, also a quantized one. It is left as it is. Or a run or an exported file
             that `load` opens by itself.
-        example_input: A tensor, a tuple of arguments or a dict of keywords. The kernels are tuned
-            for its size and for the present number of threads; other sizes work too. For a run or
-            a file, it defaults to one sample.
+        example_input: A tensor, a tuple of arguments or a dict of keywords. The fastest way to run
+            the model is chosen for its size; other sizes work too. For a run or a file, it defaults
+            to one sample.
+        calibration: Batches like those that the model will get, such as a `DataLoader`. With them
+            the kernels compute in 16 bits, which is twice as fast. Labels are passed over, and the
+            first 256 samples are used.
         tune: False times nothing, and puts every layer that the kernels cover on them.
         verbose: False prints nothing.
 
@@ -70,8 +77,10 @@ def accelerate(
     if example_input is None:
         raise InputError("accelerate needs an example input, as in accelerate(model, images[:1]).")
     with borrowed_process(verbose):
-        fast = acceleration.accelerate(LiveSource(unwrapped(model)).copy(), example_input, tune)
-        n_covered = sum(placement.runs_on != "PyTorch" for placement in fast.table)
+        example = as_arguments(example_input)
+        batches = [] if calibration is None else _calibration_batches(calibration, example)
+        fast = acceleration.accelerate(LiveSource(unwrapped(model)).copy(), example, tune, batches)
+        n_covered = sum(placement.is_on_kernels for placement in fast.table)
         logger.info(
             "The sparse kernels run %d of %s. Print the model to see which, and why.",
             *(n_covered, counted(len(fast.table), "layer")),
@@ -80,15 +89,56 @@ def accelerate(
 
 
 def _example_for(reference: str) -> Any:
-    """None if the run or file does not tell."""
+    """Return None if the run or file does not tell what its model takes."""
     found = locate(reference, None)
     description: ModelDescription | None = None
     if isinstance(found, Run):
         description = RunSource(found).described()
     elif not is_onnx(found) and (metadata := read_metadata(found)):
         description = metadata.description
-    if description and description.inputs:
-        return description.inputs.noise().batch(1).arguments
-    if description and description.input_shape:
-        return torch.randn(1, *description.input_shape, generator=generator_for("example"))
-    return None
+    inputs = description and noise_inputs(description)
+    return inputs and inputs.batch(1).arguments
+
+
+def _calibration_batches(data: Any, example: Arguments) -> list[Arguments]:
+    """Take from each batch the parts that the example has, in pieces that fit the memory."""
+    if not isinstance(data, Iterable) or isinstance(data, str):
+        raise InputError(f"calibration takes batches of inputs, and got {type(data).__name__}.")
+    pieces, n_samples = [], 0
+    for batch in [data] if isinstance(data, Tensor | Mapping) else data:
+        call = _like(example, batch)
+        size = min(n_samples_in(call.tensors), N_CALIBRATION_SAMPLES - n_samples)
+        for start in range(0, size, CALIBRATION_BATCH_SIZE):
+            part = slice(start, min(start + CALIBRATION_BATCH_SIZE, size))
+            tensors = iter(sliced(tuple(call.tensors), part))
+            pieces.append(call.mapped(lambda _, tensors=tensors: next(tensors).clone()))  # type: ignore[misc]
+        if (n_samples := n_samples + size) == N_CALIBRATION_SAMPLES:
+            break
+    if not pieces:
+        raise InputError("calibration has no samples. Leave it out to stay in float.")
+    return pieces
+
+
+def _like(example: Arguments, batch: Any) -> Arguments:
+    if (
+        isinstance(batch, tuple | list)
+        and batch
+        and isinstance(batch[0], Mapping)
+        and example.keywords
+    ):
+        batch = batch[0]
+    given = as_arguments(tuple(batch) if isinstance(batch, list) else batch)
+    keywords = {key: given.keywords[key] for key in example.keywords if key in given.keywords}
+    constants = {k: v for k, v in example.keywords.items() if not isinstance(v, Tensor)}
+    call = Arguments(given.positional[: len(example.positional)], {**example.keywords, **keywords})
+    lacks_keyword = any(key not in keywords and key not in constants for key in example.keywords)
+    kinds = [[f"{t.dtype} with {t.dim()} axes" for t in one.tensors] for one in (example, call)]
+    if lacks_keyword or kinds[0] != kinds[1]:
+        found = ", ".join([*given.keywords, *kinds[1]]) or type(batch).__name__
+        raise InputError(
+            f"A batch of calibration has {found}. Like the example, it needs "
+            f"{', '.join([*example.keywords, *kinds[0]])}."
+        )
+    if not all(tensor.isfinite().all() for tensor in call.tensors):
+        raise InputError("A batch of calibration holds NaN or infinity.")
+    return call

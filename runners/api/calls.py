@@ -256,7 +256,7 @@ def finished(job: Job, force: bool = False) -> Result:
         keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
         masks = {key: stored[key].to(device) for key in keys}
         confirm_zeros(model, masks, metrics["final"])
-        return Result(model, masks, metrics, record.run, inputs, stock)
+        return Result(model, masks, metrics, record.run, inputs, stock, task)
 
 
 def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from models.export.files import refuse_if_too_large_for_onnx
-from models.export.registry import FORMATS, chosen_format
+from models.export.registry import FORMATS, Format, chosen_format
 from models.structure.inputs import ModelInputs
 from models.structure.layers import EMBEDDINGS, LayerWeight, layer_name, layer_weights, prunable
 from models.structure.reparametrizations import plain_view
@@ -65,6 +65,7 @@ class Result:
     # For exports: a few samples' inputs, and a copy of the model that was passed in.
     _inputs: ModelInputs
     _stock: nn.Module | None
+    _task: Task  # Its training data calibrates a sparse graph.
 
     def export(
         self,
@@ -81,8 +82,9 @@ class Result:
 
         Args:
             path: The file, or a folder for a file with the run's name.
-            format: state_dict, safetensors, compact or onnx. By default the path's ending decides:
-                `.pt`, `.safetensors`, `.compact.safetensors` or `.onnx`.
+            format: state_dict, safetensors, compact, onnx or sparse_onnx. By default the path's
+                ending decides: `.pt`, `.safetensors`, `.compact.safetensors`, `.onnx` or
+                `.sparse.onnx`.
             overwrite: Whether an existing file is replaced. A run's own files never are.
             timed: Also measure the latency on the CPU, beside the source's.
             int8_weights: Store a quantized model's 8-bit weights in ONNX as int8, which is faster
@@ -105,13 +107,14 @@ class Result:
         with borrowed_process(verbose):
             if FORMATS[name].is_graph:
                 refuse_if_too_large_for_onnx(self.model)  # before it is copied
-            return export(self.subject(), self.run, name, output, timed, int8_weights)
+            return export(self.subject(FORMATS[name]), self.run, name, output, timed, int8_weights)
 
-    def subject(self) -> Subject:
+    def subject(self, format: Format) -> Subject:
         """Copy `model` as it is now, for an export."""
         model = LiveSource(self.model).copy().cpu().eval()
         described = RunSource(self.run).described()
-        return Subject(self.run.name, described, model, self._inputs, self._stock)
+        subject = Subject(self.run.name, described, model, self._inputs, self._stock)
+        return subject.calibrated_for(format, self._task)
 
     def __repr__(self) -> str:
         return as_text(self.metrics)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB, PYTORCH
+from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB, PYTORCH, Format
 from models.export.runtimes import Deployment
+from models.kernels.build import sparse_library
 from models.runtime.acceleration import accelerate
-from models.runtime.native import kernels
 from models.structure.layers import prunable_weights
 from runners.api.calls import Live, finished, job_for
 from runners.api.result import Result
@@ -62,7 +62,6 @@ PILOT = {
 N_PILOT_STEPS = 3
 MUON_IS_WORTH = 2.0  # times the seconds of a step with AdamW
 TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # of the budget, for one timing
-TUNING_SECONDS = 0.25  # about, for each layer
 
 
 class MadeRun(NamedTuple):
@@ -117,7 +116,7 @@ class Maker:
 
     def make_source(self) -> None:
         if self.settings.running_in == PRUNELAB:
-            kernels()  # so that a missing compiler shows at once
+            sparse_library()  # so that a missing compiler shows at once
         logger.info("Measuring the source.")
         with silenced():
             step = MadeRun(self._flags(UNCHANGED, "exclude"), finished(self.job))
@@ -237,11 +236,13 @@ class Exporter:
         self.runtime, self.format = settings.running_in, FORMATS[settings.format]
         self.seconds = min(MOST_SECONDS, max(LEAST_SECONDS, TIMED_SHARE * settings.time_budget))
         self.is_timing = settings.minimised == LATENCY
-        subject = source.result.subject()
+        usual = FORMATS["onnx"] if self.format.is_graph else self.format  # The source stays exact.
+        subject, started = source.result.subject(usual), time.monotonic()
         ((self.batch_size, self.arguments),) = subject.batches((settings.speed_batch_size,)).items()
-        self.source = self.export([source], is_tuned=False)
+        self.source = self.export([source], False, usual)
+        export_seconds = time.monotonic() - started
         self.baseline_runtime, self.baseline = ONNXRUNTIME, self.source.module
-        if self.runtime == PRUNELAB:
+        if not self.format.is_graph:
             deployment = Deployment(subject.model, subject.inputs or self.arguments)
             # Where only the size counts, the export to ONNX would be time lost.
             runtimes = [ONNXRUNTIME, PYTORCH] if self.is_timing else [PYTORCH]
@@ -252,18 +253,19 @@ class Exporter:
             self.arguments(self.baseline)
         # The last timing takes at least six rounds, of two calls for each of two models.
         self.closing_seconds = max(2 * self.seconds, 24 * (time.monotonic() - started))
-        if self.runtime == PRUNELAB:  # the winner may not have been tuned yet
-            n_layers = len(prunable_weights(subject.model))
-            self.closing_seconds = 2 * self.closing_seconds + TUNING_SECONDS * n_layers
+        if not self.format.is_graph:  # the winner may not have been tuned yet
+            self.closing_seconds = 2 * self.closing_seconds + export_seconds
 
-    def export(self, steps: list[MadeRun], is_tuned: bool) -> Artifact:
-        result = steps[-1].result
-        file = written_and_checked(result.subject(), self.format, result.run.config())
+    def export(
+        self, steps: list[MadeRun], is_tuned: bool, format: Format | None = None
+    ) -> Artifact:
+        result, format = steps[-1].result, format or self.format
+        file = written_and_checked(result.subject(format), format, result.run.config())
         running = self._running(file.module, is_tuned)
         return Artifact(steps, file.content, file.module, running, is_tuned)
 
     def _running(self, loaded: nn.Module, is_tuned: bool) -> nn.Module:
-        return accelerate(loaded, self.arguments, is_tuned) if self.runtime == PRUNELAB else loaded
+        return loaded if self.format.is_graph else accelerate(loaded, self.arguments, is_tuned)
 
     def latency(self, artifact: Artifact) -> Latency:
         if artifact.module is self.baseline:

@@ -3,9 +3,11 @@
 import json
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from models.export.onnx_model import OnnxModel
+from models.export.files import LIBRARY_NAME
+from models.export.onnx_model import OnnxModel, has_sparse_layers
 from models.export.registry import ONNXRUNTIME
 from models.loading.user_code import is_from_file
 from models.registry import LIVE
@@ -256,17 +258,25 @@ class _Code(str):
 
 
 def _loading(winner: Artifact, example: Arguments, output: str) -> list[str]:
-    """Return five lines of Python that run the file on zeros of the timed size."""
+    """Return a few lines of Python that run the file on zeros of the timed size."""
     description = RunSource(winner.result.run).described()
     scaling = f"  # (pixels in [0, 1] - {list(description.mean)}) / {list(description.std)}"
     scaling = scaling if description.mean else ""
     if isinstance(winner.module, OnnxModel):
         feed = winner.module.feeds(*example.positional, **example.keywords)[0]
         arrays = {name: _Code(f"np.zeros({a.shape}, np.{a.dtype})") for name, a in feed.items()}
+        opening = [f"session = onnxruntime.InferenceSession({output!r})"]
+        if has_sparse_layers(winner.content):
+            library = str(Path(output).with_name(LIBRARY_NAME).absolute())
+            opening = [
+                "options = onnxruntime.SessionOptions()",
+                f"options.register_custom_ops_library({library!r})",
+                f"session = onnxruntime.InferenceSession({output!r}, options)",
+            ]
         return [
             'import os; os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")',
             "import numpy as np, onnxruntime",
-            f"session = onnxruntime.InferenceSession({output!r})",
+            *opening,
             f"inputs = {arrays!r}{scaling}",
             "outputs = session.run(None, inputs)",
         ]

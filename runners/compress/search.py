@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from models.export.files import write_exported
 from runners.api.calls import Live
 from runners.api.result import Result, confirm_zeros
 from runners.compress import display
@@ -38,7 +39,7 @@ from runners.resolve.sources import LiveSource
 from strategies.pruning.speed import OutOfReach, for_any_target
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError, Stopped, memory_advice
-from utilities.files import hash_value, sha256, write_bytes
+from utilities.files import hash_value, sha256
 from utilities.seeding import CPU
 from utilities.signals import OutOfTime, time_limit
 from utilities.store import Busy, Run
@@ -79,7 +80,7 @@ def compressed(
     metrics = _with_scores(won.metrics, report) | {"compression": report}
     model = won.model.to(home).eval()  # the user's metric may have changed its mode
     confirm_zeros(model, won.masks, won.metrics["final"])
-    return Compressed(model, won.masks, metrics, won.run, won._inputs, won._stock)
+    return Compressed(model, won.masks, metrics, won.run, won._inputs, won._stock, won._task)
 
 
 def _with_scores(metrics: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
@@ -277,6 +278,7 @@ class Search:
         asked = settings.model_dump(mode="json", exclude=unnamed) | {"max_drop": settings.bound}
         machine = device_name(CPU), self.maker.job.settings.machine.threads
         facts = [self.maker.source.result.run.name, settings.minimised, settings.running_in]
+        facts += [settings.format] * (settings.format == "sparse_onnx")
         return f"{hash_value([facts, asked, options, machine])[:16]}.json"
 
     def _resume(self) -> None:
@@ -315,8 +317,7 @@ class Search:
         if (digest := sha256(content)) not in self.history.written:
             self.history.written.append(digest)
             self._save()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(file, content)
+        write_exported(file, content)
 
     def _save(self) -> None:
         if not self._has_ended():

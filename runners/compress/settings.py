@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB
+from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB, SPARSE_ONNX
 from runners.resolve.known_settings import strategies_using
 from strategies.settings import EvaluateSettings
 from utilities.errors import InputError
@@ -89,7 +89,9 @@ class CompressSettings(Settings):
         "The time for everything, such as 90s, 30m or 1h30m. A bare number is seconds.", 1800, gt=0
     )
     output: PathText | None = setting(
-        "The file to write: NAME.onnx, or NAME.compact.safetensors for prunelab.accelerate.", None
+        "The file to write: NAME.onnx, NAME.sparse.onnx for the sparse kernels in ONNX Runtime, or "
+        "NAME.compact.safetensors for prunelab.accelerate.",
+        None,
     )
     runtime: Annotated[str, one_of(FORMAT_IN, "runtime")] | None = setting(
         "Where the file will run: onnxruntime, or prunelab for the sparse kernels. Unset: what the "
@@ -126,8 +128,8 @@ class CompressSettings(Settings):
     def _check_runtime(self) -> Self:
         if (named := self._named_file) and named.suffix.lower() not in RUNTIME_BY_ENDING:
             raise ValueError(
-                f"--output {self.output} has to end in .onnx, or in .compact.safetensors for "
-                "prunelab.accelerate."
+                f"--output {self.output} has to end in .onnx, in .sparse.onnx, or in "
+                ".compact.safetensors for prunelab.accelerate."
             )
         if self.runtime not in (None, self.running_in):
             raise ValueError(
@@ -137,7 +139,7 @@ class CompressSettings(Settings):
         if self.running_in == ONNXRUNTIME and self.methods == (SPARSITY,):
             raise ValueError(
                 "Zeros make an ONNX file neither smaller nor faster. Add to --methods, or let "
-                "--output end in .compact.safetensors."
+                "--output end in .sparse.onnx or .compact.safetensors."
             )
         return self
 
@@ -156,12 +158,16 @@ class CompressSettings(Settings):
     @property
     def running_in(self) -> str:
         if named := self._named_file:
-            return RUNTIME_BY_ENDING[named.suffix.lower()]
+            return PRUNELAB if self._is_sparse_graph else RUNTIME_BY_ENDING[named.suffix.lower()]
         return self.runtime or (PRUNELAB if self.minimised == SIZE else ONNXRUNTIME)
 
     @property
     def format(self) -> str:
-        return FORMAT_IN[self.running_in]
+        return "sparse_onnx" if self._is_sparse_graph else FORMAT_IN[self.running_in]
+
+    @property
+    def _is_sparse_graph(self) -> bool:
+        return str(self._named_file).lower().endswith(SPARSE_ONNX.suffix)
 
     @property
     def usual_name(self) -> str:

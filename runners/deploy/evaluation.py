@@ -10,6 +10,7 @@ from torch import nn
 
 from models.export.registry import PRUNELAB, is_onnx
 from models.loading import hubs
+from models.runtime.program import CALIBRATION_BATCH_SIZE, N_CALIBRATION_SAMPLES
 from runners.resolve.own_data import naming_users_line
 from runners.resolve.precedence import resolve_settings, stated_values
 from runners.resolve.sources import Hub, Source
@@ -25,9 +26,6 @@ from utilities.snapshots import nested, warn_if_validation_was_seen
 from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
-
-N_CALIBRATION_SAMPLES = 256
-CALIBRATION_BATCH_SIZE = 16  # the quantizer holds all of a batch's activations
 
 
 def evaluate(given: dict[str, Any], runtime: str | None = None) -> dict[str, Any]:
@@ -94,6 +92,16 @@ def task_for(settings: EvaluateSettings, source: Source, is_folder_named: bool) 
     return task
 
 
+def task_of_run(run: Run, arch: str | None) -> tuple[EvaluateSettings, Task]:
+    """Read a run's data for the CPU, but download none."""
+    given = {"device": "cpu", "threads": torch.get_num_threads(), "arch": arch}
+    dataset, source = run.config()["dataset"], RunSource(run)
+    if not (run.data_dir() or dataset == "digits" or is_own(dataset)):
+        raise InputError("The run's data is no longer where it was.")
+    settings = resolve_settings(EvaluateSettings, given, source)
+    return settings, task_for(settings, source, is_folder_named=False)
+
+
 def file_accuracy(run: Run, file: Path, arch: str | None) -> dict[str, float] | None:
     """Return the test accuracy of a run and of its file, unless it has none or its data is gone.
 
@@ -104,13 +112,8 @@ def file_accuracy(run: Run, file: Path, arch: str | None) -> dict[str, float] | 
         return None
     if not is_onnx(file):
         return {"run": recorded, "file": recorded}
-    given = {"device": "cpu", "threads": torch.get_num_threads(), "arch": arch}
-    dataset, source = run.config()["dataset"], RunSource(run)
     try:
-        if not (run.data_dir() or dataset == "digits" or is_own(dataset)):  # never a download
-            raise InputError("The run's data is no longer where it was.")
-        settings = resolve_settings(EvaluateSettings, given, source)
-        task = task_for(settings, source, is_folder_named=False)
+        settings, task = task_of_run(run, arch)
         logger.info("Scoring the file on the test data. --no_accuracy skips that.")
         scores = task.evaluator(settings).scores(OnnxSource(file).runnable(task), "test")
     except InputError as error:

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models.export.files import onnx_bytes, refuse_if_too_large_for_onnx
-from models.export.registry import FORMATS, Format
+from models.export.files import onnx_bytes, refuse_if_too_large_for_onnx, write_exported
+from models.export.registry import FORMATS, SPARSE_ONNX, Format
 from models.loading.user_code import portable_name
 from models.quantized.layers import FULL_BITS
 from models.quantized.model import Quantization, QuantizedModel, float_notices, float_parts
 from models.registry import LIVE
-from models.runtime.acceleration import accelerate
+from models.runtime.acceleration import QUANTIZED_TOLERANCE, accelerate
+from models.runtime.rewriting import INT16_TOLERANCE
 from models.structure.cost import share_of_zeros
-from runners.deploy.evaluation import file_accuracy
+from runners.deploy.evaluation import file_accuracy, task_of_run
 from runners.deploy.subjects import (
     MOST_ZEROS_WHEN_DENSE,
     Subject,
@@ -27,10 +28,9 @@ from runners.deploy.subjects import (
     subject_of,
 )
 from runners.resolve.sources import LiveSource, refuse_backbone
-from utilities.calls import Arguments
 from utilities.devices import has_exact_int8, timing_hardware
 from utilities.errors import InputError, RunError
-from utilities.files import expanded_path, write_bytes
+from utilities.files import expanded_path
 from utilities.latency import Latency, take_turns
 from utilities.modes import eagerly
 from utilities.nesting import compared
@@ -38,7 +38,7 @@ from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 
-CHECKED_BATCH_SIZES, TIMED_BATCH_SIZES = (1, 5), (1, 64)
+TIMED_BATCH_SIZES = 1, 64
 # ONNX Runtime rounds in its own way, so outputs may be off by this share of the largest.
 GRAPH_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.02  # float16 itself rounds each layer's values by up to 0.05%
@@ -60,10 +60,12 @@ def checked_output(place: str, run: Run, format_name: str, overwrite: bool) -> P
     if place.endswith("/") or path.is_dir():
         path /= "-".join(filter(None, (run.name, run.variant))) + format.suffix
     ending, own_ending = path.suffix.lower(), Path(f"name{format.suffix}").suffix
-    if ending != own_ending and (format.is_graph or ending in (".onnx", ".safetensors")):
-        raise InputError(
-            f"{path} would be taken for another format. Try {path.stem}{format.suffix}."
-        )
+    is_other = ending != own_ending or path.name.lower().endswith(SPARSE_ONNX.suffix) != (
+        format is SPARSE_ONNX
+    )
+    if is_other and (format.is_graph or ending in (".onnx", ".safetensors")):
+        name = path.stem.removesuffix(".sparse") + format.suffix
+        raise InputError(f"{path} would be taken for another format. Try {name}.")
     refuse_a_runs_file(path)
     if path.exists() and not overwrite:
         raise InputError(
@@ -88,7 +90,13 @@ def export_run(
     scored: bool = False,
 ) -> dict[str, Any]:
     """Export a stored run. If it is `scored`, the report has the file's test accuracy."""
-    report = export(subject_of(run, arch), run, format_name, output, timed, int8_weights)
+    subject = subject_of(run, arch)
+    if FORMATS[format_name] is SPARSE_ONNX:
+        try:
+            subject = subject.calibrated_for(SPARSE_ONNX, task_of_run(run, arch)[1])
+        except InputError as error:
+            logger.warning("Without data the file computes in float, at half the speed. %s", error)
+    report = export(subject, run, format_name, output, timed, int8_weights)
     run.note_export(report)
     return report | {"accuracy": file_accuracy(run, output, arch) if scored else None}
 
@@ -110,9 +118,9 @@ def export(
     file = written_and_checked(replace(subject, int8_weights=int8_weights), format, config)
     subject, details = file.subject, _details(file, format)
 
-    baselines = _baselines(run, subject)
+    baselines, usual = _baselines(run, subject), FORMATS["onnx"] if format.is_graph else format
     try:
-        contents = {key: baseline.written(format, config) for key, baseline in baselines.items()}
+        contents = {key: baseline.written(usual, config) for key, baseline in baselines.items()}
         sizes = {key: len(content) for key, content in contents.items()}
     except (InputError, RunError) as error:  # a quantized model may fit where its source does not
         logger.info("The source has no such file, so its size is that of its tensors. %s", error)
@@ -122,13 +130,12 @@ def export(
         )
     flops = subject.nonzero_flops()
     # This comes after all that can refuse, so that a failed export leaves an earlier file alone.
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(output, file.content)
+    write_exported(output, file.content)
     timings: dict[str, list[Latency]] = {SOURCE: [], DENSE: [], ACCELERATED: []}
     if timed and subject.inputs and contents:
         logger.info("Timing it in %s.", format.runtime)
         files = {k: format.read(contents[k], b.description, b.stock) for k, b in baselines.items()}
-        for key, latency in _latencies(subject, {FILE: file.module} | files):
+        for key, latency in _latencies(subject, format, {FILE: file.module} | files):
             timings[key].append(latency)
     latencies = {key: list(map(asdict, own)) for key, own in timings.items()}
     summaries = {
@@ -199,7 +206,10 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
         tolerance = HALF_TOLERANCE if torch.float16 in types else GRAPH_TOLERANCE
         if torch.bfloat16 in types:  # the graph computes in float32, and its reference must too
             model, inputs = without_bfloat16(model, inputs)
-    for case, arguments, may_fail in _cases(replace(subject, inputs=inputs), file):
+    is_simulated = isinstance(model, QuantizedModel) and format.is_graph
+    if format is SPARSE_ONNX and (is_simulated or subject.calibration):
+        tolerance, is_simulated = QUANTIZED_TOLERANCE if is_simulated else INT16_TOLERANCE, False
+    for case, arguments, may_fail in inputs.variations(getattr(file, "takes", None)):
         try:  # the model may work in place
             expected, found = (arguments.copy()(m) for m in (model, file))
         except Exception as error:  # ONNX Runtime's errors share no other base
@@ -210,7 +220,7 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
             ) from None
         difference, is_close = compared(found, expected, tolerance)
         differences.append(difference)
-        if isinstance(model, QuantizedModel) and format.is_graph and difference < torch.inf:
+        if is_simulated and isinstance(model, QuantizedModel) and difference < torch.inf:
             check_steps(model, content, arguments.tensors[0], tolerance, subject.int8_weights)
         elif not is_close:
             raise RunError(
@@ -219,19 +229,6 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
                 "tensors outside its state_dict?"
             )
     return max(differences)
-
-
-def _cases(subject: Subject, file: Any) -> Iterator[tuple[str, Arguments, bool]]:
-    """Yield each batch size, and other sizes of each axis that the graph leaves free. The flag says
-    that the model or the file may refuse the case.
-    """
-    for size, arguments in subject.batches(CHECKED_BATCH_SIZES).items():
-        yield f"at batch size {size}", arguments, False
-    if inputs := subject.inputs:
-        for extent, size in ((extent, n) for extent, sizes in inputs.free for n in (*sizes, 1)):
-            arguments = inputs.batch(3).stretched(extent, size).arguments
-            if file.takes(*arguments.positional, **arguments.keywords):
-                yield f"at a size of {size} on axis {extent[0]}", arguments, size == 1
 
 
 def _details(file: CheckedFile, format: Format) -> dict[str, Any]:
@@ -274,12 +271,14 @@ def _baselines(run: Run, subject: Subject) -> dict[str, Subject]:
     return baselines
 
 
-def _latencies(subject: Subject, files: dict[str, nn.Module]) -> Iterator[tuple[str, Latency]]:
+def _latencies(
+    subject: Subject, format: Format, files: dict[str, nn.Module]
+) -> Iterator[tuple[str, Latency]]:
     """At each batch size, time the `FILE` against the `SOURCE` and against the `DENSE` model, and
     the `ACCELERATED` model against the dense one. Where there is no other, the source is dense.
     """
     dense = DENSE if DENSE in files else SOURCE
-    tries_kernels = share_of_zeros(subject.model) >= LEAST_SPARSITY
+    tries_kernels = format is not SPARSE_ONNX and share_of_zeros(subject.model) >= LEAST_SPARSITY
     for size, arguments in subject.batches(TIMED_BATCH_SIZES).items():
         models = dict(files)
         try:
@@ -304,7 +303,9 @@ def _speed_advice(subject: Subject, format: Format, timings: dict[str, list[Late
     description = subject.description
     if not (slow := [timing for timing in timings[DENSE] if timing.speedup < NOTABLE_SPEEDUP]):
         return []
-    if plan := description.quantization:
+    if format is SPARSE_ONNX:
+        cause = "The sparse kernels gain from about 60% zeros on, and little on small layers."
+    elif plan := description.quantization:
         cause = _advice_on_integers(plan, format, subject.int8_weights)
     elif description.stock_flops or description.transformer:
         cause = (
@@ -322,7 +323,7 @@ def _speed_advice(subject: Subject, format: Format, timings: dict[str, list[Late
     if best and best.speedup >= NOTABLE_SPEEDUP:
         advice.append(
             f"prunelab.accelerate runs it {best.speedup:.2f}x as fast at batch {best.batch_size}, "
-            "from a compact file or the run."
+            "from a compact file or the run. A .sparse.onnx file has those kernels too."
         )
     return advice
 

@@ -1,5 +1,6 @@
 """The model that is exported or timed, and the earlier models that it is compared with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +9,17 @@ from torch import nn
 
 from models.description import ModelDescription, build_model
 from models.export.files import METADATA_KEY, FileMetadata, with_checksum
-from models.export.registry import Format
+from models.export.registry import SPARSE_ONNX, Format
 from models.loading.user_code import is_from_file, portable_name
 from models.registry import LIVE
+from models.runtime.program import CALIBRATION_BATCH_SIZE, N_CALIBRATION_SAMPLES
 from models.structure.cost import weight_metrics
 from models.structure.inputs import ModelInputs
 from runners.resolve.sources import Source
 from runners.resolve.stored_sources import OnnxSource, RunSource
 from runners.resolve.trust import refuse_unnamed_file
-from utilities.calls import Arguments
+from strategies.tasks.base import Task
+from utilities.calls import Arguments, as_arguments
 from utilities.errors import InputError
 from utilities.seeding import CPU, generator_for
 from utilities.store import Run
@@ -34,11 +37,24 @@ class Subject:
     inputs: ModelInputs | None  # None if its run has no record of them
     stock: nn.Module | None = None  # the model that was passed in; nothing else builds its class
     int8_weights: bool = False  # in ONNX, for a quantized model's weights of 8 bits
+    calibration: Sequence[Arguments] = ()  # with which a sparse graph computes in 16 bits
 
     def written(self, format: Format, config: dict[str, Any]) -> bytes:
         record = FileMetadata.of(self.name, self.description, config).model_dump_json()
-        options = {"inputs": self.inputs, "int8_weights": self.int8_weights}
+        options = {
+            "inputs": self.inputs,
+            "int8_weights": self.int8_weights,
+            "calibration": self.calibration,
+        }
         return with_checksum(format.write(self.model, {METADATA_KEY: record}, **options))
+
+    def calibrated_for(self, format: Format, task: Task) -> "Subject":
+        """Take inputs from the training data, if the format has use for them."""
+        if format is not SPARSE_ONNX or not task.data.train:
+            return self
+        samples = task.data.train.balanced_subset(N_CALIBRATION_SAMPLES)
+        batches = task.batch_arguments(self.model, samples, CALIBRATION_BATCH_SIZE)
+        return replace(self, calibration=[as_arguments(batch).copy() for batch in batches])
 
     def batches(self, sizes: tuple[int, ...]) -> dict[int, Arguments]:
         """Make a batch of each size. Inputs without a batch axis, such as a list, give only one."""

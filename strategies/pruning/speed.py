@@ -17,7 +17,7 @@ from torch import nn
 
 from models.export.registry import ONNXRUNTIME, PRUNELAB, PYTORCH
 from models.export.runtimes import Deployment, layer_seconds
-from models.runtime.native import kernels
+from models.kernels.build import sparse_library
 from models.structure.layers import prunable
 from models.structure.reparametrizations import plain_copy
 from strategies.base import Context
@@ -76,7 +76,7 @@ class SpeedTarget:
         self.source = plain_copy(context.model).cpu()
         self.is_sparse = settings.pattern != "channel"
         if self.is_sparse:
-            kernels()  # so that a missing compiler shows before anything trains
+            sparse_library()  # so that a missing compiler shows before anything trains
 
     def counts(self, phase: int, model: nn.Module, masks: Masks, errors: np.ndarray) -> list[int]:
         """Decide how many weights each layer keeps, given its errors at each of `SHARES`. The sum

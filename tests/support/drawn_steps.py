@@ -1,30 +1,25 @@
-"""Seeded runs of steps for the sparse kernels, and what PyTorch makes of them.
-
-As a program it checks many of them on a library built with the flags that it is given.
-"""
+"""Seeded programs for the sparse kernels, and what PyTorch makes of them."""
 
 import math
 import random
-import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from torch.nn import functional
 
-from models.runtime import program
-from models.runtime.native import Curve, Kernels
-from models.runtime.operations import Tiling
-from models.runtime.program import Program
-from models.runtime.steps import Activation, Convolution, Grid, MaxPool, Unfit
+from models.export.onnx_model import open_session
+from models.runtime.program import Activation, Arithmetic, Axis, Curve, Grid, Program, Step
 
 CURVES = {
     Activation(): lambda x: x,
     Activation(low=0.0): functional.relu,
     Activation(low=0.0, high=6.0): functional.relu6,
-    Activation(Curve.LEAKY, 0.2): lambda x: functional.leaky_relu(x, 0.2),
-    Activation(Curve.HARD_SWISH): functional.hardswish,
-    Activation(Curve.SILU): functional.silu,
-    Activation(Curve.GELU): functional.gelu,
+    Activation(Curve.LEAKY, 0.2): lambda x: torch.maximum(x, 0.2 * x),
+    Activation(Curve.HARD_SWISH): lambda x: x * (x + 3).clamp(0, 6) / 6,
+    Activation(Curve.SILU): lambda x: x * x.sigmoid(),
+    Activation(Curve.GELU): lambda x: x * torch.special.ndtr(x),
     Activation(Curve.GELU_TANH): lambda x: functional.gelu(x, approximate="tanh"),
 }
 
@@ -46,53 +41,39 @@ def drawn_weight(draw, shape, is_integer):
     return (weight / math.sqrt(math.prod(shape[1:]))).astype(np.float32)
 
 
-def drawn_convolution(draw, names, shapes, grids):
-    source, result = names
-    n_inputs, grid = shapes[source][0], grids[source]
+def drawn_convolution(draw, names, n_inputs, grid, n_axes):
     groups = draw.choice([g for g in (1, 1, 1, 2, 3, n_inputs) if n_inputs % g == 0])
-    n_outputs = groups * draw.choice([n_inputs // groups, draw.randint(1, 40 // groups + 1)])
-    kernel, dilation = (tuple(draw.choices(c, k=2)) for c in ([1, 1, 2, 3, 3, 5], [1, 1, 1, 2, 3]))
-    spans = [(size - 1) * step for size, step in zip(kernel, dilation, strict=True)]
-    padding, stride = tuple((span // 2, span - span // 2) for span in spans), (1, 1)
-    if draw.random() < 0.5:
-        padding = tuple((draw.randint(0, 3), draw.randint(0, 3)) for _ in spans)
-        stride = tuple(draw.choices([1, 2, 2, 3], k=2))
-    weight = drawn_weight(draw, (n_outputs, n_inputs // groups, *kernel), grid)
-    fields = {
-        "source": source,
-        "result": result,
-        "weight": weight,
-        "groups": groups,
-        "dilation": dilation,
-        "stride": stride,
-        "padding": padding,
-        "activation": draw.choice(list(CURVES)[: 3 if grid else 8]),
-        "bias": np.array([draw.gauss(0, 1) for _ in range(n_outputs)], np.float32),
-    }
-    if grid:
-        steps = np.array([draw.uniform(0.5, 2) for _ in range(n_outputs)], np.float32)
-        steps /= 200 * math.sqrt(weight[0].size)
-        fields |= {"source_grid": grid, "grid": drawn_grid(draw), "weight_steps": steps}
-    shape = Convolution(**fields).shape_from(shapes[source])
-    if alike := [name for name in shapes if shapes[name] == shape]:
-        fields["residual"] = draw.choice(alike)
-        if grid:
-            fields |= {"own_grid": drawn_grid(draw), "residual_grid": grids[fields["residual"]]}
-    return Convolution(**fields)
-
-
-def drawn_pooling(draw, names, _shapes, grids):
-    window, grid = (draw.randint(1, 3), draw.randint(1, 3)), grids[names[0]]
-    return MaxPool(
-        source=names[0],
-        result=names[1],
-        source_grid=grid,
-        grid=grid,
-        window=window,
-        stride=(draw.randint(1, 3), draw.randint(1, 3)),
-        padding=tuple((draw.randint(0, size // 2),) * 2 for size in window),
-        rounds_up=draw.random() < 0.5,
+    most = 40 if n_axes else 700
+    n_outputs = groups * draw.choice([n_inputs // groups, draw.randint(1, most // groups + 1)])
+    keeps_size, axes = draw.random() < 0.5, [Axis(), Axis()]
+    for _ in range(n_axes):
+        window, dilation = draw.choice([1, 1, 2, 3, 3, 5]), draw.choice([1, 1, 1, 2, 3])
+        span = (window - 1) * dilation
+        axes.append(Axis(window, 1, dilation, span // 2, span - span // 2))
+        if not keeps_size:
+            padding = draw.randint(0, 3), draw.randint(0, 3)
+            axes[-1] = Axis(window, draw.choice([1, 2, 2, 3]), dilation, *padding)
+    shape = n_outputs, n_inputs // groups, axes[-2].window, axes[-1].window
+    step = Step(
+        *names,
+        n_outputs,
+        tuple(axes[-2:]),
+        weight=drawn_weight(draw, shape, grid),
+        groups=groups,
+        activation=draw.choice(list(CURVES)[: 3 if grid else 8]),
+        bias=np.array([draw.gauss(0, 1) for _ in range(n_outputs)], np.float32),
     )
+    if not grid:
+        return step
+    steps = np.array([draw.uniform(0.5, 2) for _ in range(n_outputs)], np.float32)
+    steps /= 200 * math.sqrt(step.weight[0].size)
+    return replace(step, grid=drawn_grid(draw), weight_steps=steps)
+
+
+def drawn_pooling(draw, names, n_channels, grid, _n_axes):
+    windows = draw.randint(1, 3), draw.randint(1, 3)
+    axes = [Axis(n, draw.randint(1, 3), 1, *[draw.randint(0, n // 2)] * 2) for n in windows]
+    return Step(*names, n_channels, tuple(axes), rounds_up=draw.random() < 0.5, grid=grid)
 
 
 def on_grid(values, grid):
@@ -100,83 +81,93 @@ def on_grid(values, grid):
 
 
 def expected(step, values):
-    source = values[step.source].double()
-    if isinstance(step, MaxPool):
-        padding = [before for before, _ in step.padding]
-        return functional.max_pool2d(source, step.window, step.stride, padding, 1, step.rounds_up)
+    source, (window, stride, dilation, before, after) = (
+        values[step.source].double(),
+        zip(*step.axes, strict=True),
+    )
+    if step.weight is None:
+        return functional.max_pool2d(source, window, stride, before, 1, step.rounds_up)
     weight, bias = torch.from_numpy(step.weight).double(), torch.from_numpy(step.bias).double()
     if step.grid:
         weight *= torch.from_numpy(step.weight_steps).view(-1, 1, 1, 1)
-    source = functional.pad(source, (*step.padding[1], *step.padding[0]))
-    result = functional.conv2d(source, weight, bias, step.stride, 0, step.dilation, step.groups)
+    source = functional.pad(source, (before[1], after[1], before[0], after[0]))
+    result = functional.conv2d(source, weight, bias, stride, 0, dilation, step.groups)
     if step.residual:
         result = (on_grid(result, step.own_grid) if step.grid else result) + values[step.residual]
     result = CURVES[step.activation](result)
     return on_grid(result, step.grid) if step.grid else result
 
 
-def drawn_steps(draw, is_integer):
-    sides = (1, 1) if draw.random() < 0.15 else (draw.randint(1, 19), draw.randint(1, 37))
-    shapes, grids = {"0": (draw.randint(1, 24), *sides)}, {"0": is_integer and drawn_grid(draw)}
-    steps, n_steps = [], draw.randint(1, 5)
+def drawn_program(seed, arithmetic):
+    """Return a program with all its values as outputs, and its input as images."""
+    draw, grid = random.Random(seed), None
+    n_axes = draw.choice([0, 1, 2, 2, 2, 2])
+    sides = (1, 1, draw.randint(1, 19), draw.randint(1, 37))[n_axes : n_axes + 2]
+    shape = draw.choice([1, 2, 5, 23 if n_axes else 150]), draw.randint(1, 24 if n_axes else 400)
+    images = 3 * torch.randn(*shape, *sides, generator=torch.Generator().manual_seed(seed))
+    if arithmetic is Arithmetic.INT8:
+        images = on_grid(images, grid := drawn_grid(draw))
+    values, grids, steps, n_steps = {"0": images}, {"0": grid}, [], draw.randint(1, 5)
     while len(steps) < n_steps:
-        names = str(draw.choice([len(steps), draw.randint(0, len(steps))])), str(len(steps) + 1)
-        grids = {name: grid or None for name, grid in grids.items()}
-        try:
-            step = (drawn_pooling if draw.random() < 0.2 else drawn_convolution)(
-                draw, names, shapes, grids
-            )
-            shapes[step.result], grids[step.result] = (
-                step.shape_from(shapes[step.source]),
-                step.grid,
-            )
-        except Unfit:
-            continue
-        steps.append(step)
-    return steps, shapes["0"], grids["0"]
-
-
-def check(seed, kernels, is_integer):
-    """Each step is compared on the kernels' own inputs, so that one rounding does not spread."""
-    draw = random.Random(seed)
-    steps, shape, grid = drawn_steps(draw, is_integer)
-    generator = torch.Generator().manual_seed(seed)
-    images = 3 * torch.randn(draw.choice([1, 2, 5, 23]), *shape, generator=generator)
-    images = on_grid(images, grid) if grid else images
-    if draw.random() < 0.5:
-        images = images.contiguous(memory_format=torch.channels_last)
-
-    def drawn_tiling(_placed):
-        n_rows = draw.choice([1, 1, 4])
-        return Tiling(n_rows, draw.randint(1, kernels.most_vectors[n_rows]), draw.randint(1, 30))
-
-    names = [step.result for step in steps]
-    usual, n_threads = program.usual_tiling, torch.get_num_threads()
-    try:
-        program.usual_tiling = drawn_tiling
-        torch.set_num_threads(draw.choice([1, 1, 2, 3]))
-        every, last = (
-            Program(steps, {"0": shape}, outputs, kernels, draw.randint(1, 9), tune=False)([images])
-            for outputs in (names, names[-1:])  # the second reuses the room of earlier values
+        source = str(draw.choice([len(steps), draw.randint(0, len(steps))]))
+        kind = drawn_pooling if n_axes == 2 and draw.random() < 0.2 else drawn_convolution
+        step = kind(
+            draw, (source, str(len(steps) + 1)), values[source].shape[1], grids[source], n_axes
         )
-    finally:
-        program.usual_tiling = usual
-        torch.set_num_threads(n_threads)
-    values = {"0": images} | dict(zip(names, every, strict=True))
-    for step in steps:
+        try:
+            result = expected(step, values)
+        except RuntimeError:  # The window is larger than its input.
+            continue
+        alike = [name for name, value in values.items() if value.shape == result.shape]
+        if alike and step.weight is not None:
+            step = replace(step, residual=draw.choice(alike), own_grid=grid and drawn_grid(draw))
+        values[step.result], grids[step.result] = result, step.grid
+        steps.append(step)
+    program = Program(steps, {"0": shape[1]}, list(values)[1:], n_axes, {"0": grid} if grid else {})
+    if arithmetic is Arithmetic.INT16:
+        program.calibrate([as_tensor(program, images)])
+    return program, images
+
+
+def as_tensor(program, images):
+    return images.reshape(images.shape[:2] + images.shape[4 - program.n_axes :])
+
+
+def graph_of(content, n_outputs):
+    names = [f"output_{number}" for number in range(1 + n_outputs)]
+    node = helper.make_node("SparseLayers", ["program", "input"], names, domain="prunelab")
+    values = [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in ("input", *names)]
+    stored = numpy_helper.from_array(np.frombuffer(content, np.uint8), "program")
+    graph = helper.make_graph([node], "one node", values[:1], values[1:], [stored])
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("prunelab", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
+
+
+def in_onnx_runtime(program, tensor):
+    """Return whether 16 bits saturated, and the outputs."""
+    session = open_session(graph_of(program.packed(), len(program.outputs)))
+    report, *outputs = session.run(None, {"input": tensor.numpy()})
+    for again in session.run(None, {"input": tensor.numpy()})[1:]:  # It now knows its threads.
+        assert any(np.array_equal(again, output, equal_nan=True) for output in outputs)
+    return bool(report[0]), list(map(torch.from_numpy, outputs))
+
+
+def check(seed, arithmetic, run=in_onnx_runtime):
+    """Each step is compared on the kernels' own inputs, so that one rounding does not spread."""
+    program, images = drawn_program(seed, arithmetic)
+    has_saturated, every = run(program, as_tensor(program, images))
+    assert not has_saturated, seed
+    values = {"0": images}
+    for step, found in zip(program.steps, every, strict=True):
         wanted = expected(step, values)
-        error = (values[step.result] - wanted).abs()
-        if is_integer:
-            most = step.grid.step + (getattr(step, "own_grid", None) or step.grid).step
+        assert found.numel() == wanted.numel(), seed
+        values[step.result] = found.view(wanted.shape)
+        error, largest = (values[step.result] - wanted).abs(), max(1, wanted.abs().max())
+        if arithmetic is Arithmetic.INT8:
+            most = step.grid.step + (step.own_grid or step.grid).step
             assert error.max() <= most and (error > 0).sum() <= 1 + 0.002 * error.numel(), seed
         else:
-            assert error.max() <= 1e-5 * max(1, wanted.abs().max()), seed
-    assert (last[0] - every[-1]).abs().max() <= 1e-4 * max(1, every[-1].abs().max()), seed
-
-
-if __name__ == "__main__":
-    built = Kernels(tuple(sys.argv[2:]))
-    for number in range(int(sys.argv[1])):
-        vars(built._memory).clear()  # a workspace of the exact size shows every access beyond it
-        check(number, built, is_integer=number % 2)
-    print("checked", number + 1)
+            assert error.max() <= (0.02 if arithmetic is Arithmetic.INT16 else 1e-5) * largest, seed
+    # With one output, a value takes the room of earlier ones.
+    (last,) = run(replace(program, outputs=program.outputs[-1:]), as_tensor(program, images))[1]
+    assert torch.equal(last, every[-1]), seed

@@ -32,13 +32,24 @@ INLINE Floats activated(Floats x, const int kind, float slope) {
   }
 }
 
-/* In place. All of them keep a 0, so padding stays as it is. */
-static __attribute__((noinline)) void activate(Word *place, int n_vectors, int kind, float slope) {
-#define CASE(kind)                                                         \
-  case kind:                                                               \
-    for (Word *at = place; at < place + n_vectors * LANES; at += LANES)    \
-      store(at, (Words)activated((Floats)load(at), kind, slope));          \
-    break;
+/* In place. A pair of 16-bit levels shares a word, and `step` is the size of a level. */
+INLINE void activate_as(void *place, int n_vectors, int is_int16, float step, const int kind, float slope) {
+  const float per_step = 1 / step;
+  for (int v = 0; v < n_vectors; v++) {
+    const Words words = vector_at(place, v);
+    if (!is_int16) {
+      put_vector(place, v, (Words)activated((Floats)words, kind, slope));
+      continue;
+    }
+    const Floats even = activated(as_floats((Words)((Unsigned)words << 16) >> 16) * step, kind, slope);
+    const Floats odd = activated(as_floats(words >> 16) * step, kind, slope);
+    put_vector(place, v, (rounded(even * per_step) & 0xffff) | (Words)((Unsigned)rounded(odd * per_step) << 16));
+  }
+}
+
+static __attribute__((noinline)) void activate(void *place, int n_vectors, int is_int16, float step, int kind, float slope) {
+#define CASE(kind) \
+  case kind: return activate_as(place, n_vectors, is_int16, step, kind, slope);
   switch (kind) { CASE(LEAKY) CASE(HARD_SWISH) CASE(SILU) CASE(GELU) CASE(GELU_TANH) }
 #undef CASE
 }

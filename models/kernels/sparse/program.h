@@ -1,76 +1,164 @@
-/* What Python hands over. `native.py` declares the same structures. */
+/* A program is a run of layers that one node of an ONNX graph computes. `program.py` writes it,
+   `loading.c` reads it, `running.c` lays it out for the sizes of one call, and `kernels.c` computes.
 
-/* Planes of words. In each, the images lie one below the other, and `pitch` and `image` leave gaps
-   that serve as the padding of the rows and images on both sides. */
-typedef struct {
-  int64_t start; /* of the first plane's first pixel, in the workspace */
-  int64_t n_planes, plane, height, width, pitch, image;
-  int64_t margin;       /* padding before the first pixel and after the last */
-  int64_t is_padded;    /* whether anything reads the padding, which then has to hold `zero` */
-  int64_t zero;         /* the word that stands for 0 */
-  int64_t is_integer;   /* then a word holds four channels, as codes of this grid: */
-  int64_t n_channels, lowest, highest; /* the limits count from the zero point */
-  double step;
-} Buffer;
+   A value is a set of planes: one for each channel, or in eight bits for every four. A plane holds
+   the pixels of a few images in order, without gaps. To a linear layer, each row is an image of one
+   pixel. A layer's weights form a matrix whose columns are the pairs of a plane and a tap. */
 
-/* A tensor of PyTorch's, with its strides in floats. */
-typedef struct {
-  float *values;
-  int64_t image, channel, row, column;
-} Tensor;
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
 
-enum { LOAD, STORE, GATHER, MAX_POOL, CONVOLVE };
+#define TILE_BYTES 256  /* The kernels compute at most this much of a plane at a time. */
+#define MOST_COLUMNS 160 /* A block has as many columns as fit the first-level cache. */
+#define PART_CHANNELS 512 /* The sums of this many channels fit the second-level cache. */
+#define MOVED_CHANNELS 16 /* One work item converts this many channels from or to a tensor. */
+#define MOVED_PLANES 2    /* One gathers or pools this many planes. */
+#define INT16_LIMIT 24576 /* A 16-bit value beyond this counts as saturated. */
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { FLOAT, INT16, INT8 };
+enum { CONVOLVE, MAX_POOL };
 enum { CLAMP, LEAKY, HARD_SWISH, SILU, GELU, GELU_TANH };
 
-/* A stream is a run of records. Each has a header of two words, which are an output channel with
-   these flags and a number of entries. An entry is the offset of an input in bytes, and a word of
-   weights for each of the record's channels. */
-enum { IS_FIRST = 1 << 29, IS_LAST = 1 << 30, CHANNEL = IS_FIRST - 1 };
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/* The output channels whose sums one thread keeps at a time. */
+/* Allocations that are freed together. After a failure, `allocate` returns NULL. */
+typedef struct Allocation {
+  struct Allocation *previous;
+  max_align_t content[];
+} Allocation;
+
+void *allocate(Allocation **last, int64_t n_bytes);
+void release(Allocation *last);
+
+/* These three are stored in the file as they are. */
 typedef struct {
-  int64_t first_word, end_word, first_channel, end_channel;
-} Part;
+  int32_t n_channels;
+  int32_t zero_point, lowest, highest; /* In eight bits. The limits count from the zero point. */
+} ValueFields;
 
 typedef struct {
-  int64_t kind;
-  Buffer source, result, residual; /* without a residual, it has no planes */
-  int64_t tensor;                  /* LOAD and STORE: its number */
-  /* GATHER and MAX_POOL. A window starts at -top and -left. */
-  int64_t stride_y, stride_x, window_y, window_x, top, left;
-  const Word *stream; /* GATHER: where each phase starts, as pairs of row and column */
-  const Part *parts;
-  int64_t n_parts, n_rows, n_vectors; /* channels in a record, and the most vectors in a tile */
-  const Word *mask;                   /* -1 at the result's pixels, and 0 in its gaps */
-  const Word *bias;
-  int64_t activation;
-  double low, high; /* CLAMP's limits; `low` is LEAKY's slope. Integers count them in steps. */
-  /* For integers. A sum times its scale, plus its shift, is rounded to a grid with these limits.
-     With a residual, both are then scaled to the result's grid. */
-  const float *scales, *shifts;
-  double own_low, own_high, own_scale, residual_scale;
-} Operation;
+  int32_t window, stride, dilation, before, after; /* The last two are the padding. */
+} Axis;
 
-/* What one thread works on. */
 typedef struct {
-  Word *workspace, *scratch;
-  const Tensor *tensors;
-  int64_t first_image, n_images;
-  int64_t thread, n_threads;
-} Share;
+  int32_t kind, source, residual; /* Values are numbered: the inputs, and then one for each step. */
+  Axis axes[2];
+  int32_t rounds_up, curve;
+  float low, high;                   /* They are CLAMP's limits, and `low` is LEAKY's slope. */
+  float own_step, own_low, own_high; /* In eight bits, a sum is rounded before it gets a residual. */
+} StepFields;
 
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+typedef struct {
+  ValueFields is;
+  const float *steps; /* The real size of one integer level, for each channel. */
+  int32_t n_planes, slot; /* Values that are not needed at the same time share a slot. */
+} Value;
 
-#define FOR_OWN(index, count, share)                                       \
-  for (int64_t index = (count) * (share)->thread / (share)->n_threads,     \
-               end_ = (count) * ((share)->thread + 1) / (share)->n_threads; \
-       index < end_; index++)
+/* Four channels' nonzero weights within one block of columns. Each of the `n_entries` that follow
+   has four 16-bit offsets of a column's tile, and then four weights. */
+typedef struct {
+  uint16_t channels[4]; /* They count from the first of their group. */
+  uint16_t n_entries, is_first; /* The first record of a channel starts its sum. */
+} Record;
 
-/* The vectors from the first image's first pixel to the last image's last. */
-INLINE int64_t n_vectors_in(const Buffer *buffer, int64_t n_images) {
-  return ((n_images - 1) * buffer->image + buffer->height * buffer->pitch + LANES - 1) / LANES;
-}
+/* What turns one channel's sum into its result. */
+typedef struct {
+  float bias, scale;
+  int32_t start;            /* In eight bits, it takes the source's zero point out of the sum. */
+  int16_t shift, low, high; /* In 16 bits, they are the bias and CLAMP's limits, in levels. */
+  int16_t ratio;            /* It takes the residual's levels to this channel's. */
+} Channel;
 
-INLINE void fill(Word *place, int64_t count, Word value) {
-  for (int64_t i = 0; i < count; i++) place[i] = value;
-}
+typedef struct {
+  StepFields is;
+  int64_t n_columns, block_size, n_blocks, group_size, n_groups;
+  char *records;
+  int64_t *starts; /* Where the records of each block and, within it, of each group begin. */
+  Channel *channels;
+} Step;
+
+typedef struct {
+  int32_t arithmetic, n_axes, n_inputs, n_outputs, n_steps, n_slots;
+  int32_t element_bytes, *outputs;
+  Value *values;
+  Step *steps;
+  Allocation *memory;
+  _Atomic int n_threads, n_calls; /* ONNX Runtime does not tell its threads, so calls count them. */
+} Program;
+
+/* Where a value lies in the workspace during one call. `start` and `pitch` are bytes. */
+typedef struct {
+  int64_t sizes[2], start, pitch;
+} Place;
+
+/* Along one axis, a tap reads one phase of the source, shifted. The mask hides the padding. */
+typedef struct {
+  int64_t phase, shift;
+  const char *mask;
+} Tap;
+
+/* A phase holds every `stride`th row and column of the source from an origin on, and has the size
+   of the result. A layer that keeps the size has only one, which is the source itself. */
+typedef struct {
+  Tap *taps[2];
+  int64_t *origins[2], n_phases[2];
+  Place phases;
+  int is_gathered;
+} Reading;
+
+/* One operation on one chunk of images, which threads share item by item. */
+typedef struct Work {
+  const Program *program;
+  const Place *places;
+  char *workspace;
+  int64_t n_images, value, n_parts;
+  const Step *step;
+  const Reading *reading;
+  float *tensor; /* It points at the chunk's first image. */
+  _Atomic int *has_saturated;
+} Work;
+
+typedef void Kernel(const Work *work, int64_t item);
+
+/* `kernels.c` is compiled once for each instruction set, and defines one of these. */
+typedef struct {
+  const char *name;
+  int tile_bytes, byte_pairs_saturate;
+  Kernel *read_tensor, *write_tensor, *gather, *max_pool, *convolve;
+} Kernels;
+
+extern const Kernels *kernels; /* The best that this processor runs. */
+
+/* The functions below return NULL, or what went wrong. `in_float` takes 16-bit weights as floats. */
+const char *load_program(const void *content, int64_t n_bytes, int in_float, Program **program);
+void free_program(Program *program);
+
+/* It calls the function for each item, on the threads of a pool. */
+typedef void Share(void *pool, void (*function)(void *, size_t), size_t n_items, void *argument);
+
+/* A call goes through `plan_call` and `run_call`, and its caller then releases its memory. */
+typedef struct Call {
+  Program *program;
+  int64_t n_images;
+  Place *places;   /* The caller sets the sizes of the inputs, and reads those of the outputs. */
+  float **tensors; /* The inputs, and then the outputs. */
+  float *seconds;  /* It gets the time of each step. */
+  Share *share;
+  void *pool;
+  _Atomic int has_saturated;
+  /* The rest is the plan. */
+  Reading *readings;
+  struct Mask *masks;
+  int64_t chunk_size, n_threads, n_workspace_bytes;
+  _Atomic int n_active, has_failed;
+  Allocation *memory;
+} Call;
+
+const char *plan_call(Call *call);
+const char *run_call(Call *call);
+void forget_workspaces(void);

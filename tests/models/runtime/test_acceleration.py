@@ -1,9 +1,9 @@
 import copy
-import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -11,47 +11,16 @@ from torch import nn
 import prunelab
 from models.families import ResNet
 from models.kernels import build
+from models.runtime import acceleration
 from models.runtime import attention as attention_module
-from models.runtime import program, rewriting, tuning
-from models.runtime.native import Kernels
 from tests.support import quantized, weight_layers
 from tests.support.drills import drill
 from tests.support.residual import Residual
+from tests.support.sparse_models import assert_agrees, on_kernels, places, resnet, sparse
+from utilities.latency import Timings
 
 
-def sparse(model, share=0.8):
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.dim() > 1:
-                parameter *= 2 * (torch.rand_like(parameter) > share)
-            elif "bias" in name:
-                parameter.normal_(0, 0.2)
-        for norm in model.modules():
-            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
-                norm.running_mean.normal_(0, 0.2)
-                norm.running_var.uniform_(0.5, 2)
-    return model.eval()
-
-
-def on_kernels(model, example):
-    return prunelab.accelerate(model, example, tune=False, verbose=False)
-
-
-def assert_agrees(fast, model, *inputs):
-    with torch.no_grad():
-        expected = model(*copy.deepcopy(inputs))
-    assert (fast(*inputs) - expected).abs().max() <= 1e-4 * expected.abs().max()
-
-
-def places(fast):
-    return {placement.layer: placement.runs_on for placement in fast.table}
-
-
-def resnet():
-    return sparse(ResNet((3, 16, 16), 10, depth=1))
-
-
-def test_a_resnet_is_one_call_of_the_kernels_and_the_model_stays_as_it_was(monkeypatch):
+def test_a_resnet_is_one_call_of_the_kernels_and_the_model_stays_as_it_was():
     model, images = resnet().train(), torch.randn(3, 3, 16, 16)
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     fast = on_kernels(model, images)
@@ -59,16 +28,23 @@ def test_a_resnet_is_one_call_of_the_kernels_and_the_model_stays_as_it_was(monke
     assert not quantized.changed(before, model.state_dict())
     assert set(places(fast).values()) == {"float kernel"} and len(fast.table) == 8
     assert "fused with BatchNorm, sum, activation" in repr(fast).splitlines()[3]
-    calls, run = [], Kernels.run
-    monkeypatch.setattr(Kernels, "run", lambda *given: calls.append(run(*given)))
     assert_agrees(fast, model.eval(), images)
-    assert len(calls) == 2  # all convolutions, and the head
+    fast.export("a.sparse.onnx")
+    operators = [node.op_type for node in onnx.load("a.sparse.onnx").graph.node]
+    assert operators == ["SparseLayers", "ReduceMean", "SparseLayers"]
+
+
+@pytest.fixture(scope="module")
+def accelerated():
+    torch.manual_seed(0)
+    model = resnet()
+    return on_kernels(model, torch.randn(4, 3, 16, 16)), model
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (70, 3, 16, 16), (2, 3, 9, 23), (2, 3, 1, 1)])
-def test_other_batches_and_sizes_work(shape):
-    model = resnet()
-    fast, images = on_kernels(model, torch.randn(4, 3, 16, 16)), torch.randn(shape)
+def test_other_batches_and_sizes_work(accelerated, shape):
+    (fast, model), images = accelerated, torch.randn(shape)
+    assert fast._graph(images) is not NotImplemented
     assert_agrees(fast, model, images)
     assert_agrees(fast, model, images.contiguous(memory_format=torch.channels_last))
     assert_agrees(fast, model, images[:1, :, :1].expand(shape))
@@ -77,28 +53,26 @@ def test_other_batches_and_sizes_work(shape):
 @pytest.mark.parametrize(
     ("images", "cause"),
     [
-        (torch.zeros(1, 2, 16, 16), "takes 3 channels"),
-        (torch.zeros(16, 16), r"shape \[16, 16\]"),
-        (torch.zeros(1, 3, 16, 16, dtype=torch.uint8), "not float32"),
+        (torch.zeros(1, 2, 16, 16), "to have 3 channels"),
+        (torch.zeros(16, 16), r"float32 \[16, 16\]"),
+        (torch.zeros(1, 3, 16, 16, dtype=torch.uint8), r"uint8 \[1, 3, 16, 16\]"),
     ],
 )
-def test_an_input_that_does_not_fit_is_refused(images, cause):
+def test_an_input_that_does_not_fit_is_refused(accelerated, images, cause):
     with pytest.raises(prunelab.InputError, match=cause):
-        on_kernels(resnet(), torch.randn(1, 3, 16, 16))(images)
+        accelerated[0](images)
 
 
-def test_threads_may_call_it_at_once():
-    model = resnet()
-    fast = on_kernels(model, torch.randn(1, 3, 16, 16))
+def test_threads_may_call_it_at_once(accelerated):
+    fast, model = accelerated
     batches = [torch.randn(1 + n % 5, 3, 8 + n % 11, 16) for n in range(60)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda images: assert_agrees(fast, model, images), batches))
 
 
-def test_a_copy_works_without_the_original():
-    model, images = resnet(), torch.randn(2, 3, 16, 16)
-    twin = copy.deepcopy(on_kernels(model, images))
-    assert_agrees(twin, model, images)
+def test_a_copy_works_without_the_original(accelerated):
+    fast, model = accelerated
+    assert_agrees(copy.deepcopy(fast), model, torch.randn(2, 3, 16, 16))
 
 
 class Branching(nn.Module):
@@ -120,7 +94,6 @@ def test_what_the_kernels_do_not_cover_stays_with_pytorch_and_says_why():
     fast = on_kernels(model, signal)
     assert {p.layer: p.reason for p in fast.table if p.runs_on == "PyTorch"} == {
         "up": "the kernels have no ConvTranspose1d",
-        "mirrored": "the kernels have no reflect padding",
     }
     assert_agrees(fast, model, signal)
     assert_agrees(fast, model, -signal)
@@ -200,24 +173,25 @@ def test_a_quantized_model_runs_in_integers(bits):
     assert is_equal.float().mean() > 0.8  # in the others, a tie was rounded the other way
 
 
-def test_timings_decide_where_a_layer_runs_and_a_second_start_takes_them_from_the_cache(
-    monkeypatch,
-):
-    model, images = resnet(), torch.randn(2, 3, 16, 16)
-    monkeypatch.setattr(program, "least_seconds", lambda work: 1000.0)
-    fast = prunelab.accelerate(model, images)
-    assert set(places(fast).values()) == {"PyTorch"}
-    assert all("times as long" in placement.reason for placement in fast.table)
-    assert_agrees(fast, model, images)
+@pytest.mark.parametrize(
+    ("fastest", "expected"),
+    [
+        (0, {"float kernel"}),
+        (1, {"float kernel", "ONNX Runtime"}),
+        (2, {"ONNX Runtime"}),
+        (3, {"PyTorch"}),
+    ],
+)
+def test_timings_decide_where_the_layers_run(monkeypatch, fastest, expected):
+    def take_turns(models, *_):
+        return Timings({name: [1.0 if n == fastest else 3.0] for n, name in enumerate(models)})
 
-    monkeypatch.setenv("PRUNELAB_CACHE", "another")
-    ticks = itertools.count(step=1000)
-    monkeypatch.setattr(program, "least_seconds", lambda work: 1e-9)
-    monkeypatch.setattr(rewriting, "perf_counter", lambda: next(ticks))
-    monkeypatch.setattr("models.runtime.acceleration._least_of_each", lambda *_: [1.0, 2.0])
-    assert set(places(prunelab.accelerate(model, images)).values()) == {"float kernel"}
-    monkeypatch.setattr(tuning.cache, "store", lambda *_: pytest.fail("it was timed again"))
-    assert_agrees(prunelab.accelerate(model, images), model, images)
+    monkeypatch.setattr(acceleration, "take_turns", take_turns)
+    model, rows = nn.Sequential(nn.Linear(9, 40), sparse(nn.Linear(40, 5))), torch.randn(2, 9)
+    fast = prunelab.accelerate(model, rows)
+    assert set(places(fast).values()) == expected
+    assert all("3.00 times as long" in p.reason for p in fast.table if not p.is_on_kernels)
+    assert_agrees(fast, model, rows)
 
 
 @pytest.mark.drill
@@ -273,11 +247,11 @@ class EarlyShortcut(nn.Module):
         return shortcut + self.second(x).tanh()
 
 
-def test_a_shortcut_that_is_computed_before_its_branch_stays_in_one_graph(caplog):
-    caplog.set_level("DEBUG", "prunelab")
+def test_a_shortcut_that_is_computed_before_its_branch_stays_in_one_graph():
     model, images = sparse(EarlyShortcut(), 0.5), torch.randn(2, 1, 8, 8)
-    assert_agrees(on_kernels(model, images), model, images)
-    assert "gets no graph" not in caplog.text
+    fast = on_kernels(model, images)
+    assert_agrees(fast, model, images)
+    assert fast._graph(images) is not NotImplemented
 
 
 def test_a_model_that_would_give_other_outputs_stays_with_pytorch(monkeypatch):
@@ -312,5 +286,5 @@ def test_an_encoders_padded_positions_are_those_of_pytorchs_inference(padded, no
     padding[1, padded] = True
     with torch.no_grad():
         expected = model(tokens, src_key_padding_mask=padding)
-    assert any(placement.runs_on != "PyTorch" for placement in fast.table)
+    assert any(placement.is_on_kernels for placement in fast.table)
     torch.testing.assert_close(fast(tokens, src_key_padding_mask=padding), expected)

@@ -1,0 +1,299 @@
+"""The module that `accelerate` returns, and the sparse graph that it calls where that holds."""
+
+import inspect
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from models.export.files import BLANK_CHECKSUM, with_checksum, write_exported
+from models.export.onnx_model import OnnxModel
+from models.export.registry import SPARSE_ONNX
+from models.runtime.layerwise import LayerCall, is_traced
+from models.runtime.rewriting import REPORTS, SparseGraph
+from models.structure.inputs import ModelInputs
+from utilities.calls import Arguments
+from utilities.errors import InputError
+from utilities.files import expanded_path
+from utilities.nesting import compared, mapped
+
+logger = logging.getLogger("prunelab")
+
+
+class GraphCall(nn.Module):
+    """It is called like the model, and returns NotImplemented where the graph does not hold.
+
+    Args:
+        model: The model that the graph was exported from.
+        inputs: The inputs that it was exported with.
+        graph: Its graph.
+        tolerance: How far the outputs may be off the model's, as a share of the largest.
+    """
+
+    model: nn.Module
+
+    def __init__(
+        self, model: nn.Module, inputs: ModelInputs, graph: SparseGraph, tolerance: float
+    ) -> None:
+        super().__init__()
+        vars(self)["model"] = model  # It is no submodule, so nothing changes it by way of this one.
+        self.inputs, self.tolerance = inputs, tolerance
+        self.content, self.layers = graph.content(with_reports=True), graph.layers()
+        self.signature = inspect.signature(model.forward)
+        self.form = self._form_of(inputs.arguments)
+        self.template = mapped(lambda tensor: tensor.new_empty(0), self._expected(inputs.arguments))
+        self.n_saturated, self.least_seconds = 0, np.full(graph.n_reported, np.inf)
+        self.flags = graph.flags
+        self.holds: dict[tuple[bool, ...], bool] = {}  # by which of the inputs' sizes are 1
+        self.sessions: dict[int, OnnxModel] = {}  # by their number of threads
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sessions": {}}
+
+    @property
+    def runtime(self) -> OnnxModel:
+        if (n_threads := torch.get_num_threads()) not in self.sessions:
+            self.sessions[n_threads] = OnnxModel(self.content)
+        return self.sessions[n_threads]
+
+    def forward(self, *positional: Any, **keywords: Any) -> Any:
+        call = Arguments(positional, keywords)
+        # The exporter assumes that no free size is 1, so the first such call is checked.
+        ones = tuple(size == 1 for tensor in call.tensors for size in tensor.shape)
+        if self._form_of(call) != self.form or not self.holds.get(ones, True):
+            return NotImplemented
+        try:
+            output = self.run(call)
+        except Exception:  # ONNX Runtime's errors share no base. PyTorch answers or explains.
+            return NotImplemented
+        if ones not in self.holds:
+            self.holds[ones] = self._agrees(call, output)
+        return output if self.holds[ones] else NotImplemented
+
+    def run(self, call: Arguments) -> Any:
+        runtime = self.runtime
+        arrays = runtime.session.run(None, self.feed(call))
+        if self.flags:
+            reports = arrays.pop()
+            self.n_saturated += bool(reports[self.flags].any())
+            self.least_seconds = np.minimum(self.least_seconds, reports)
+        tensors = map(torch.from_numpy, arrays)
+        return mapped(lambda _: next(tensors), self.template)
+
+    def feed(self, call: Arguments) -> dict[str, np.ndarray]:
+        return self.runtime.feeds(*call.positional, **call.keywords)[0]
+
+    def agrees_on(self, call: Arguments) -> bool:
+        return self._agrees(call, self.run(call))
+
+    def file(self, path: Path) -> bytes:
+        """Return the graph without its reports, once it has been right at other sizes too."""
+        for case, call, may_fail in self.inputs.variations(self.runtime.takes):
+            try:
+                is_right = self.agrees_on(call)
+            except Exception:  # ONNX Runtime's errors share no base.
+                is_right = may_fail
+            if not is_right:
+                raise InputError(f"The graph is not the model {case}, so {path} was not written.")
+        proto = onnx.load_from_string(self.content)
+        if proto.graph.output[-1].name == REPORTS:
+            del proto.graph.output[-1], proto.graph.node[-1]
+        proto.metadata_props.add(key="prunelab_checksum", value=BLANK_CHECKSUM)
+        return with_checksum(proto.SerializeToString())
+
+    def _form_of(self, call: Arguments) -> Any:
+        """Describe all of a call but its tensors' sizes and values."""
+        try:
+            bound = self.signature.bind(*call.positional, **call.keywords)
+        except TypeError:
+            return None
+        bound.apply_defaults()
+        return mapped(
+            lambda t: (t.dtype, t.dim(), t.is_cpu, t.is_nested, t.layout), dict(bound.arguments)
+        )
+
+    def _expected(self, call: Arguments) -> Any:
+        with torch.inference_mode(False), torch.enable_grad():  # So no layer goes to the kernels.
+            return call.mapped(lambda tensor: tensor.detach().clone())(self.model)
+
+    def _agrees(self, call: Arguments, output: Any) -> bool:
+        expected = self._expected(call)
+        types = (mapped(lambda tensor: tensor.dtype, value) for value in (output, expected))
+        return next(types) == next(types) and compared(output, expected, self.tolerance)[1]
+
+
+@dataclass(frozen=True)
+class Placement:
+    layer: str
+    sparsity: float
+    runs_on: str  # float kernel, int16 kernel, int8 kernel, ONNX Runtime or PyTorch
+    reason: str
+    milliseconds: float = 0.0  # on the kernels, for the example; 0 if they do not cover it
+
+    @property
+    def is_on_kernels(self) -> bool:
+        return self.runs_on.endswith("kernel")
+
+
+class Accelerated(nn.Module):
+    """It is called like the model, for inference on the CPU.
+
+    Attributes:
+        table: Where each layer runs, and why.
+    """
+
+    _model: Any
+    _graph: Any
+    _watch: "Watch | None"
+
+    def __init__(
+        self, model: nn.Module, table: list[Placement], graph: GraphCall | str, uses_graph: bool
+    ) -> None:
+        """In place of a `graph`, give the reason why there is none."""
+        super().__init__()
+        self.eval()
+        freeze(model)
+        vars(self).update(_model=model, _graph=graph, _watch=None)  # These are no submodules.
+        self.table, self._uses_graph, self._has_warned = table, uses_graph, False
+        self._layers = layer_calls(model)
+
+    @property
+    def model(self) -> nn.Module:
+        """The PyTorch model, with read-only weights. After any other change to it, it runs."""
+        if self._uses_graph and self._watch is None:
+            vars(self)["_watch"] = Watch(self._model)
+        return self._model
+
+    @property
+    def n_saturated(self) -> int:
+        """How often an input lay beyond the calibration, so that float took over from 16 bits."""
+        return sum(
+            getattr(call, "n_saturated", 0) for call in (self._graph, *self._layers.values())
+        )
+
+    def forward(self, *positional: Any, **keywords: Any) -> Any:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise InputError("The kernels cannot be traced. Write a file with fast.export instead.")
+        if self._uses_graph and self._watch and self._watch.has_changed():
+            logger.warning("fast.model has changed, so it runs in PyTorch. Accelerate it again.")
+            self._uses_graph = False
+            vars(self)["_graph"] = "fast.model has changed"
+        is_for_graph = self._uses_graph and not is_traced()
+        output = self._graph(*positional, **keywords) if is_for_graph else NotImplemented
+        if output is NotImplemented:
+            output = self._in_pytorch(Arguments(positional, keywords))
+        if not self._has_warned and self.n_saturated:
+            self._has_warned = True
+            logger.warning(
+                "An input lies beyond the calibration of the 16-bit layers. Such inputs are "
+                "computed again in float, which is slower; fast.n_saturated counts them."
+            )
+        return output
+
+    @torch.no_grad()
+    def _in_pytorch(self, call: Arguments) -> Any:
+        try:
+            return call(self._model)
+        except (RuntimeError, ValueError, IndexError) as error:
+            shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in call.tensors)
+            raise InputError(f"This input ({shapes}) does not fit the model: {error}") from error
+
+    @torch.no_grad()
+    def generate(self, *positional: Any, **keywords: Any) -> Any:
+        """Call a Hugging Face model's `generate`, with its layers on the kernels."""
+        return self._model.generate(*positional, **keywords)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for ONNX Runtime, and `libprunelab.so` beside it.
+
+        Args:
+            path: The file. Its name ends in `.sparse.onnx`.
+
+        Raises:
+            InputError: The model has no ONNX graph, or the graph is wrong for other sizes.
+
+        Example:
+            prunelab.accelerate(model, images[:1], calibration=loader).export("small.sparse.onnx")
+        """
+        output, suffix = expanded_path(os.fspath(path)), SPARSE_ONNX.suffix
+        if not output.name.lower().endswith(suffix):
+            raise InputError(f"{output} would be taken for another format. Let it end in {suffix}.")
+        if self._watch and self._watch.has_changed():
+            raise InputError("fast.model has changed. Accelerate it again, and export that.")
+        if isinstance(self._graph, str):
+            raise InputError(f"This model has no ONNX graph: {self._graph}.")
+        write_exported(output, self._graph.file(output))
+
+    def train(self, mode: bool = True) -> "Accelerated":
+        if mode:
+            raise InputError("An accelerated model is for inference. Train the model it came from.")
+        return super().train(False)
+
+    def _load_from_state_dict(self, *_arguments: Any) -> None:
+        raise InputError("An accelerated model takes no new weights. Accelerate the model again.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            raise InputError(
+                f"An accelerated model takes no new {name}. Accelerate the model again."
+            )
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._watch and self._watch.has_changed():
+            return Accelerated, (self._model, self.table, "fast.model has changed", False)
+        return Accelerated, (self._model, self.table, self._graph, self._uses_graph)
+
+    def __repr__(self) -> str:
+        rows = [("Layer", "Zeros", "Runs on", "")]
+        rows += [(p.layer, f"{p.sparsity:.1%}", p.runs_on, p.reason) for p in self.table]
+        name, kernel = (max(len(row[column]) for row in rows) for column in (0, 2))
+        return "\n".join(f"{a:{name}}  {b:>6}  {c:{kernel}}  {d}".rstrip() for a, b, c, d in rows)
+
+
+class Watch:
+    """It notices a new module, hook, attribute, setting or buffer value anywhere in a model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        attributes = [value for module in model.modules() for value in vars(module).values()]
+        records = [v for v in attributes if hasattr(v, "__dict__") and not callable(v)]
+        self.holders: list[Any] = [vars(holder) for holder in (*model.modules(), *records)]
+        self.holders += [value for value in attributes if isinstance(value, dict | list)]
+        self.copies = [list(h) if isinstance(h, list) else dict(h) for h in self.holders]
+        self.tensors = [
+            *model.parameters(),
+            *model.buffers(),
+            *(a for a in attributes if isinstance(a, Tensor)),
+        ]
+        self.writable = [tensor for tensor in self.tensors if not tensor.is_inference()]
+        self.marks = self._marks()
+
+    def _marks(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self.tensors), *(t._version for t in self.writable)]
+
+    def has_changed(self) -> bool:
+        try:
+            return self.holders != self.copies or self.marks != self._marks()
+        except (RuntimeError, ValueError):  # Two different arrays cannot be compared like this.
+            return True
+
+
+def freeze(model: nn.Module) -> None:
+    """Make the parameters read-only, since the kernels hold copies of them."""
+    frozen: dict[Any, nn.Parameter] = {}
+    with torch.inference_mode():
+        for module in model.modules():
+            for name, old in module._parameters.items():
+                if old is not None and old not in frozen:
+                    frozen[old] = old if old.is_inference() else nn.Parameter(old.clone(), False)
+                module._parameters[name] = frozen.get(old)
+
+
+def layer_calls(model: nn.Module) -> dict[nn.Module, LayerCall]:
+    return {m: m.forward for m in model.modules() if isinstance(m.forward, LayerCall)}

@@ -1,0 +1,242 @@
+"""An accelerated model gives its model's outputs of today, or an error."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import prunelab
+from tests.support.drills import drill
+from tests.support.sparse_models import assert_agrees, on_kernels, places, sparse
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.doubles = nn.Linear(6, 12), nn.Linear(12, 3), False
+        self.offset = nn.Buffer(torch.zeros(3))
+
+    def forward(self, x):
+        return self.head(self.body(x).relu()) * (1 + self.doubles) + self.offset
+
+
+class Branching(Small):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+ROWS = torch.linspace(-1, 2, 24).view(4, 6)
+
+
+@pytest.fixture(scope="module", params=[Small, Branching])
+def original(request):
+    torch.manual_seed(0)
+    model = sparse(request.param(), 0.5)
+    fast = on_kernels(model, ROWS)
+    assert set(places(fast).values()) == {"float kernel"}
+    assert fast._uses_graph == (request.param is Small)
+    return fast, model
+
+
+CHANGES = {
+    "head": lambda model: setattr(model, "head", nn.AdaptiveAvgPool1d(3)),
+    "flag": lambda model: setattr(model, "doubles", True),
+    "hook": lambda model: model.body.register_forward_hook(lambda *call: -call[2]),
+    "buffer": lambda model: model.offset.add_(1),
+    "parameter": lambda model: setattr(model.head, "weight", nn.Parameter(torch.ones(3, 12))),
+    "bias": lambda model: setattr(model.head, "bias", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_its_model_shows_in_the_outputs(original, change):
+    fast, model = copy.deepcopy(original)
+    before, inner = fast(ROWS), fast.model
+    assert torch.equal(fast(ROWS), before) and fast._uses_graph == original[0]._uses_graph
+    for changed in (inner, model):
+        CHANGES[change](changed)
+    assert not torch.allclose(fast(ROWS), before)
+    assert_agrees(fast, model, ROWS)
+    assert_agrees(copy.deepcopy(fast), model, ROWS)
+    with pytest.raises(prunelab.InputError, match=r"has changed|no ONNX graph"):
+        fast.export("a.sparse.onnx")
+
+
+def test_new_weights_are_refused(original):
+    fast, model = copy.deepcopy(original)
+    with pytest.raises(prunelab.InputError, match="no new weights"):
+        fast.load_state_dict(fast.state_dict())
+    with pytest.raises(prunelab.InputError, match="no new model"):
+        fast.model = model
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        fast.model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        fast.model.head.weight.data.zero_()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused(original):
+    with pytest.raises(prunelab.InputError, match="cannot be traced"):
+        torch.jit.trace(original[0], ROWS)
+
+
+class Masked(Small):
+    def forward(self, x, mask=None):
+        return super().forward(x * mask if isinstance(mask, torch.Tensor) else x)
+
+
+def test_a_mask_of_ones_is_still_an_input():
+    model = sparse(Masked(), 0.5)
+    fast = on_kernels(model, (ROWS, torch.ones(4, 6)))
+    assert fast._uses_graph
+    assert_agrees(fast, model, ROWS, torch.rand(4, 6).round())
+    assert_agrees(fast, model, ROWS)
+
+
+class Aliasing(Small):
+    def forward(self, x):
+        skip = x
+        x *= 2
+        return super().forward(x) + super().forward(skip)
+
+
+class Trying(Small):
+    def forward(self, x):
+        try:
+            assert x.shape[1] > 3
+        except AssertionError:
+            x = -x
+        return super().forward(x)
+
+
+class AloneApart(Small):
+    def forward(self, x):
+        return super().forward(-x if x.shape[0] == 1 else x)
+
+
+class Counting(Small):
+    n_calls = 0
+
+    def forward(self, x):
+        self.n_calls += 1
+        return super().forward(x) + (self.n_calls > 30)
+
+
+@pytest.mark.parametrize("kind", [Aliasing, Trying, AloneApart])
+def test_what_an_example_of_zeros_and_one_size_hides_is_still_right(kind):
+    model = sparse(kind(), 0.5)
+    fast = on_kernels(model, torch.zeros(2, 8, 6))
+    assert set(places(fast).values()) == {"float kernel"}
+    for shape in [(2, 8, 6), (3, 2, 6), (1, 8, 6), (1, 8, 6), (4, 1, 6), (2, 30, 6)]:
+        assert_agrees(fast, model, torch.randn(shape))
+
+
+def test_a_file_that_would_be_wrong_for_one_sample_is_not_written():
+    with pytest.raises(prunelab.InputError, match="at batch size 1"):
+        on_kernels(sparse(AloneApart(), 0.5), ROWS).export("a.sparse.onnx")
+
+
+def test_a_model_with_state_keeps_it():
+    fast = on_kernels(sparse(Counting(), 0.5), ROWS)
+    first, *_, last = (fast(ROWS) for _ in range(40))
+    torch.testing.assert_close(last, first + 1)
+
+
+def decoder(name):
+    import transformers as hf
+
+    small = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    both = {"d_model": 16, "decoder_start_token_id": 1} | small
+    for side in ("encoder", "decoder"):
+        both |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
+    tokens = {"input_ids": torch.randint(3, 40, (2, 5))}
+    answer = {"decoder_input_ids": torch.randint(3, 40, (2, 3))}
+    match name:
+        case "gpt2":
+            return hf.GPT2LMHeadModel(
+                hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, **small)
+            ), tokens
+        case "llama":
+            sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+            return hf.LlamaForCausalLM(
+                hf.LlamaConfig(num_hidden_layers=1, **sizes, **small)
+            ), tokens
+        case "t5":
+            config = hf.T5Config(
+                d_model=16,
+                d_kv=8,
+                d_ff=16,
+                num_layers=1,
+                num_heads=2,
+                decoder_start_token_id=0,
+                **small,
+            )
+            return hf.T5ForConditionalGeneration(config), tokens | answer
+        case "bart":
+            return hf.BartForConditionalGeneration(hf.BartConfig(**both)), tokens | answer
+    config = hf.WhisperConfig(
+        num_mel_bins=4, max_source_positions=6, begin_suppress_tokens=None, **both
+    )
+    return hf.WhisperForConditionalGeneration(config), {
+        "input_features": torch.randn(2, 4, 12)
+    } | answer
+
+
+@pytest.mark.parametrize("name", map(drill, ["gpt2", "llama", "t5", "bart", "whisper"]))
+def test_every_layer_of_a_decoder_runs_on_the_kernels_and_it_generates(name):
+    model, batch = decoder(name)
+    fast = on_kernels(sparse(model, 0.5), batch)
+    assert set(places(fast).values()) == {"float kernel"}
+    with torch.no_grad():
+        torch.testing.assert_close(
+            fast(**batch).logits, model(**batch).logits, rtol=1e-4, atol=1e-4
+        )
+    prompt = {key: value for key, value in batch.items() if key != "decoder_input_ids"}
+    for call in fast._layers.values():
+        call.seconds = torch.inf
+    assert torch.equal(*(one.generate(**prompt, max_new_tokens=6) for one in (fast, model)))
+    assert all(call.seconds < torch.inf for call in fast._layers.values())
+
+
+@pytest.mark.parametrize("kind", [Small, Branching])
+def test_timms_linear_layer_runs_on_the_kernels(kind):
+    from timm.layers import Linear
+
+    model = kind()
+    model.head = Linear(12, 3)
+    assert places(on_kernels(sparse(model, 0.5), ROWS))["head"] == "float kernel"
+
+
+@pytest.mark.parametrize("kind", [Small, Branching])
+def test_saturation_is_counted_said_and_made_good(kind, caplog):
+    model, batches = sparse(kind(), 0.5), [(torch.randn(40, 6), torch.zeros(40))] * 2
+    fast = on_kernels(model, ROWS, calibration=batches)
+    assert set(places(fast).values()) == {"int16 kernel"}
+    assert_agrees(fast, model, ROWS, tolerance=3e-3)
+    assert fast.n_saturated == 0
+    assert_agrees(fast, model, 1000 * ROWS, tolerance=1e-3)
+    assert fast.n_saturated and "beyond the calibration" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("calibration", "cause"),
+    [
+        ([], "no samples"),
+        (3, "batches of inputs"),
+        (list(ROWS), "it needs torch.float32 with 2 axes"),
+        ([{"rows": ROWS}], "has rows"),
+        (ROWS / 0, "NaN or infinity"),
+    ],
+)
+def test_unfit_calibration_is_explained(calibration, cause):
+    with pytest.raises(prunelab.InputError, match=cause):
+        on_kernels(Small(), ROWS, calibration=calibration)
+
+
+def test_a_model_that_16_bits_would_ruin_stays_in_float(caplog):
+    model = nn.Sequential(nn.Linear(6, 1, bias=False))
+    model[0].weight.data = torch.tensor([[1.0, -1] * 3])
+    rows = 1e5 + torch.randn(50, 6)
+    assert places(on_kernels(model, ROWS, calibration=rows)) == {"0": "float kernel"}
+    assert "too coarse" in caplog.text
