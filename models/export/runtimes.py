@@ -208,6 +208,9 @@ class OpenVinoModel(nn.Module):
         feeds = self.onnx.feeds(*positional, **keywords)
         return self.onnx.joined([self._request(feed).infer(feed).to_tuple() for feed in feeds])
 
+    def _read(self) -> Any:
+        return self._core.read_model(self.onnx.content)
+
     def _request(self, feed: dict[str, Any]) -> Any:
         shapes = tuple(array.shape for array in feed.values())
         if shapes not in self._requests:
@@ -218,7 +221,7 @@ class OpenVinoModel(nn.Module):
                 "ENABLE_CPU_PINNING": False,  # which would outlast its calls
             }
             try:
-                graph = self._core.read_model(self.onnx.content)
+                graph = self._read()
                 graph.reshape(dict(zip(feed, map(list, shapes), strict=True)))
                 compiled = self._core.compile_model(graph, "CPU", options)
             except RuntimeError as error:

@@ -31,6 +31,7 @@ static void answer(int number, siginfo_t *cause, void *context) {
 }
 
 __attribute__((constructor)) static void start(void) {
+  unsetenv("LD_PRELOAD"); /* A compiler that this process starts would take the signal for a crash. */
   sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = answer, .sa_flags = SA_SIGINFO}, NULL);
   if (allow_cpuid(0)) perror("This processor cannot hide its instructions"), exit(2);
 }
