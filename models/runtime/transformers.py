@@ -20,7 +20,7 @@ class _Nodes(list[ir.Node]):
 
     def add(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
         node = ir.node(operator, inputs, attributes, domain=domain)
-        node.outputs[0].name = f"{self.replaced.outputs[0].name}_{len(self)}"
+        node.outputs[0].name = f"{self.replaced.outputs[0].name}.{len(self)}"
         self.append(node)
         return node.outputs[0]
 
