@@ -153,3 +153,10 @@ def test_each_formula_names_a_function_and_a_test_that_exist():
     for file, name in places:
         paths = [ROOT / file, ROOT / "strategies/pruning" / file, *ROOT.glob(f"tests/**/{file}")]
         assert any(f"def {name}(" in path.read_text() for path in paths if path.exists()), name
+
+
+def test_the_paths_for_developers_exist():
+    text = (ROOT / "docs/development.md").read_text().replace("strategies/pruning/once.py", "")
+    paths = re.findall(r"`((?:runners|strategies|models|utilities|tests)/[\w./-]*)", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists()] == []
