@@ -311,7 +311,7 @@ def _described(value: Any, home: str, enclosing: tuple[int, ...]) -> object:
     if inspect.ismodule(value):
         return value.__name__
     if hasattr(value, "__array__") and not inspect.isclass(value):
-        return resolve("utilities.data.own_split:digest_of")(value).hex()
+        return resolve("utilities.data.batch:digest_of")(value).hex()
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     return re.sub(r" at 0x\w+", "", repr(value))
