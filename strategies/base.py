@@ -27,7 +27,7 @@ S = TypeVar("S", bound=RunSettings)
 Values = Mapping[str, Any]
 
 # Under this key, `defaults` gets the number of training samples in a folder or the user's own data.
-N_SAMPLES = "n_folder_images"
+N_SAMPLES = "n_training_samples"
 
 
 class PlannedStage(NamedTuple):

@@ -70,7 +70,7 @@ _LIGHT_SETTINGS = {
 
 def settings_class(name: str) -> type[RunSettings]:
     """Return `STRATEGIES[name].settings_class`, without importing a built-in strategy."""
-    if name in _LIGHT_SETTINGS and STRATEGIES.entries[name] in _TABLE:
+    if name in _LIGHT_SETTINGS and STRATEGIES.data[name] in _TABLE:
         return _imported(_LIGHT_SETTINGS[name])
     return STRATEGIES[name].settings_class
 

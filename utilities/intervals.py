@@ -35,9 +35,9 @@ def paired_limit(n_lost: int, n_gained: int, n_samples: int, risk: float) -> flo
     return 1.0 if n_lost == n_samples else float(optimize.brentq(excess, observed + 1e-12, 1))
 
 
-def margin_of_mean(values: Sequence[float], risk: float = USUAL_RISK) -> float:
-    """Return Student's margin for two or more independent values."""
-    return float(stats.t.isf(risk, len(values) - 1) * stats.sem(values))
+def margin_of_mean(values: Sequence[float]) -> float:
+    """Return Student's 95% margin for two or more independent values."""
+    return float(stats.t.isf(USUAL_RISK, len(values) - 1) * stats.sem(values))
 
 
 def skewed_margin(error: float, n_values: int, step: float, risk: float) -> float:

@@ -56,10 +56,10 @@ class DeferredTable(UserDict[str, T]):
     """A dict whose keys are known at once. A `module:name` value is imported when it is read."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.data = self.entries = dict(entries)
+        self.data = dict(entries)
 
     def __getitem__(self, key: str) -> T:
-        entry = self.entries[key]
+        entry = self.data[key]
         return resolve(entry) if isinstance(entry, str) else entry
 
 

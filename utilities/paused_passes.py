@@ -86,8 +86,8 @@ class PausedPasses:
 
 
 def can_pause(model: nn.Module, batches: Sequence[Arguments], stops: Sequence[str]) -> bool:
-    """Whether the first batch reaches the last stop unchanged while the passes take turns. It does
-    not if the model keeps an activation in an attribute, which the next pass then overwrites.
+    """Tell whether the first batch reaches the last stop unchanged while the passes take turns. It
+    does not if the model keeps an activation in an attribute, which the next pass overwrites.
     """
 
     def at_the_end(own: Sequence[Arguments], names: Sequence[str]) -> list[torch.Tensor]:

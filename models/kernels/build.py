@@ -79,7 +79,7 @@ def load(kind: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
 
 
 def library(kind: str, flags: Sequence[str], folder: Path) -> Path:
-    """Finds the library in the folder, or builds it there."""
+    """Find the library in the folder, or build it there."""
     name = build_name(kind, flags)
 
     def path_of(content: bytes) -> Path:
@@ -151,7 +151,7 @@ def _output_of(*command: str | Path) -> str:
 
 
 def aligned(n_bytes: int) -> NDArray[np.uint8]:
-    """Returns unset memory that begins at a cache line."""
+    """Return unset memory that begins at a cache line."""
     memory = np.empty(n_bytes + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + n_bytes]

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 def kernels_for(model: nn.Module) -> str:
-    """Returns the best kernels that this machine has for a float32 model on its CPU."""
+    """Return the best kernels that this machine has for a float32 model on its CPU."""
     # A first layer or a depthwise one gains too little to pay for watching the model's calls.
     layers = (module for module in model.modules() if isinstance(module, nn.Conv2d))
     if not any(c.kernel_size == (3, 3) and c.groups == 1 and c.in_channels >= 8 for c in layers):
@@ -53,7 +53,7 @@ class FusedPasses:
         return self.attempt(once)
 
     def decide(self, inputs: Arguments) -> None:
-        """Takes the first pass beforehand, for passes that stop halfway and cannot be repeated."""
+        """Take the first pass beforehand, for passes that stop halfway and cannot be repeated."""
         if KERNELS.get() == OWN:
             with evaluating(self.model):
                 self(inputs.copy())
@@ -69,7 +69,7 @@ class FusedPasses:
             self.is_fused = mode.n_multiply_adds >= LEAST_MULTIPLY_ADDS_A_CALL * mode.n_calls
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """Repeats the work on PyTorch's kernels if the model turns out to need them. That nearly
+        """Repeat the work on PyTorch's kernels if the model turns out to need them. That nearly
         always shows in the first pass, so only that one keeps what it takes to undo itself.
         """
         is_first = self.is_fused is None and KERNELS.get() == OWN

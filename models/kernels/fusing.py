@@ -61,7 +61,7 @@ class Fusing(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def settle(self) -> None:
-        """Computes what is pending, before a function that might change its inputs in place."""
+        """Compute what is pending, before a function that might change its inputs in place."""
         for reference in self.promises:
             if (promise := reference()) is not None:
                 promise.computed()
@@ -184,7 +184,7 @@ class Fusing(TorchFunctionMode):
     def in_any_layout(
         self, func: Any, input: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor | None:
-        """Keeps the channels last through a function that needs no particular layout."""
+        """Keep the channels last through a function that needs no particular layout."""
         if not _is_hidden(input) or input.promised_layout == CHANNELS_LAST or "out" in kwargs:
             return None
         self.settle()
@@ -242,7 +242,7 @@ def _is_hidden(value: Any) -> TypeGuard[Promise]:
 
 
 def _map_shape(value: Any) -> torch.Size | None:
-    """Returns the shape of a batch of float maps that is worth the kernels' call."""
+    """Return the shape of a batch of float maps that is worth the kernels' call."""
     if _is_hidden(value):
         return shape_of(value.content)
     value = _real(value)
@@ -260,7 +260,7 @@ def _layout_of(tensor: Tensor) -> torch.memory_format:
 
 
 def _pending(value: Any) -> Activation | None:
-    """Returns what a promise is still to compute, if it may be fused in this gradient mode."""
+    """Return what a promise is still to compute, if it may be fused in this gradient mode."""
     if not isinstance(value, Promise) or not isinstance(value.content, Activation):
         return None
     value.check()
@@ -279,7 +279,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _for_both_axes(value: Any) -> int:
-    """Returns a convolution's stride, padding or dilation, or -1 if the axes differ in it."""
+    """Return a convolution's stride, padding or dilation, or -1 if the axes differ in it."""
     if isinstance(value, str):
         return {"valid": 0, "same": 1}.get(value, -1)
     values = set(value) if isinstance(value, tuple | list) else {value}

@@ -69,7 +69,7 @@ class Promise(Tensor):
         return self
 
     def computed(self) -> Tensor:
-        """Returns the real tensor in whichever layout it has."""
+        """Return the real tensor in whichever layout it has."""
         if isinstance(self.content, Activation):
             with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
                 self.content = self.content.computed()

@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.description import ModelDescription
-from models.export.files import read_metadata
-from models.export.registry import is_onnx
 from models.runtime import acceleration
 from models.runtime.accelerated import Accelerated
 from models.runtime.program import CALIBRATION_BATCH_SIZE, N_CALIBRATION_SAMPLES
@@ -18,12 +15,11 @@ from runners.api.loading import load
 from runners.api.process import borrowed_process
 from runners.deploy.subjects import noise_inputs
 from runners.resolve.sources import LiveSource
-from runners.resolve.stored_sources import RunSource, locate
+from runners.resolve.stored_sources import source_at
 from utilities.calls import Arguments, as_arguments, unwrapped
 from utilities.errors import InputError
 from utilities.names import counted
 from utilities.nesting import n_samples_in, sliced
-from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
 
@@ -90,12 +86,7 @@ def accelerate(
 
 def _example_for(reference: str) -> Any:
     """Return None if the run or file does not tell what its model takes."""
-    found = locate(reference, None)
-    description: ModelDescription | None = None
-    if isinstance(found, Run):
-        description = RunSource(found).described()
-    elif not is_onnx(found) and (metadata := read_metadata(found)):
-        description = metadata.description
+    description = source_at(reference, None).described()
     inputs = description and noise_inputs(description)
     return inputs and inputs.batch(1).arguments
 

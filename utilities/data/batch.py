@@ -151,7 +151,7 @@ def _bytes_of(leaf: Any) -> bytes | memoryview:
 
 
 def is_label(key: str) -> bool:
-    """Whether an entry has a label's name. A model may still take it for an input."""
+    """Tell whether an entry has a label's name. A model may still take it for an input."""
     return bool(_LABEL.fullmatch(key))
 
 

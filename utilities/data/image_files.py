@@ -250,7 +250,7 @@ def _is_read_whole(image: Image.Image) -> bool:
 
 
 def _has_16_bits(image: Image.Image, content: bytes) -> bool:
-    """Pillow's mode does not tell this for colour, so the file's header must."""
+    """Read the depth from the file's header, since Pillow's mode does not tell it for colour."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
     if isinstance(image, PpmImagePlugin.PpmImageFile):  # its tile has the format's highest value

@@ -336,7 +336,7 @@ def _is_one_number(value: Any) -> bool:
 
 
 def _holds_whole_tensors(name: str, data: Any) -> bool:
-    """Whether this is a tensor of all samples, or a tuple or dict of such."""
+    """Tell whether this is a tensor of all samples, or a tuple or dict of such."""
     if not isinstance(data, tuple):
         return isinstance(data, Tensor | Mapping)
     if not all(isinstance(part, Tensor) for part in data) or len(data) < 2:
