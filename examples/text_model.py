@@ -1,41 +1,50 @@
-"""A Hugging Face text model, whose batches are dicts. It needs `pip install transformers`."""
+"""A Hugging Face text model, with strings as its data. It needs `pip install transformers`."""
 
+import random
 import tempfile
 from pathlib import Path
 
 import torch
-from transformers import DistilBertConfig, DistilBertForSequenceClassification
+from transformers import BertTokenizer, DistilBertConfig, DistilBertForSequenceClassification
 
 import prunelab
 
-# A tiny model stands in for a real one, which would be:
+# A tiny model and a few words stand in for real ones, which would be:
 #     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 #     model = DistilBertForSequenceClassification.from_pretrained(name)
 #     tokenizer = AutoTokenizer.from_pretrained(name)
-#     batch = {**tokenizer(texts, padding=True, return_tensors="pt"), "labels": labels}
 torch.manual_seed(0)
-config = DistilBertConfig(vocab_size=20, dim=32, hidden_dim=64, n_layers=1, n_heads=2)
+random.seed(0)
+words = ["dull", "slow", "flat", "a", "the", "film", "plot", "witty", "warm", "fine"]
+vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+tokenizer = BertTokenizer({word: number for number, word in enumerate(vocabulary)})
+config = DistilBertConfig(vocab_size=len(vocabulary), dim=32, hidden_dim=64, n_layers=1, n_heads=2)
 model = DistilBertForSequenceClassification(config)
 
 
-def make_batch():
-    """Padded texts of made-up words. Each class draws its words from its own part of them."""
-    labels = torch.randint(2, (32,))
-    mask = (torch.arange(12) < torch.randint(6, 13, (32, 1))).long()
-    words = torch.randint(1, 14, (32, 12)) + 6 * labels[:, None]
-    return {"input_ids": words * mask, "attention_mask": mask, "labels": labels}
+def make_reviews(count):
+    """Return (text, label) pairs. Each class draws its words from its own end of the list."""
+    labels = random.choices((0, 1), k=count)
+    texts = [random.choices(words[3 * label :][:7], k=random.randint(6, 12)) for label in labels]
+    return list(zip(map(" ".join, texts), labels, strict=True))
 
 
-training, validation = [make_batch() for _ in range(20)], [make_batch() for _ in range(4)]
+def as_batch(reviews):
+    texts, labels = map(list, zip(*reviews, strict=True))
+    tokens = tokenizer(texts, padding=True, return_token_type_ids=False, return_tensors="pt")
+    return {**tokens, "labels": torch.tensor(labels)}
+
+
 optimizer = torch.optim.AdamW(model.parameters(), 0.003)
-for batch in training:
+for _ in range(20):
     optimizer.zero_grad()
-    model(**batch).loss.backward()
+    model(**as_batch(make_reviews(32))).loss.backward()
     optimizer.step()
 
-# A dict is passed to the model as keywords, and the loss is the output's own `.loss`.
+# prunelab tokenizes the texts once, and puts those of similar length into one batch.
 # The pattern 2:4 keeps two of every four weights in a row. Embeddings are left alone.
-result = prunelab.prune(model, training, validation=validation, pattern="2:4")
+training, validation = make_reviews(640), make_reviews(128)
+result = prunelab.prune(model, training, validation=validation, tokenizer=tokenizer, pattern="2:4")
 for stage in ("trained", "final"):
     measured = result.metrics[stage]
     accuracy, sparsity = measured["val"]["accuracy"], measured["modular_sparsity"]
@@ -46,4 +55,4 @@ with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "sparse.compact.safetensors")
     result.export(path)
     loaded = prunelab.load(path, model=DistilBertForSequenceClassification(config))
-print(f"Loaded again, its loss on a batch is {loaded(**validation[0]).loss.item():.3f}")
+print(f"Loaded again, its loss is {loaded(**as_batch(validation)).loss.item():.3f}")

@@ -1,8 +1,12 @@
 """The one form of a model's inputs, and calling a model through the modules that wrap it."""
 
+import copy
+import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -17,6 +21,8 @@ _OF_THE_ENCODER = re.compile(
     r"^(?!.*decoder).*encoder"
     r"|(encoder_attn|EncDecAttention|cross_?att\w+)(\.self)?\.([kv](_proj)?|key|value|c_attn)$"
 )
+_MEANS_A_DICT = re.compile(r"^(batch|features|sample)$|\b(dict|Dict|Mapping|BatchEncoding)\b")
+_RESULTS = ("sentence_embedding", "scores")  # of a SentenceTransformer and of a CrossEncoder
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +89,28 @@ class Arguments:
     def __call__(self, model: nn.Module) -> Any:
         if self.through:
             return self.through(model, *self.positional, **self.keywords)
-        return model(*self.positional, **self.keywords)
+        if self.keywords and not self.positional and takes_one_dict(model, self.keywords):
+            return _called_with_dict(model, self.keywords)
+        # A model may add to a dict that it gets, and the next call must not see that.
+        positional = (
+            copy.copy(p) if isinstance(p, dict | UserDict) else p for p in self.positional
+        )
+        return model(*positional, **self.keywords)
+
+    def by_name(self, model: nn.Module) -> Self:
+        """Turn a SentenceTransformer's one dict into keywords, which any other text model gets."""
+        if self.through or not is_sentence_transformer(model):
+            return self
+        features = self.positional[0] if self.positional else self.keywords
+        if not isinstance(features, Mapping) or (self.positional and self.keywords):
+            return self
+        keywords = dict(features)
+        # Text is the default, except for a router, which also names a task.
+        if keywords.get("modality") == "text" and "task" not in keywords:
+            del keywords["modality"]
+        if all(getattr(module, "include_prompt", True) for module in model.modules()):
+            keywords.pop("prompt_length", None)  # Only a pooling that skips the prompt reads it.
+        return replace(self, positional=(), keywords=keywords)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -96,6 +123,43 @@ class Arguments:
     def copy(self) -> Self:
         """Copy the tensors and their containers, since a model may change either in place."""
         return self.mapped(torch.clone)
+
+
+def is_sentence_transformer(model: object) -> bool:
+    """Recognise that library's models, such as a CrossEncoder, without importing it."""
+    homes = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return isinstance(model, nn.Sequential) and "sentence_transformers" in homes
+
+
+def takes_tokens(model: nn.Module) -> bool:
+    parameters = inspect.signature(model.forward).parameters
+    return "input_ids" in parameters or is_sentence_transformer(model)
+
+
+def takes_one_dict(model: object, keys: Collection[str] = ()) -> bool:
+    """Tell whether `forward` wants these entries in one dict, and not as keywords."""
+    forward = getattr(type(model), "forward", None)
+    name = forward and _dict_parameter(forward)
+    return bool(name) and name not in keys
+
+
+@lru_cache(maxsize=256)
+def _dict_parameter(forward: Callable[..., Any]) -> str | None:
+    """Name the only required parameter, if its name or its annotation suggests a dict."""
+    _, *parameters = inspect.signature(forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    hints = (required[0].name, str(required[0].annotation)) if len(required) == 1 else ()
+    return required[0].name if any(map(_MEANS_A_DICT.search, hints)) else None
+
+
+def _called_with_dict(model: nn.Module, given: Mapping[str, Any]) -> Any:
+    """Such a model often returns the dict that it got. Its outputs are then the new entries."""
+    output = model(features := dict(given))
+    if output is not features:
+        return output
+    if is_sentence_transformer(model) and (key := next(filter(output.__contains__, _RESULTS), "")):
+        return {key: output[key][..., : getattr(model, "truncate_dim", None)]}  # as `encode` does
+    return {key: value for key, value in output.items() if value is not given.get(key)}
 
 
 def as_arguments(example: Any) -> Arguments:

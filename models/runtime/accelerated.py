@@ -1,5 +1,6 @@
 """The module that `accelerate` returns, and the sparse graph that it calls where that holds."""
 
+import copy
 import inspect
 import logging
 import os
@@ -18,7 +19,7 @@ from models.export.registry import SPARSE_ONNX
 from models.runtime.layerwise import LayerCall, is_traced
 from models.runtime.rewriting import REPORTS, SparseGraph
 from models.structure.inputs import ModelInputs
-from utilities.calls import Arguments
+from utilities.calls import Arguments, takes_one_dict
 from utilities.errors import InputError
 from utilities.files import expanded_path
 from utilities.nesting import compared, mapped
@@ -109,6 +110,8 @@ class GraphCall(nn.Module):
 
     def _form_of(self, call: Arguments) -> Any:
         """Describe all of a call but its tensors' sizes and values."""
+        if not call.positional and takes_one_dict(self.model, call.keywords):
+            call = Arguments((dict(call.keywords),))
         try:
             bound = self.signature.bind(*call.positional, **call.keywords)
         except TypeError:
@@ -184,10 +187,10 @@ class Accelerated(nn.Module):
             logger.warning("fast.model has changed, so it runs in PyTorch. Accelerate it again.")
             self._uses_graph = False
             vars(self)["_graph"] = "fast.model has changed"
-        is_for_graph = self._uses_graph and not is_traced()
-        output = self._graph(*positional, **keywords) if is_for_graph else NotImplemented
+        call = Arguments(positional, keywords).by_name(self._model)
+        output = call(self._graph) if self._uses_graph and not is_traced() else NotImplemented
         if output is NotImplemented:
-            output = self._in_pytorch(Arguments(positional, keywords))
+            output = self._in_pytorch(call)
         if not self._has_warned and self.n_saturated:
             self._has_warned = True
             logger.warning(
@@ -208,6 +211,14 @@ class Accelerated(nn.Module):
     def generate(self, *positional: Any, **keywords: Any) -> Any:
         """Call a Hugging Face model's `generate`, with its layers on the kernels."""
         return self._model.generate(*positional, **keywords)
+
+    def encode(self, *positional: Any, **keywords: Any) -> Any:
+        """Call a SentenceTransformer's `encode`, with this module as its `forward`."""
+        if self._uses_graph and keywords.keys().isdisjoint({"output_value", "task", "pool"}):
+            front = copy.copy(self._model)
+            front.forward = self.forward
+            return front.encode(*positional, **keywords)
+        return self._model.encode(*positional, **keywords)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a file for ONNX Runtime, and `libprunelab.so` beside it.

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from runners.api.process import borrowed_process
 from runners.deploy.subjects import noise_inputs
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import source_at
-from utilities.calls import Arguments, as_arguments, unwrapped
+from runners.resolve.texts import text_rows, tokenized
+from utilities.calls import Arguments, as_arguments, takes_tokens, unwrapped
+from utilities.data.text_split import TextSplit
 from utilities.errors import InputError
 from utilities.names import counted
 from utilities.nesting import n_samples_in, sliced
 
 logger = logging.getLogger("prunelab")
+
+MOST_EXAMPLE_TEXTS = 32  # the size of the batches of `encode`
 
 
 def accelerate(
@@ -29,6 +34,7 @@ def accelerate(
     example_input: Any = None,
     *,
     calibration: Any = None,
+    tokenizer: Any = None,
     tune: bool = True,
     verbose: bool = True,
 ) -> Accelerated:
@@ -39,10 +45,11 @@ def accelerate(
             that `load` opens by itself.
         example_input: A tensor, a tuple of arguments or a dict of keywords. The fastest way to run
             the model is chosen for its size; other sizes work too. For a run or a file, it defaults
-            to one sample.
+            to one sample. Strings stand for a batch of up to 32 texts of their mean length.
         calibration: Batches like those that the model will get, such as a `DataLoader`. With them
             the kernels compute in 16 bits, which is twice as fast. Labels are passed over, and the
-            first 256 samples are used.
+            first 256 samples are used. Of a list of strings, they are drawn at random.
+        tokenizer: The Hugging Face tokenizer for strings. A SentenceTransformer has one.
         tune: False times nothing, and puts every layer that the kernels cover on them.
         verbose: False prints nothing.
 
@@ -73,15 +80,30 @@ def accelerate(
     if example_input is None:
         raise InputError("accelerate needs an example input, as in accelerate(model, images[:1]).")
     with borrowed_process(verbose):
-        example = as_arguments(example_input)
+        model = unwrapped(model)
+        if texts := _texts("example", example_input, model, tokenizer):
+            batch = replace(texts, batch_size=MOST_EXAMPLE_TEXTS).first_batch.content
+            example_input = {key: value for key, value in batch.items() if key != "labels"}
+        if texts := _texts("calibration", calibration, model, tokenizer):
+            texts = replace(texts, batch_size=CALIBRATION_BATCH_SIZE)
+            calibration = [batch.content for batch in texts.sampled(N_CALIBRATION_SAMPLES, 0)]
+        example = as_arguments(example_input).by_name(model)
         batches = [] if calibration is None else _calibration_batches(calibration, example)
-        fast = acceleration.accelerate(LiveSource(unwrapped(model)).copy(), example, tune, batches)
+        fast = acceleration.accelerate(LiveSource(model).copy(), example, tune, batches)
         n_covered = sum(placement.is_on_kernels for placement in fast.table)
         logger.info(
             "The sparse kernels run %d of %s. Print the model to see which, and why.",
             *(n_covered, counted(len(fast.table), "layer")),
         )
     return fast
+
+
+def _texts(name: str, data: Any, model: nn.Module, tokenizer: Any) -> TextSplit | None:
+    """Return None unless the data is texts to tokenize. Some models take strings themselves."""
+    if tokenizer is None and not takes_tokens(model):
+        return None
+    rows = text_rows([data] if isinstance(data, str) and name == "example" else data)
+    return tokenized(name, rows, model, tokenizer) if rows else None
 
 
 def _example_for(reference: str) -> Any:

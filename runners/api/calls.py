@@ -23,6 +23,7 @@ from runners.resolve.own_data import OwnData
 from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from runners.resolve.tasks import prepare_job
+from runners.resolve.texts import with_tokenized_texts, with_validation_texts
 from strategies.pruning.masks import included_weights
 from strategies.pruning.options import layers_of
 from strategies.pruning.recipes import recipe_for_call
@@ -50,6 +51,7 @@ def prune(
     test: Any = None,
     loss: Loss | None = None,
     metric: Metric | None = None,
+    tokenizer: Any = None,
     strategy: str | type = "IMP",
     **settings: Any,
 ) -> Result:
@@ -59,11 +61,13 @@ def prune(
         model: Any module. It is left as it is.
         data: The training data: a DataLoader, a Dataset, tensors, or batches that can be iterated
             again. A batch is a tensor, a tuple `(inputs, targets)`, or a dict of keywords.
+            A text model also takes a list of strings, of pairs of strings, or of (string, label).
         validation: Data of the same kind, to measure on and to choose a rate by.
         test: Data of the same kind, which is only measured.
         loss: A function `(model, batch) -> Tensor` that gives the batch's mean loss. By default
             it is the `.loss` of the model's output if there is one, and else cross-entropy.
         metric: A function `model -> float`, higher being better. It is reported as `metric`.
+        tokenizer: The Hugging Face tokenizer for data of strings. A SentenceTransformer has one.
         strategy: IMP prunes the trained model and retrains it, by default with `recipe="fast"`.
             OneShot only prunes. The others, such as GMP, start from its weights and train for
             `n_epochs`.
@@ -85,7 +89,7 @@ def prune(
     if str(getattr(strategy, "__name__", strategy)).strip().upper() == "PTQ":
         raise InputError("PTQ prunes nothing. Call prunelab.quantize.")
     own = OwnData(data, validation, test, loss, metric)
-    return _call(settings | {"strategy": strategy}, (model, own))
+    return _call(settings | {"strategy": strategy}, (model, own), tokenizer)
 
 
 def quantize(
@@ -96,6 +100,7 @@ def quantize(
     test: Any = None,
     loss: Loss | None = None,
     metric: Metric | None = None,
+    tokenizer: Any = None,
     **settings: Any,
 ) -> Result:
     """Quantize a copy of a trained model. Its zeros stay zero.
@@ -104,7 +109,8 @@ def quantize(
         model: A module that takes one float32 tensor, and that torch.fx can trace. It
             is left as it is.
         data: The inputs to calibrate on, in any form that `prune` takes. They need no labels.
-        validation: Data to measure on, as for `prune`; so are `test`, `loss` and `metric`.
+        validation: Data to measure on, as for `prune`; so are `test`, `loss`, `metric` and
+            `tokenizer`.
         **settings: Any flag of `--strategy PTQ`, such as `weight_bits=4`, and those of `prune`.
 
     Returns:
@@ -117,7 +123,7 @@ def quantize(
     if strategy_named({"strategy": settings.pop("strategy", "PTQ")}) != "PTQ":
         raise InputError("prunelab.quantize runs PTQ. Leave strategy out, or call prunelab.prune.")
     own = OwnData(data, validation, test, loss, metric)
-    return _call(settings | {"strategy": "PTQ"}, (model, own))
+    return _call(settings | {"strategy": "PTQ"}, (model, own), tokenizer)
 
 
 def compress(
@@ -128,6 +134,7 @@ def compress(
     test: Any = None,
     loss: Loss | None = None,
     metric: Metric | None = None,
+    tokenizer: Any = None,
     **settings: Any,
 ) -> Result:
     """Search for the fastest or the smallest copy of a model that loses at most a stated amount.
@@ -138,9 +145,11 @@ def compress(
         validation: The data that tests the finalists against the bound, and that the model has not
             been trained on. Without labels, what is bounded is the share of answers that change,
             or for an embedding model 100 * (1 - the mean cosine to the source's vectors).
+            If it is missing, it is split off a list of strings.
         test: Data of the same kind, on which only the winner is scored, once.
         loss: A function `(model, batch) -> Tensor` to retrain with, as for `prune`.
         metric: A function `model -> float`, higher being better, in place of the accuracy.
+        tokenizer: The Hugging Face tokenizer for data of strings. A SentenceTransformer has one.
         **settings: The flags of the command `compress`, such as `max_drop=1.0`, `goal="latency"`,
             `time_budget="30m"` or `target_speedup=3`. With `output="small.onnx"`, that file always
             holds the best candidate that has passed. With `out_dir`, the call resumes. `force=True`
@@ -160,7 +169,8 @@ def compress(
         )
         print(result.metrics["compression"]["speedup"])
     """
-    return _call(settings, (model, OwnData(data, validation, test, loss, metric)), _search)
+    own = OwnData(data, validation, test, loss, metric)
+    return _call(settings, (model, own), tokenizer, _search)
 
 
 def run(**settings: Any) -> Result:
@@ -186,14 +196,22 @@ def _search(given: dict[str, Any], live: Live | None, force: bool) -> Result:
     from runners.compress.search import compressed  # which makes its runs through this module
     from runners.compress.settings import divided
 
-    return compressed(*divided(given), live, time.monotonic(), force)
+    settings, flags = divided(given)
+    if live and settings.holdout is None:
+        live = live[0], with_validation_texts(live[1])
+    return compressed(settings, flags, live, time.monotonic(), force)
 
 
 def _call(
-    keywords: dict[str, Any], live: Live | None = None, work: Callable[..., Result] = _train
+    keywords: dict[str, Any],
+    live: Live | None = None,
+    tokenizer: Any = None,
+    work: Callable[..., Result] = _train,
 ) -> Result:
     with borrowed_process(keywords.pop("verbose", True)):
         force, given = keywords.pop("force", False), _as_flags(keywords)
+        if live:
+            live = live[0], with_tokenized_texts(live[1], _checked(live[0]), tokenizer)
         result = work(read_config(given.pop("config", None)) | given, live, force)
         if are_notices_shown() and not is_in_notebook():  # which shows the returned value itself
             print(result, file=sys.stderr, flush=True)

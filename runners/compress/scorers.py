@@ -413,7 +413,9 @@ def sample_hashes(arguments: Arguments) -> list[int]:
     tensors = [tensor.detach().cpu() for tensor in arguments.tensors if tensor.dim()]
     if not (stacked := [tensor for tensor in tensors if len(tensor) == size]):
         return [hash(_unpadded(tensor.float().numpy())) for tensor in tensors]  # a list of images
-    if isinstance(mask := arguments.keywords.get("attention_mask"), Tensor):
+    given = (*arguments.positional, arguments.keywords)  # a SentenceTransformer takes one dict
+    masks = (part.get("attention_mask") for part in given if isinstance(part, Mapping))
+    for mask in (mask for mask in masks if isinstance(mask, Tensor)):
         stacked = [t * mask.cpu() if t.shape == mask.shape else t for t in stacked]
     arrays = [(t.float() if t.is_floating_point() else t).to_dense().numpy() for t in stacked]
     return [hash(frozenset(map(_unpadded, rows))) for rows in zip(*arrays, strict=True)]

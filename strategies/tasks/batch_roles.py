@@ -16,11 +16,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.structure.layers import weight_axes
-from utilities.calls import Arguments, Positions, fitting_mask, marked_rows
+from utilities.calls import (
+    Arguments,
+    Positions,
+    fitting_mask,
+    is_sentence_transformer,
+    marked_rows,
+    takes_one_dict,
+    takes_tokens,
+)
 from utilities.data.batch import TARGET_KEYS, is_label
 from utilities.errors import InputError
 from utilities.modes import eagerly, evaluating, unfused_transformers
-from utilities.nesting import mapped
+from utilities.nesting import mapped, tensors_in
 from utilities.seeding import seeded
 
 IGNORED_LABEL = -100
@@ -44,13 +52,14 @@ class BatchRoles:
 
     def inputs(self, model: nn.Module, call: Arguments, targets: Any) -> Arguments:
         """Return the call without its labels, and with the positions that count."""
+        call = call.by_name(model)
         if (form := (type(model), len(call.positional), *call.keywords)) not in self._label_keys:
             self._label_keys[form] = _label_keys(model, call)
         inputs = _without(model, call, self._label_keys[form])
         return replace(inputs, positions=self.positions(model, call, targets))
 
     def positions(self, model: nn.Module, call: Arguments, targets: Any) -> Positions:
-        given = _by_name(model, call)
+        given = _by_name(model, call := call.by_name(model))
         tokens, decoder = self._padding(model, call)
         labels = given.get("labels", targets)
         if not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.dim():
@@ -92,7 +101,8 @@ class BatchRoles:
         a Hugging Face model, which keeps to its names.
         """
         given, masks = _by_name(model, call), []
-        is_conventional = hasattr(type(model), "can_generate") and "attention_mask" in given
+        is_known = hasattr(type(model), "can_generate") or is_sentence_transformer(model)
+        is_conventional = is_known and "attention_mask" in given
         found = {} if is_conventional else self._masks_by_trial(model, call)
         for keys in (_MASKS, _DECODER_MASKS):
             tried = (found.pop(id(given[key])) for key in keys if id(given.get(key)) in found)
@@ -119,6 +129,12 @@ class BatchRoles:
 
 def usual_call(model: nn.Module, content: Any) -> Arguments:
     """Under the default loss, a model gets the inputs, and the labels too if it takes them."""
+    has_targets = isinstance(content, list | tuple) and len(content) == 2
+    if not tensors_in(content[0] if has_targets else content) and takes_tokens(model):
+        raise InputError(
+            f"{type(model).__name__} takes tensors, and a batch holds none. Pass texts as a plain "
+            "list or column of strings, with tokenizer= unless it is a SentenceTransformer."
+        )
     if isinstance(content, list | tuple):
         if len(content) > 2:
             raise InputError(
@@ -128,6 +144,8 @@ def usual_call(model: nn.Module, content: Any) -> Arguments:
         content = content[0]
     if not isinstance(content, Mapping):
         return Arguments(tuple(content) if isinstance(content, list | tuple) else (content,))
+    if takes_one_dict(model, content):
+        return Arguments((), dict(content)).by_name(model)
     taken = {k: v for k, v in content.items() if k not in TARGET_KEYS or _takes(model, k)}
     return Arguments((), taken)
 

@@ -57,6 +57,8 @@ class OwnSplit:
     def of(cls, name: str, data: Any) -> Self:
         if data is None:
             return cls(name)
+        if isinstance(data, cls):
+            return replace(data, name=name)
         data = _in_usual_form(data)
         if isinstance(data, Dataset) or _holds_whole_tensors(name, data):
             return cls(name, data, is_batched=False)
