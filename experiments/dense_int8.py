@@ -91,8 +91,11 @@ def _with_onnx_runtime(source: Path, feeds: Feeds, is_transformer: bool) -> None
     )
     if is_transformer:
         quantization.quantize_dynamic(prepared, source.with_name("ORT dynamic.onnx"), **settings)
+        fused = optimize_model(str(source), opt_level=0).model
+        if all(opset.domain != "com.microsoft" for opset in fused.opset_import):
+            fused.opset_import.add(domain="com.microsoft", version=1)
         quantization.quantize_dynamic(
-            optimize_model(str(source), opt_level=0).model,
+            fused,
             source.with_name("ORT fused, dynamic.onnx"),
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             **settings,

@@ -62,7 +62,7 @@ class Runner:
         self.job, self.task = job, task
         self.settings, self.store = job.settings, job.store
         self._check_fit(model)
-        self.teacher = load_teacher(self.settings, task)
+        self.teacher = job.teacher or load_teacher(self.settings, task)
         self.first_widths = layer_widths(model)
         self.stock_flops = (
             task.description.stock_flops or measure_cost(model, task.example(model)).flops

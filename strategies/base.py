@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from strategies.settings import SOURCE_OPTIMIZER, RunSettings
 from strategies.tasks.base import Task
 from strategies.tasks.evaluation import Evaluator
-from strategies.training.objectives import Objective, Teacher
+from strategies.training.objectives import Objective
+from strategies.training.teachers import Teacher
 from utilities.data.catalog import info_of, training_size
 from utilities.data.loading import Data
 from utilities.data.splits import Batches
@@ -88,6 +89,7 @@ class Stage:
     # If parameters drop out on the way, no epoch can be the best or be averaged.
     changes_shape: bool = False
     freezes_batch_norm: bool = False  # then its statistics are used, and not learnt
+    has_dropout: bool = True
 
     @property
     def n_steps(self) -> int:

@@ -12,6 +12,7 @@ from models.loading.hubs import is_from_hub
 from models.loading.user_code import identifying_name
 from models.registry import ARCHITECTURES, OTHER_FORMS, canonical_arch
 from strategies.registry import PLUGIN_CODE
+from utilities.data.catalog import is_own
 from utilities.names import printable
 from utilities.schedules import RateHistory, Schedule, training_schedule
 from utilities.settings.common import (
@@ -141,7 +142,7 @@ class RunSettings(ModelSettings):
             raise ValueError(
                 f"{self.strategy} starts from scratch, so --distill needs a --teacher."
             )
-        for name in ("mixup_sites", "distill_blocks"):
+        for name in ("mixup_sites", "distill_blocks", "distill_features"):
             if self.update.compile and self.is_set(name):
                 raise ValueError(
                     f"A compiled model ignores the hooks of --{name}. Give one of them."
@@ -150,6 +151,8 @@ class RunSettings(ModelSettings):
             raise ValueError(
                 "The teacher's blocks do not see what --mixup_sites mixes. Drop --distill_blocks."
             )
+        if self.loss.distill_features and not is_own(self.data.dataset):
+            raise ValueError("--distill_features needs data of your own. Try --distill_blocks.")
         is_augmented = (
             self.data.info.is_augmented
             or self.augmentation.rand_augment
@@ -233,8 +236,11 @@ class PretrainedSettings(RunSettings):
 
 
 def target_flops_setting(default: float | None) -> Any:
-    meaning = "The share of the dense multiply-adds to keep, for OFB or --pattern channel."
-    return setting(f"{meaning} Unset: 0.5.", default, gt=0, le=1)
+    meaning = (
+        "The share of the dense multiply-adds to keep. Unset: 0.5 for OFB and --pattern channel. "
+        "Under another pattern it takes the place of goal_sparsity, and counts nonzero weights."
+    )
+    return setting(meaning, default, gt=0, le=1)
 
 
 def goal_sparsity_setting() -> Any:

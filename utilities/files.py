@@ -4,7 +4,9 @@ import hashlib
 import json
 import math
 import os
+import tempfile
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,3 +89,24 @@ def sha256(content: bytes) -> str:
 def hash_value(value: Any) -> str:
     """Hash JSON-like data, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True, allow_nan=False).encode())
+
+
+class Spilled:
+    """Bytes that wait in a temporary file without a name, which ends with this object."""
+
+    def __init__(self, content: bytes) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.write(content)
+
+    def __bytes__(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+def spilled(content: bytes) -> bytes | Spilled:
+    """Move large content out of the memory. `bytes` brings it back."""
+    return Spilled(content) if len(content) > 2**24 else content

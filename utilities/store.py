@@ -28,9 +28,11 @@ from utilities import distributed
 from utilities.errors import InputError, RunError
 from utilities.files import (
     PARTIAL_SUFFIX,
+    Spilled,
     atomic_file,
     expanded_path,
     sha256,
+    spilled,
     to_json,
     write_bytes,
     write_json,
@@ -339,7 +341,10 @@ class MemoryRun(Run):
 
     def __init__(self, name: str = "unnamed") -> None:
         super().__init__(Path(name))
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, bytes | Spilled] = {}
+
+    def spill(self) -> None:
+        self.files = {name: spilled(bytes(content)) for name, content in self.files.items()}
 
     def result(self) -> dict[str, Any]:
         return super().result() | {"run_dir": None}
@@ -351,7 +356,7 @@ class MemoryRun(Run):
         return name in self.files
 
     def _content(self, name: str) -> bytes:
-        return self.files[name]
+        return bytes(self.files[name])
 
     @distributed.only_on_main
     def _write(self, name: str, content: bytes) -> None:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from models.quantized.model import QuantizedModel
 from models.structure.layers import prunable
 from runners.api.process import borrowed_process
-from runners.api.result import Result, confirm_own_weights, confirm_scores, confirm_zeros
+from runners.api.result import Result, confirm_own_weights, confirm_scores
 from runners.dispatch import run_job
 from runners.earlier_runs import has_former_loss
 from runners.resolve import plugins
@@ -21,8 +22,8 @@ from runners.resolve.jobs import Job, resolve_job
 from runners.resolve.known_settings import read_config, refuse_unknown, strategy_named
 from runners.resolve.own_data import OwnData
 from runners.resolve.sources import LiveSource
-from runners.resolve.stored_sources import RunSource
 from runners.resolve.tasks import prepare_job
+from runners.resolve.teachers import live_teacher
 from runners.resolve.texts import with_tokenized_texts, with_validation_texts
 from strategies.pruning.masks import included_weights
 from strategies.pruning.options import layers_of
@@ -30,9 +31,9 @@ from strategies.pruning.recipes import recipe_for_call
 from strategies.tasks.base import Loss, Metric
 from utilities.calls import unwrapped
 from utilities.data.catalog import OWN
+from utilities.devices import select_device
 from utilities.errors import InputError
 from utilities.modes import eagerly
-from utilities.seeding import CPU
 from utilities.settings.reading import normalise
 from utilities.store import MemoryStore
 from utilities.terminal.output import are_notices_shown, is_in_notebook
@@ -246,10 +247,7 @@ def job_for(given: dict[str, Any], live: Live | None = None) -> Job:
 
 
 def finished(job: Job, force: bool = False) -> Result:
-    """Run the job, and check the model that it gives against the run's record.
-
-    That model is in evaluation mode, on the device of the one passed in, or else on the CPU.
-    """
+    """Run the job, and check the model that it gives against the run's record."""
     with nullcontext() if job.settings.update.compile else eagerly():
         task, live = prepare_job(job), job.source if isinstance(job.source, LiveSource) else None
         if live:  # before the run too, so that a refusal costs no training
@@ -259,22 +257,14 @@ def finished(job: Job, force: bool = False) -> Result:
             confirm_own_weights(copy, live.original, task, pruned)
             del copy
         metrics = run_job(job, force, task=task)
-        record = RunSource(job.store.run_of(metrics))
-        # Loaded from the record, the model is the same whether it was trained now or found.
-        model = record.load(record.described(), task.device, live.copy() if live else None)
-        model.eval()
+        result = Result.of(job.store.run_of(metrics), metrics, task, live)
         if live:
+            model = result.model.to(task.device)
             confirm_own_weights(model, live.original, task, pruned)
-            if not has_former_loss(record.run):
+            if not has_former_loss(result.run):
                 confirm_scores(model, metrics["final"], task.evaluator(job.settings))
-        inputs, stock = task.inputs(model), live.copy().cpu() if live else None
-        model = model.to(device := live.device if live else CPU)
-        # The masks come from their file in an order that changes from one reading to the next.
-        stored, places = record.run.masks(), {key: n for n, key in enumerate(model.state_dict())}
-        keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
-        masks = {key: stored[key].to(device) for key in keys}
-        confirm_zeros(model, masks, metrics["final"])
-        return Result(model, masks, metrics, record.run, inputs, stock, task)
+            model.to(live.device)
+        return result
 
 
 def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:
@@ -284,7 +274,12 @@ def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:
         given["recipe"] = recipe_for_call(given)
     source = LiveSource(_checked(model))
     device = given.get("device") or (str(source.device) if source.device.type == "cuda" else "cpu")
-    return resolve_job(given | {"arch": source.name, "dataset": OWN, "device": device}, source, own)
+    if isinstance(teacher := given.get("teacher"), nn.Module):
+        given["teacher"] = LiveSource(teacher := _checked(teacher)).name
+    job = resolve_job(given | {"arch": source.name, "dataset": OWN, "device": device}, source, own)
+    if isinstance(teacher, nn.Module):
+        return replace(job, teacher=live_teacher(teacher, select_device(device)))
+    return job
 
 
 def _checked(model: object) -> nn.Module:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ from utilities.errors import InputError, RunError
 from utilities.modes import evaluating
 from utilities.names import listing
 from utilities.nesting import tensors_in
+from utilities.seeding import CPU
 from utilities.snapshots import flattened
 from utilities.store import Run
 
@@ -66,6 +67,21 @@ class Result:
     _inputs: ModelInputs
     _stock: nn.Module | None
     _task: Task  # Its training data calibrates a sparse graph.
+
+    @classmethod
+    def of(cls, run: Run, metrics: dict[str, Any], task: Task, live: LiveSource | None) -> Self:
+        """Load a run's model, so that it is the same whether it was trained now or found. It is in
+        evaluation mode, on the device of the `live` source, or else on the CPU.
+        """
+        record, device = RunSource(run), live.device if live else CPU
+        model = record.load(record.described(), task.device, live.copy() if live else None).eval()
+        inputs = task.inputs(model)
+        # The masks come from their file in an order that changes from one reading to the next.
+        stored, places = run.masks(), {key: n for n, key in enumerate(model.state_dict())}
+        keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
+        masks = {key: stored[key].to(device) for key in keys}
+        confirm_zeros(model.to(device), masks, metrics["final"])
+        return cls(model, masks, metrics, run, inputs, live.copy().cpu() if live else None, task)
 
     def export(
         self,

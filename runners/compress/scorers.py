@@ -19,10 +19,11 @@ from runners.compress.trials import POINTS, Comparison, Uncertainty
 from strategies.tasks.base import Metric, Task
 from strategies.tasks.own import metric_of
 from strategies.tasks.own_loss import logits_of
+from strategies.training.teachers import sample_contents
 from utilities.calls import Arguments, as_arguments
 from utilities.data.splits import Samples
 from utilities.errors import InputError
-from utilities.nesting import mapped, n_samples_in, tensors_in
+from utilities.nesting import mapped, tensors_in
 from utilities.seeding import generator_for
 
 NEEDS_A_METRIC = (
@@ -409,17 +410,4 @@ def _with_methods(model: nn.Module, methods: dict[str, Callable[..., Any]]) -> I
 
 def sample_hashes(arguments: Arguments) -> list[int]:
     """Hash each sample of a call, whatever the order of its tensors and its padding's length."""
-    size = n_samples_in([*arguments.positional, *arguments.keywords.values()])
-    tensors = [tensor.detach().cpu() for tensor in arguments.tensors if tensor.dim()]
-    if not (stacked := [tensor for tensor in tensors if len(tensor) == size]):
-        return [hash(_unpadded(tensor.float().numpy())) for tensor in tensors]  # a list of images
-    given = (*arguments.positional, arguments.keywords)  # a SentenceTransformer takes one dict
-    masks = (part.get("attention_mask") for part in given if isinstance(part, Mapping))
-    for mask in (mask for mask in masks if isinstance(mask, Tensor)):
-        stacked = [t * mask.cpu() if t.shape == mask.shape else t for t in stacked]
-    arrays = [(t.float() if t.is_floating_point() else t).to_dense().numpy() for t in stacked]
-    return [hash(frozenset(map(_unpadded, rows))) for rows in zip(*arrays, strict=True)]
-
-
-def _unpadded(row: Any) -> bytes:
-    return bytes(row.tobytes().rstrip(b"\0"))
+    return [hash(frozenset(content)) for content in sample_contents(arguments)]

@@ -75,7 +75,7 @@ class Trainer:
 
     def _train_trial(self, trial: Stage) -> None:
         self.updater, batches = Updater(self.strategy, trial, self.device), trial.batches
-        with training(trial.module, trial.optimizer, trial.freezes_batch_norm):
+        with training(trial.module, trial.optimizer, trial.freezes_batch_norm, trial.has_dropout):
             for epoch in range(trial.n_epochs):
                 for number, batch in enumerate(batches.epoch(epoch)):
                     self._reseed(batches.epoch_seed(epoch), number)
@@ -111,7 +111,7 @@ class Trainer:
         label = f"{stage.name}, epoch {at.epoch + 1}/{stage.n_epochs}"
         self.progress.begin_epoch(label, batches.steps_per_epoch, at.batch)
         epoch_seed, began = batches.epoch_seed(at.epoch), time.monotonic() - at.seconds
-        with training(stage.module, stage.optimizer, stage.freezes_batch_norm):
+        with training(stage.module, stage.optimizer, stage.freezes_batch_norm, stage.has_dropout):
             for batch in self.tally.timing(batches.epoch(at.epoch, at.batch)):
                 self._reseed(epoch_seed, at.batch)
                 self._step(stage, batch, at.epoch * batches.steps_per_epoch + at.batch)

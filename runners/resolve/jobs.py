@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from models.registry import LIVE
 from runners.earlier_runs import FORMER_DEFAULTS
 from runners.resolve import plugins
 from runners.resolve.known_settings import refuse_unused, strategy_named
@@ -23,6 +24,9 @@ from utilities.settings.common import ScheduleSettings
 from utilities.settings.fields import Role, traits
 from utilities.store import Store
 
+if TYPE_CHECKING:
+    from runners.resolve.teachers import NamedTeacher
+
 
 @dataclass(frozen=True)
 class Job:
@@ -33,6 +37,7 @@ class Job:
     source_job: "Job | None" = None  # it is run unless the store has its model
     own_data: OwnData | None = None  # what was passed to a function
     own_store: Store | None = None  # in place of the one in `out_dir`
+    teacher: "NamedTeacher | None" = None  # in place of loading the one that the settings name
     timings: Mapping[str, Any] = field(default_factory=dict)  # recorded ones, to use again
     former_settings: RunSettings | None = None  # what the command meant in release 0.1, if other
     repeats_first_release: bool = False  # whether it verifies a run of release 0.1
@@ -84,7 +89,7 @@ def resolve_job(
     cls = strategy.settings_class
     given = {k: v for k, v in given.items() if v is not None or k not in strategy.inherited_if_none}
     given["strategy"] = name
-    if (teacher := given.get("teacher")) is not None:
+    if (teacher := given.get("teacher")) is not None and not str(teacher).startswith(LIVE):
         given["teacher"] = source_at(str(teacher), out_dir).reference(out_dir)
     trained = None
     if issubclass(cls, PretrainedSettings):

@@ -29,7 +29,7 @@ from utilities.settings.common import LAYOUT_SETTINGS, AugmentationSettings
 # These say how to read and augment images, which the user's own data does by itself.
 IMAGE_SETTINGS = (
     *("mean", "std", "image_size", "channels", "crop_share", "interpolation", "flips"),
-    *("pixel_range", "limit_train", "limit_test", "test_duplicates", "teacher_outputs"),
+    *("pixel_range", "limit_train", "limit_test", "test_duplicates"),
     *LAYOUT_SETTINGS,
     *AugmentationSettings.model_fields,
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -17,7 +18,13 @@ from runners.resolve.sources import refuse_backbone
 from runners.resolve.stored_sources import RunSource, StoredSource, source_at
 from strategies.settings import RunSettings
 from strategies.tasks.base import Task
-from strategies.training.objectives import RecordedTeacher, Renormalised, Teacher, make_teacher
+from strategies.training.teachers import (
+    LiveTeacher,
+    RecordedTeacher,
+    Renormalised,
+    Teacher,
+    make_teacher,
+)
 from utilities import distributed
 from utilities.errors import InputError
 from utilities.files import hash_value, write_bytes
@@ -42,6 +49,14 @@ class NamedTeacher:
             origin = {"model": self.fingerprint, "data": task.data.identity}
             content = serialise(tensors, origin | {"sha256": weights_sha256(tensors)})
             write_bytes(run.path / TEACHER_LOGITS, content)
+
+
+def live_teacher(model: nn.Module, device: torch.device) -> NamedTeacher:
+    """Make a teacher of a module that was passed to a function."""
+    teacher = LiveTeacher(model)
+    teacher.model.to(device)
+    digest = weights_sha256(teacher.model.state_dict())
+    return NamedTeacher(teacher, digest, {"weights_sha256": digest})
 
 
 def load_teacher(settings: RunSettings, task: Task) -> NamedTeacher | None:

@@ -139,7 +139,10 @@ def sparsity_of(pattern: str) -> float | None:
 def goal_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the default goal under the given pattern: a sparsity, or a share of the FLOPs."""
     pattern = values.get("pattern", "unstructured")
-    if values.get("target_speedup") and ":" not in pattern:
+    has_target = values.get("target_speedup") or (
+        values.get("target_flops") and pattern != "channel"
+    )
+    if has_target and ":" not in pattern:
         return {"goal_sparsity": 0.0} | ({} if pattern == "channel" else {"allocation": "error"})
     target = 0.5 if pattern == "channel" else None
     return {"goal_sparsity": sparsity_of(pattern), "target_flops": target}
@@ -198,9 +201,14 @@ class PatternSettings(RunSettings):
     @model_validator(mode="after")
     def _check_pattern(self) -> Self:
         check_fixed_shares(pattern := self.pattern, self.goal_sparsity, self.layers)
-        for name in ("target_flops", "channel_multiple"):
-            if pattern != "channel" and self.is_set(name):
-                raise ValueError(f"--{name} has no effect without --pattern channel.")
+        if pattern != "channel" and self.is_set("channel_multiple"):
+            raise ValueError("--channel_multiple has no effect without --pattern channel.")
+        counts_zeros = pattern != "channel" and self.target_flops
+        if counts_zeros and (self.goal_sparsity or self.layers.allocation != "error"):
+            raise ValueError(
+                "--target_flops chooses each layer's sparsity by its error. Leave out "
+                "--goal_sparsity, --allocation and an N:M pattern, or add --pattern channel."
+            )
         if pattern == "channel" and self.layers.allocation == "erk":
             raise ValueError(
                 "--allocation erk is defined for weights. For channels, choose from: global, "
@@ -326,6 +334,11 @@ class PhaseSettings(PatternSettings):
         "In retraining, BatchNorm normalises by the statistics that it has, and keeps them. Its "
         "scales and shifts still learn.",
         False,
+        neutral=True,
+    )
+    retrain_dropout: bool = setting(
+        "Whether dropout acts in retraining. Without it, a student comes nearer to its teacher.",
+        True,
         neutral=True,
     )
     retrain_epoch_share: Share = setting(

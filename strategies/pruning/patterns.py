@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from models.structure.cost import l2_norm, n_to_prune
+from models.structure.cost import l2_norm, measure_cost, n_to_prune
 from models.structure.layers import effective_weights, layer_name
 from strategies.base import Context
 from strategies.pruning.masks import (
@@ -121,6 +121,7 @@ class MaskedWeights(Pattern):
 
     def __init__(self, settings: StepSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.context = context
         keys = list(included_weights(self.model, settings.layers.exclude))
         blank = dict.fromkeys(self._new_adapters(keys), STILL_TO_LEARN)
         weights = {key: self.masks.table[key] for key in keys if key not in blank}
@@ -175,9 +176,29 @@ class MaskedWeights(Pattern):
         if self.speed:
             counts = self.speed.counts(phase, self.model, masks, sensitivity.error_curves(masks))
             self.fraction = 1 - sum(counts) / max(1, n_before)
+        elif self.settings.target_flops:
+            counts = sensitivity.counts_within(masks, *self._flops_and_budget(phase))
+            self.fraction = 1 - sum(counts) / max(1, n_before)
         elif masks.allocation == "error" and sum(counts) < n_before:
             counts = sensitivity.least_error_counts(masks, counts)
         return dict(zip(masks.keys, counts, strict=True))
+
+    def _flops_and_budget(self, phase: int) -> tuple[list[float], float]:
+        """Return the multiply-adds of one weight of each layer, and what the layers may keep."""
+        target = self.settings.target_flops or 1.0
+        cost = measure_cost(self.model, self.context.task.example(self.model))
+        stock = self.context.evaluator.stock_flops or cost.flops
+        flops = [cost.by_weight[key] for key in self.keys]
+        if (fixed := cost.flops - sum(flops)) >= target * stock:
+            raise InputError(
+                f"--target_flops {target} is out of reach, since the layers that are not pruned "
+                f"take {fixed / stock:.3f}. Raise it, or exclude less."
+            )
+        goal = target * stock / cost.flops
+        budget = cost.flops * goal ** ((phase + 1) / self.settings.n_phases) - fixed
+        return [
+            n / mask.numel() for n, mask in zip(flops, self.included.tensors, strict=True)
+        ], budget
 
     def finish(self, before: nn.Module) -> Removed:
         """ALLR is to see the norm of what was removed, and not how far the fit moved the rest."""
@@ -188,7 +209,7 @@ class MaskedWeights(Pattern):
         """Log the first step's notices. Return the phase's sparsity, and whether it is the last."""
         masks = self.included
         is_past_goal = masks.n_masked > n_to_prune(self.sparsities[-1], masks.n_weights)
-        if phase == 0 and is_past_goal and not self.speed:
+        if phase == 0 and is_past_goal and not (self.speed or self.settings.target_flops):
             logger.warning(
                 "The source is %.2f%% sparse, which is past --goal_sparsity. It keeps its masks.",
                 100 * masks.n_masked / masks.n_weights,

@@ -17,8 +17,9 @@ from strategies.pruning.rate_search import search_peak
 from strategies.pruning.recipes import recipe_defaults
 from strategies.pruning.retraining import Retraining
 from strategies.training import recalibration
-from strategies.training.objectives import Teacher, make_teacher, with_blocks
+from strategies.training.objectives import with_blocks
 from strategies.training.optimizers import build_optimizer
+from strategies.training.teachers import Teacher, make_teacher
 from utilities.copying import copy_of
 from utilities.data.splits import Batches
 from utilities.schedules import Schedule
@@ -160,6 +161,7 @@ class InPhases(Strategy[S]):
             prefix="finetune",
             ends_with_test=phase == len(self.epochs) - 1,
             freezes_batch_norm=self.settings.freeze_batch_norm,
+            has_dropout=self.settings.retrain_dropout,
         )
 
     def after_backward(self, step: int) -> None:

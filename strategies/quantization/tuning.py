@@ -24,14 +24,12 @@ from strategies.tasks.base import Task
 from strategies.training.objectives import (
     Classification,
     Forward,
-    LiveTeacher,
     Objective,
     Outcome,
-    RecordedTeacher,
-    Teacher,
     distillation,
     teacher_probabilities,
 )
+from strategies.training.teachers import LiveTeacher, RecordedTeacher, Teacher
 from utilities.data.batch import Batch
 from utilities.data.splits import TrainingBatches
 from utilities.errors import InputError

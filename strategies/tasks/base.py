@@ -12,7 +12,8 @@ from models.description import ModelDescription
 from models.structure.inputs import ModelInputs
 from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.evaluation import Evaluator
-from strategies.training.objectives import Objective, Teacher
+from strategies.training.objectives import Objective
+from strategies.training.teachers import Teacher
 from utilities.calls import Arguments
 from utilities.data.loading import Data
 from utilities.data.splits import Samples, Split, TrainingBatches

@@ -13,7 +13,8 @@ from strategies.representation.features import BackboneEvaluator
 from strategies.settings import ModelSettings, RunSettings
 from strategies.tasks.base import Loss, Task
 from strategies.tasks.evaluation import Evaluator
-from strategies.training.objectives import Classification, Teacher
+from strategies.training.objectives import Classification
+from strategies.training.teachers import Teacher
 from utilities import distributed
 from utilities.calls import Arguments
 from utilities.copying import copy_of

@@ -24,7 +24,8 @@ from strategies.tasks.base import Loss, Metric, Task
 from strategies.tasks.batch_roles import BatchRoles
 from strategies.tasks.evaluation import TRAINING_SAMPLE_SIZE, Evaluator
 from strategies.tasks.own_loss import NoLoss, OwnLoss
-from strategies.training.objectives import LiveTeacher, Objective, Outcome, Teacher
+from strategies.training.objectives import Objective, Outcome
+from strategies.training.teachers import LiveTeacher, Teacher
 from utilities.calls import Arguments
 from utilities.data.batch import OwnBatch
 from utilities.data.loading import Data
@@ -147,8 +148,10 @@ class OwnTask(Task):
         self, model: nn.Module, settings: RunSettings, teacher: Teacher | None = None
     ) -> Objective:
         assert isinstance(teacher, LiveTeacher | None)
-        taught = teacher.model if teacher else None
-        loss = OwnLoss(self.loss, settings.loss, taught, self.reads_labels(model), self._roles)
+        if teacher and settings.loss.teacher_outputs == "recorded":
+            calls = self.batch_arguments(teacher.model, self.data.train, settings.data.forward_size)
+            teacher.record(calls, bool(settings.loss.distill_features))
+        loss = OwnLoss(self.loss, settings.loss, teacher, self.reads_labels(model), self._roles)
         return lambda module, batch: loss(module, self._without_padding(model, batch.content))
 
     def evaluator(self, settings: ModelSettings, stock_flops: int | None = None) -> "OwnEvaluator":
@@ -161,7 +164,7 @@ class OwnTask(Task):
             raise InputError("--keep_best needs validation data or a metric to choose by.")
         if trains:
             self.data.train.refuse_sorted_stream()
-        teacher = LiveTeacher(model).model if settings.loss.distill else None
+        teacher = LiveTeacher(model) if settings.loss.distill else None
         objective = OwnLoss(self.loss, settings.loss, teacher)
         batch = self.data.train.first_batch if trains else self._batch_for_loss
         is_measured = bool(self.data.val or self.data.test) and batch.targets is not None

@@ -24,7 +24,8 @@ from strategies.training.objectives import (
     relative_error,
     teacher_probabilities,
 )
-from utilities.calls import Arguments, feed
+from strategies.training.teachers import LiveTeacher, features_of
+from utilities.calls import Arguments, Positions, feed
 from utilities.data.batch import OwnBatch
 from utilities.errors import InputError
 from utilities.modes import evaluating
@@ -46,7 +47,7 @@ class OwnLoss:
 
     function: Loss | None = None
     settings: LossSettings = field(default_factory=LossSettings)
-    teacher: nn.Module | None = None
+    teacher: LiveTeacher | None = None
     has_accuracy: bool = True  # if the outputs and the labels have the shapes for one
     roles: BatchRoles = field(default_factory=BatchRoles, compare=False)
 
@@ -60,9 +61,10 @@ class OwnLoss:
         return _captured_arguments(self.function, model, batch.content)
 
     def _outcome(self, model: nn.Module, batch: OwnBatch) -> Outcome:
-        loss, output = self._loss_and_output(model, batch)
+        with features_of(model, bool(self.settings.distill_features)) as features:
+            loss, output = self._loss_and_output(model, batch)
         logits = logits_of(output)
-        if (taught := self._distillation(output, batch)) is not None:
+        if (taught := self._distillation(output, features, batch)) is not None:
             share = self.settings.distill_weight
             loss = taught if loss is None else (1 - share) * loss + share * taught
         if loss is None:
@@ -97,15 +99,33 @@ class OwnLoss:
             raise InputError(f"The loss must return a tensor of one value, and returned a {found}.")
         return loss.reshape(()), outputs[0] if len(outputs) == 1 else None
 
-    def _distillation(self, output: Any, batch: OwnBatch) -> Tensor | None:
-        """Return the divergence of class scores, or else the mean relative squared error of all
-        outputs. Return None without a teacher, or if only the blocks can be compared.
-        """
-        if self.teacher is None:
+    def _distillation(
+        self, output: Any, features: dict[str, Tensor], batch: OwnBatch
+    ) -> Tensor | None:
+        """Return None without a teacher, or if only the blocks can be compared."""
+        if (teacher := self.teacher) is None:
             return None
-        with torch.no_grad():  # it gets the labels too, since a decoder may read them
-            wanted = (call := self.call(self.teacher, batch))(self.teacher)
-        positions = self.roles.positions(self.teacher, call, batch.targets)
+        call, weight = self.call(teacher.model, batch), self.settings.distill_features
+        answer = None
+        if self.settings.teacher_outputs == "recorded":
+            answer = teacher.recorded(self.roles.inputs(teacher.model, call, batch.targets))
+        # A live teacher gets the labels too, since a decoder may read them.
+        wanted, taught = answer or teacher.answer(call, bool(weight))
+        positions = self.roles.positions(teacher.model, call, batch.targets)
+        loss = self._divergence(output, wanted, positions, batch)
+        errors = [
+            relative_error(own, taught[name])
+            for name, own in features.items()
+            if name in taught and own.shape == taught[name].shape and len(own) == len(batch)
+        ]
+        return loss + weight * torch.stack(errors).mean() if errors and loss is not None else loss
+
+    def _divergence(
+        self, output: Any, wanted: Any, positions: Positions, batch: OwnBatch
+    ) -> Tensor | None:
+        """Return the divergence of class scores, or else the mean relative squared error of all
+        outputs.
+        """
         logits, taught = logits_of(output), logits_of(wanted)
         if logits is None or taught is None or logits.shape != taught.shape:
             if self.settings.distill_blocks:

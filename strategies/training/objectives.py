@@ -1,9 +1,9 @@
-"""What a stage minimises, and the teachers that distillation gets its targets from."""
+"""What a stage minimises."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.structure.layers import weight_axes
+from strategies.training.teachers import LiveTeacher, RecordedTeacher, Teacher
 from utilities.calls import Arguments
-from utilities.copying import copy_of
 from utilities.data.batch import Batch, OwnBatch
-from utilities.data.loading import Data
 from utilities.modes import unfused_transformers
 from utilities.nesting import tensors_in
 from utilities.settings.common import LossSettings
@@ -40,65 +39,6 @@ def classification(module: Forward, batch: Batch) -> Outcome:
     """Compute the plain cross-entropy that evaluation measures. Duplicates are averaged."""
     logits = batch.averaged(module(batch.images))
     return Outcome(functional.cross_entropy(logits, batch.targets), logits, batch.targets)
-
-
-class LiveTeacher:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = copy_of(model).eval().requires_grad_(False)
-
-    def logits(self, images: Tensor) -> Tensor:
-        with torch.no_grad():
-            return self.model(images).float()
-
-
-class RecordedTeacher:
-    """Logits by sample index: a row for each image of the official training set."""
-
-    def __init__(self, source: LiveTeacher | Tensor, data: Data, batch_size: int) -> None:
-        self._source, self._data, self._batch_size = source, data, batch_size
-
-    @cached_property
-    def table(self) -> Tensor:
-        """The logits are recorded when first needed, in float32 even under autocast."""
-        train, device = self._data.train, self._data.train.device
-        if isinstance(self._source, Tensor):
-            return self._source.to(device)
-        table = torch.zeros(len(train.labels), len(self._data.class_names), device=device)
-        with torch.autocast(device.type, enabled=False):
-            for batch in train.evaluation_batches(self._batch_size):
-                table[batch.indices] = self._source.logits(batch.images)
-        return table
-
-
-Teacher = LiveTeacher | RecordedTeacher
-
-
-def make_teacher(model: nn.Module, outputs: str, data: Data[Any], batch_size: int) -> Teacher:
-    """The teacher has a copy of `model`, which may then go on training."""
-    live = LiveTeacher(model)
-    return live if outputs == "live" else RecordedTeacher(live, data, batch_size)
-
-
-class Renormalised(nn.Module):
-    """Feeds a model images that were normalised with other constants than its own."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(
-        self, model: nn.Module, given: Sequence[Sequence[float]], wanted: Sequence[Sequence[float]]
-    ) -> None:
-        """`given` and `wanted` are each a (mean, std)."""
-        super().__init__()
-        self.model = model
-        (mean, std), (own_mean, own_std) = (
-            torch.tensor(p)[..., None, None] for p in (given, wanted)
-        )
-        self.register_buffer("scale", std / own_std)
-        self.register_buffer("shift", (mean - own_mean) / own_std)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(images * self.scale + self.shift)
 
 
 def teacher_probabilities(logits: Tensor, settings: LossSettings) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
 from models.kernels import stand_ins
@@ -115,7 +116,10 @@ def optimized_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
 
 @contextmanager
 def training(
-    module: nn.Module, optimizer: Optimizer, freezes_batch_norm: bool = False
+    module: nn.Module,
+    optimizer: Optimizer,
+    freezes_batch_norm: bool = False,
+    has_dropout: bool = True,
 ) -> Iterator[None]:
     """Put what the optimizer holds in training mode. The rest stays bit for bit as it is: it gets
     no gradient, and a frozen BatchNorm keeps its statistics. Modes and flags are restored.
@@ -129,6 +133,9 @@ def training(
             is_frozen = own and not own & optimized
             if is_frozen or (freezes_batch_norm and isinstance(layer, _BatchNorm)):
                 layer.eval()
+            # Attention has its dropout inside a function, and asks its own mode.
+            is_dropping = isinstance(layer, _DropoutNd) or "Attention" in type(layer).__name__
+            layer.training &= has_dropout or not is_dropping
         try:
             for parameter in frozen:
                 parameter.requires_grad_(False)

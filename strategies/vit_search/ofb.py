@@ -20,8 +20,8 @@ from models.structure.vit_widths import (
     subnet_of,
 )
 from strategies.base import Context, PlannedStage, Stage, Values, WithOwnOptimizers
-from strategies.training.objectives import make_teacher
 from strategies.training.optimizers import mask_gradients
+from strategies.training.teachers import make_teacher
 from strategies.vit_search.search import WARMUP_START, WidthSearch, fine_tuning_optimizer
 from strategies.vit_search.settings import MOST_DEFAULT_SEARCH_EPOCHS, OFBSettings
 from strategies.vit_search.supernet import (

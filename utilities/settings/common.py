@@ -432,6 +432,13 @@ class LossSettings(Settings):
         needs="distill",
         ge=0,
     )
+    distill_features: float = _feature(
+        "With data of your own: also match the vector of each sample that the head's layers read, "
+        "with this weight on the mean relative squared error.",
+        0.0,
+        needs="distill",
+        ge=0,
+    )
 
     @model_validator(mode="after")
     def _check_distillation(self) -> Self:

@@ -216,6 +216,20 @@ class Sensitivity:
         blocks = apportion(max(n_kept // block, sum(fewest)), claims, fewest, all_blocks)
         return [min(count * block, left) for count, left in zip(blocks, most, strict=True)]
 
+    def counts_within(self, masks: Masks, costs: Sequence[float], budget: float) -> list[int]:
+        """Choose the counts with the least error. `costs` has that of a weight in each layer."""
+        most, block = np.array(masks.counts()), masks.structure.block
+        errors = np.pad(self.error_curves(masks), ((0, 0), (0, 1)))  # A whole layer has none.
+        counts = np.maximum(np.outer(most, np.append(SHARES, 1)), np.c_[masks.least])
+        counts = np.minimum(np.ceil(counts / block) * block, np.c_[most])
+        is_unmeasured = [not self.error.reaches(key) for key in masks.keys]
+        counts = np.where(np.c_[is_unmeasured], np.c_[most], counts)
+
+        def chosen(price: float) -> np.ndarray:
+            return counts[range(len(most)), (errors + price * np.c_[costs] * counts).argmin(1)]
+
+        return list(map(int, chosen(least_price(lambda price: chosen(price) @ costs > budget))))
+
     def rankings(
         self, groups: Sequence[ChannelGroup], magnitudes: Sequence[Tensor], with_errors: bool
     ) -> list[Ranking]:

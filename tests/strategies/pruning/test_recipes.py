@@ -11,6 +11,7 @@ from torch.nn import functional
 import prunelab
 from runners.resolve.jobs import resolve_job
 from strategies.tasks.own_loss import OwnLoss
+from strategies.training.teachers import LiveTeacher
 from tests.support.own_models import loader, net, samples, zero_share
 from utilities.data.batch import OwnBatch
 from utilities.settings.common import LossSettings
@@ -135,7 +136,7 @@ def test_named_logits_are_distilled_token_by_token_and_other_outputs_by_squared_
         False: (own - wanted).square().sum() / wanted.square().sum(),
     }
     for is_named, value in expected.items():
-        loss = OwnLoss(None, settings, Table(wanted, is_named))
+        loss = OwnLoss(None, settings, LiveTeacher(Table(wanted, is_named)))
         found = loss(Table(own, is_named), OwnBatch(torch.zeros(2, 5))).loss
         assert found.item() == pytest.approx(value.item(), rel=1e-5)
 
@@ -144,10 +145,10 @@ def test_every_output_is_distilled_and_several_labels_get_no_softmax():
     own, wanted = torch.randn(2, 2, 4, 3)
     errors = (own - wanted).square().sum((1, 2)) / wanted.square().sum((1, 2))
     settings = LossSettings(distill=True, distill_weight=1)
-    loss = OwnLoss(None, settings, Table(tuple(wanted), False))
+    loss = OwnLoss(None, settings, LiveTeacher(Table(tuple(wanted), False)))
     found = loss(Table(tuple(own), False), OwnBatch(torch.zeros(4, 1))).loss
     assert found.item() == pytest.approx(errors.mean().item(), rel=1e-5)
 
-    loss = OwnLoss(lambda m, b: m(b[0]).logits.sum(), settings, Table(wanted[0], True))
+    loss = OwnLoss(lambda m, b: m(b[0]).logits.sum(), settings, LiveTeacher(Table(wanted[0], True)))
     found = loss(Table(own[0], True), OwnBatch((torch.zeros(4, 1), torch.ones(4, 3).long()))).loss
     assert found.item() == pytest.approx(errors[0].item(), rel=1e-5)

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from strategies.quantization import tuning
-from strategies.training.objectives import Classification, RecordedTeacher
+from strategies.training.objectives import Classification
+from strategies.training.teachers import RecordedTeacher
 from tests.support.cli import snapshots
 from tests.support.quantized import NARROW, calibrated, changed
 from utilities.data.splits import TrainingBatches

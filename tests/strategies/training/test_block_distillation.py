@@ -4,7 +4,8 @@ from torch import nn
 
 import prunelab
 from models.families import ResNet
-from strategies.training.objectives import LiveTeacher, Outcome, block_names, with_blocks
+from strategies.training.objectives import Outcome, block_names, with_blocks
+from strategies.training.teachers import LiveTeacher
 from utilities.calls import Arguments
 
 

@@ -6,14 +6,8 @@ import torch
 from torch.nn import functional
 
 from runners.resolve.tasks import prepare
-from strategies.training.objectives import (
-    Classification,
-    LiveTeacher,
-    RecordedTeacher,
-    Renormalised,
-    classification,
-    make_teacher,
-)
+from strategies.training.objectives import Classification, classification
+from strategies.training.teachers import LiveTeacher, RecordedTeacher, Renormalised, make_teacher
 from tests.support.steps import random_batch, settings_of, small_model
 from utilities.data.augmentation import cutmix, mixup
 from utilities.settings.common import LossSettings
