@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import reprlib
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
@@ -30,7 +31,8 @@ FORMS = "a list of strings, of pairs of strings, or of (string, label) pairs"
 
 def with_tokenized_texts(own: OwnData, model: nn.Module, tokenizer: Any) -> OwnData:
     """Put a `TextSplit` in the place of each split that holds strings."""
-    splits, has_own = {}, is_sentence_transformer(model)
+    splits: dict[str, Any] = {}
+    has_own = is_sentence_transformer(model)
     for field, name in {"train": "training", "validation": "validation", "test": "test"}.items():
         rows = text_rows(getattr(own, field), has_own or tokenizer is not None)
         # Without a tokenizer, a loss of the user's own gets its strings as they are.
@@ -105,8 +107,7 @@ def tokenized(name: str, rows: list[Any], model: Any, tokenizer: Any) -> TextSpl
         else:
             tokens += _by_tokenizer(tokenizer, model, chunk)
     texts = list(map(Text, tokens, labels))
-    for number in (number for number, text in enumerate(texts) if not len(text)):
-        raise InputError(f"Text {number} of the {name} data has no tokens. Leave empty texts out.")
+    _refuse_unfit_texts(name, texts, getattr(model, "config", None))
     tokenizer = model.tokenizer if has_own else tokenizer
     return TextSplit(
         name,
@@ -157,6 +158,24 @@ def _refuse_unfit_for_its_tokenizer(model: Any, tokenizer: Any, first: Any, labe
             f"A {kind} embeds one text at a time, and needs no labels. Pass a flat list of "
             "strings. To judge it on pairs, give a metric that calls model.encode."
         )
+
+
+def _refuse_unfit_texts(name: str, texts: list[Text], config: Any) -> None:
+    """Without this, one bad sample would end the run when its batch comes up."""
+    n_words, n_classes = (getattr(config, key, math.inf) for key in ("vocab_size", "num_labels"))
+    for number, text in enumerate(texts):
+        place, label = f"Text {number} of the {name} data", text.label
+        if not len(text):
+            raise InputError(f"{place} has no tokens. Leave empty texts out.")
+        if text.tokens["input_ids"].max() >= n_words:
+            raise InputError(f"{place} has a token that the model lacks. Pass its own tokenizer.")
+        if label is None or label.dim() or n_classes in (1, math.inf):
+            continue
+        if label.is_floating_point() or not 0 <= label < n_classes:
+            raise InputError(
+                f"{place} has the label {label.item()}, and the model's classes are the integers "
+                f"from 0 to {n_classes - 1}."
+            )
 
 
 def _as_in_encode(model: Any, inputs: list[Any]) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:

@@ -159,6 +159,8 @@ def test_texts_that_differ_only_in_case_are_not_on_both_sides():
         (np.array(sentences(9)), ..., "such as '0', seem to be labels"),
         ([("gooda", 1), ("bada", None)], ..., "has to be a number"),
         (DataLoader(TEXTS, 10), ..., "tokenizer= is for data that is a list"),
+        ([("gooda", 1), ("bada", -1)], ..., "Text 1 of the training data has the label -1"),
+        ([("gooda", 1.0)], ..., "classes are the integers from 0 to 1"),
         (TEXTS[:5], ..., "5 texts are too few"),
         (["gooda"] * 50, ..., "are the same to the model"),
     ],
@@ -167,6 +169,13 @@ def test_unfit_texts_are_refused(data, given, message):
     given = tokenizer() if given is ... else given
     with pytest.raises(InputError, match=message):
         prunelab.compress(bert(), data, tokenizer=given, verbose=False)
+
+
+def test_another_models_tokenizer_is_refused():
+    other = tokenizer()
+    other.add_tokens("new")
+    with pytest.raises(InputError, match="Text 1 of the training data has a token that the model"):
+        prunelab.prune(bert(), ["gooda", "new"], tokenizer=other)
 
 
 def test_a_sentence_transformer_refuses_pairs_labels_and_another_tokenizer():
