@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 from torch import nn
 
 from models.loading import hubs, user_code
@@ -15,7 +15,7 @@ from models.structure.backbone import remove_head
 from models.structure.inputs import InputRecord
 from models.structure.layers import last_layer_name
 from models.structure.vit_widths import Subnet
-from models.structure.widths import can_become, layer_widths, resize
+from models.structure.widths import can_become, resize, stored_widths
 from utilities.errors import InputError
 from utilities.names import listing
 from utilities.seeding import CPU, derive_seed, seeded
@@ -40,8 +40,9 @@ class ModelDescription(BaseModel):
         default=None, exclude_if=lambda value: value is None
     )
     # If channels were removed: the inputs and outputs of those layers, and the cost before. A model
-    # that was passed in may have been narrowed earlier, so all of its layers are listed.
-    widths: dict[str, tuple[PositiveInt, PositiveInt]] = {}
+    # that was passed in may have been narrowed earlier, so all of its layers are listed. A
+    # width of 0 marks a removed branch or block.
+    widths: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = {}
     stock_flops: int | None = None
     # If a transformer was searched: its widths, and what its attention cost before.
     transformer: Subnet | None = None
@@ -113,14 +114,18 @@ def _narrow(model: nn.Module, description: ModelDescription) -> None:
                 "Check --arch."
             )
         vit_widths.narrow(model, subnet)
-    stock, wanted = layer_widths(model), dict(description.widths)
+    # An earlier run may have narrowed the layers of a block that is gone now.
+    gone = tuple(f"{name}." for name, widths in description.widths.items() if not any(widths))
+    stock = stored_widths(model)
+    wanted = {name: w for name, w in description.widths.items() if not name.startswith(gone)}
+    modules = dict(list(model.named_modules())[1:]) | ({"": model} if "" in stock else {})
     if not description.has_own_data and wanted and (head := last_layer_name(model)) in wanted:
         # A probe may have other classes.
         wanted[head] = wanted[head][0], stock[head][1]
     if misfits := [
         name
         for name, widths in wanted.items()
-        if name not in stock or not can_become(model.get_submodule(name), stock[name], widths)
+        if name not in modules or not can_become(modules[name], widths)
     ]:
         if description.has_own_data:
             raise InputError(
@@ -131,4 +136,4 @@ def _narrow(model: nn.Module, description: ModelDescription) -> None:
             f"These weights come from a model with narrowed layers that {description.arch} lacks: "
             f"{listing(misfits)}. Check --arch."
         )
-    resize(model, {name: widths for name, widths in wanted.items() if widths != stock[name]})
+    resize(model, {name: widths for name, widths in wanted.items() if widths != stock.get(name)})

@@ -17,7 +17,7 @@ from models.registry import LIVE
 from models.structure.cost import measure_cost
 from models.structure.inputs import InputRecord
 from models.structure.layers import prunable_weights
-from models.structure.widths import layer_widths
+from models.structure.widths import stored_widths
 from runners.earlier_runs import (
     LAYER_TABLE,
     LAYER_TABLE_VERSION,
@@ -63,7 +63,7 @@ class Runner:
         self.settings, self.store = job.settings, job.store
         self._check_fit(model)
         self.teacher = job.teacher or load_teacher(self.settings, task)
-        self.first_widths = layer_widths(model)
+        self.first_widths = stored_widths(model)
         self.stock_flops = (
             task.description.stock_flops or measure_cost(model, task.example(model)).flops
         )
@@ -266,7 +266,8 @@ class Runner:
     def _final_description(self) -> dict[str, Any]:
         model, description = self.strategy.model, self.task.description
         update: dict[str, Any] = {}
-        if changed := {n: w for n, w in layer_widths(model).items() if w != self.first_widths[n]}:
+        widths = stored_widths(model)
+        if changed := {n: w for n, w in widths.items() if w != self.first_widths.get(n)}:
             update = {"widths": description.widths | changed, "stock_flops": self.stock_flops}
         if description.arch.startswith(LIVE):  # whose class may be wider than the model was
             update["widths"] = self.first_widths | changed

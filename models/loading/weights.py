@@ -110,8 +110,11 @@ def _widths_shown(model: nn.Module, weights: Weights) -> Widths:
         if own is None or given is None or given.dim() != own.dim():
             continue
         sides = widths_for(layer, given.shape)
-        if sides != stock and all(0 < new <= old for new, old in zip(sides, stock, strict=True)):
+        if sides != stock and all(new <= old for new, old in zip(sides, stock, strict=True)):
             widths[name] = sides
+    for name, _ in model.named_modules():
+        if (given := weights.get(f"{name}.weight")) is not None and given.shape == (0, 0):
+            widths[name] = (0, 0)  # a removed block
     return widths
 
 

@@ -87,7 +87,7 @@ _Place = tuple[str, int, int]  # a layer, its side, and a position on it
 
 def remove_channels(model: nn.Module, removal: Removal) -> None:
     with sizes_following(model):
-        for name, sides in _kept_positions(model, removal).items():
+        for name, sides in kept_positions(model, removal).items():
             keep_channels(model.get_submodule(name), *(side.nonzero()[:, 0] for side in sides))
 
 
@@ -100,14 +100,14 @@ def mask_channels(model: nn.Module, removal: Removal) -> None:
 def unread_weights(model: nn.Module, removal: Removal) -> dict[str, Tensor]:
     """Return a mask for each layer, which is True at the weights that read a removed channel."""
     found = {}
-    for name, (inputs, _) in _kept_positions(model, removal).items():
-        if makes_channels(layer := model.get_submodule(name)):
+    for name, (inputs, _) in kept_positions(model, removal).items():
+        if makes_channels(layer := model.get_submodule(name)) and not inputs.all():
             found[name] = torch.zeros_like(form_of(layer).stored, dtype=torch.bool)
             found[name][~inputs[channels_of_weight(layer)[INPUTS]]] = True
     return found
 
 
-def _kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor]]:
+def kept_positions(model: nn.Module, removal: Removal) -> dict[str, list[Tensor]]:
     """Mark the inputs and the outputs that stay, for each layer that a removal touches."""
     widths = layer_widths(model)
     kept: dict[str, list[Tensor]] = {}
@@ -167,8 +167,10 @@ class ChannelTracer:
         """Join all that the model returns, in each mode that is tried, into one vector."""
         return torch.cat([t.flatten() for m in self.modes for t in _run(model, self.inputs, m)])
 
-    def groups(self) -> tuple[list[ChannelGroup], list[str]]:
-        """Return the groups that can be narrowed, and the layers that have to stay whole."""
+    def groups(self, at_once: bool = False) -> tuple[list[ChannelGroup], list[str]]:
+        """Return the groups that can be narrowed, and the layers that have to stay whole. With
+        `at_once`, one exact trial of all groups together spares them their own.
+        """
         try:
             flow = self._flow()
         except (RuntimeError, LookupError, ValueError) as error:
@@ -186,16 +188,24 @@ class ChannelTracer:
         for root, own in places.items():
             made_by = {name for name, side, _ in own if side == OUTPUTS}
             tied[tuple(name for name in self.makers if name in made_by)].append(root)
+        found = []
+        for names, roots in tied.items():
+            if names and len(flow.numbers[names[0], OUTPUTS]) > 1:
+                group = _as_group(names[0], roots, places, flow)
+                cause = next((held[root] for root in roots if root in held), None)
+                if group.step(1) >= group.width:
+                    cause = cause or "they can only go all at once"
+                found.append((names, group, cause))
+        trials = [_trial_removal(group) for _, group, cause in found if not cause]
+        have_passed = at_once and not self._disagreement(trials, tolerance=0.0)
         groups: dict[str, ChannelGroup] = {}  # a group is known by its first layer
         causes: dict[str, str] = {}
-        for names, roots in tied.items():
-            if not names or len(flow.numbers[names[0], OUTPUTS]) == 1:
-                continue
-            group = _as_group(names[0], roots, places, flow)
-            cause = next((held[root] for root in roots if root in held), None)
+        for names, group, cause in found:
             if names[0] in groups:
                 cause = cause or "they are split from the layer's other channels"
-            if cause := cause or self._trial(group):
+            if not (cause or have_passed):
+                cause = self._disagreement([_trial_removal(group)])
+            if cause:
                 is_read = any(member.side == INPUTS for member in group.members)
                 causes |= dict.fromkeys(names if is_read or cause != ARE_OUTPUTS else (), cause)
             else:
@@ -221,33 +231,35 @@ class ChannelTracer:
                 flow.hold(numbers, "the model does not call the layer itself")
         return flow
 
-    def _trial(self, group: ChannelGroup) -> str | None:
-        """Return the reason why the group cannot be narrowed, or None if it can."""
-        if (step := group.step(1)) >= group.width:
-            return "they can only go all at once"
-        # Irregular, so that no stride or split of the channels can agree by chance.
-        order = torch.randperm(group.width, generator=torch.Generator().manual_seed(group.width))
-        going = group.balanced(order)[: max(1, group.width // 3 // step) * step]
-        return self._disagreement([(group, going)])
-
     def agrees(self, removal: Removal) -> bool:
         """Tell whether removing these channels gives the same outputs as masking them."""
         return self._disagreement(removal) is None
 
     @torch.no_grad()
-    def _disagreement(self, removal: Removal) -> str | None:
-        narrowed, masked = copy_of(self.model), copy_of(self.model)
-        removal = list(removal)
+    def _disagreement(self, removal: Removal, tolerance: float = 0.01) -> str | None:
+        """Return why removing differs from masking, by more than this share of its effect."""
+        removal, parameters = list(removal), set(self.model.parameters())
+        readers = {m.layer for group, _ in removal for m in group.members if m.side == INPUTS}
+        written = {p for name in readers for p in self.model.get_submodule(name).parameters()}
+        narrowed = copy_of(self.model, shared=tuple(parameters))  # its layers get new ones
+        masked = copy_of(self.model, shared=tuple(parameters - written))
         try:
             remove_channels(narrowed, removal)
             mask_channels(masked, removal)
             found, expected = self._outputs(narrowed), self._outputs(masked)
         except Exception:  # a model's own checks of its shapes can raise anything
             return "the model's code fixes their number, as in a reshape to a given size"
-        tolerance = 0.01 * (expected - self.outputs).norm() + 1e-4 * expected.norm()
-        if found.shape == expected.shape and (found - expected).norm() <= tolerance:
+        bound = tolerance * (expected - self.outputs).norm() + 1e-4 * expected.norm()
+        if found.shape == expected.shape and (found - expected).norm() <= bound:
             return None
         return "without some of them, the model computes something else from the rest"
+
+
+def _trial_removal(group: ChannelGroup) -> tuple[ChannelGroup, Tensor]:
+    """Pick a third of the channels, irregularly, so that no stride or split can agree by chance."""
+    order = torch.randperm(group.width, generator=torch.Generator().manual_seed(group.width))
+    step = group.step(1)
+    return group, group.balanced(order)[: max(1, group.width // 3 // step) * step]
 
 
 class _WithoutDropout(TorchFunctionMode):

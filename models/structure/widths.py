@@ -22,6 +22,32 @@ QUERIES = ("qkv", "c_attn", "query", "q_proj", "q_lin", "q")  # and the layer th
 Widths = dict[str, tuple[int, int]]
 
 
+class Emptied(nn.Module):
+    """This stands for a module with a width of 0, and its empty `weight` shows that in a file.
+
+    A linear layer without inputs gives its bias. One without outputs gives zeros, so that the code
+    around it runs as before and still fills a decoder's cache. Nothing reads what comes of those,
+    so an export drops the whole branch. A block with neither passes its input on.
+    """
+
+    def __init__(self, module: nn.Module, widths: tuple[int, int]) -> None:
+        super().__init__()
+        self.widths, self.training = widths, module.training
+        self.n_outputs = layer_widths(module)[""][1] if any(widths) else 0
+        shape = widths if _has_inputs_first(module) else widths[::-1]
+        self.register_buffer("weight", next(module.parameters()).new_zeros(shape))
+        self.bias: nn.Parameter | None = getattr(module, "bias", None) if widths[1] else None
+
+    def forward(self, inputs: Tensor, *_others: object, **_options: object) -> Tensor:
+        if not self.n_outputs:
+            return inputs
+        shape = inputs.shape[:-1] + (self.n_outputs,)  # noqa: RUF005, as a tracer cannot unpack
+        return inputs.new_zeros(shape) if self.bias is None else self.bias.expand(shape).clone()
+
+    def extra_repr(self) -> str:
+        return f"inputs={self.widths[0]}, outputs={self.widths[1]}"
+
+
 def is_channelwise(layer: nn.Module) -> bool:
     """Tell whether each output channel comes from its own input channel alone, or in a GroupNorm
     from its own group. A frozen BatchNorm has no common class, so its statistics give it away.
@@ -78,6 +104,12 @@ def layer_widths(model: nn.Module) -> Widths:
     return widths
 
 
+def stored_widths(model: nn.Module) -> Widths:
+    """Return the `layer_widths` and those of the emptied modules, which `resize` can restore."""
+    emptied = {name: m.widths for name, m in model.named_modules() if isinstance(m, Emptied)}
+    return layer_widths(model) | emptied
+
+
 def channels_of_weight(layer: nn.Module) -> list[Tensor]:
     """Return the input channel and the output channel that each entry of the weight joins, as two
     matrices over its first two axes. The layer must be one that makes channels.
@@ -96,9 +128,14 @@ def widths_for(layer: nn.Module, shape: Sequence[int]) -> tuple[int, int]:
     return (rows, columns) if _has_inputs_first(layer) else (columns, rows)
 
 
-def can_become(layer: nn.Module, old: Sequence[int], new: Sequence[int]) -> bool:
-    """Tell whether narrowing can give the layer the new widths."""
-    step = getattr(layer, "groups", 1) if makes_channels(layer) else channels_together(layer)
+def can_become(module: nn.Module, new: tuple[int, int]) -> bool:
+    """Tell whether narrowing can give the module the new widths."""
+    if (old := stored_widths(module).get("")) is None:
+        return new == (0, 0) and bool(layer_widths(module))
+    can_empty = any(new) and (isinstance(module, nn.Linear) or is_transposed_linear(module))
+    if 0 in (*old, *new) and old != new and not can_empty:
+        return False
+    step = getattr(module, "groups", 1) if makes_channels(module) else channels_together(module)
     return all(n <= most and n % step == 0 for n, most in zip(new, old, strict=True))
 
 
@@ -138,10 +175,20 @@ def keep_channels(layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
 
 def resize(model: nn.Module, widths: Mapping[str, Any]) -> None:
     """Give layers these widths, ready for weights that are about to be loaded."""
+    now = layer_widths(model)
     with sizes_following(model):
         for name, sides in widths.items():
-            indices = (torch.zeros(n, dtype=torch.int64) for n in sides)
-            keep_channels(model.get_submodule(name), *indices)
+            if any(sides):
+                counts = (new or old for new, old in zip(sides, now[name], strict=True))
+                indices = (torch.zeros(n, dtype=torch.int64) for n in counts)
+                keep_channels(model.get_submodule(name), *indices)
+    empty(model, {name: tuple(sides) for name, sides in widths.items() if 0 in sides})
+
+
+def empty(model: nn.Module, widths: Mapping[str, Any]) -> None:
+    """Put `Emptied` modules with these widths in the place of the named ones."""
+    for name, sides in widths.items():
+        model.set_submodule(name, Emptied(model.get_submodule(name), sides))
 
 
 @contextmanager

@@ -138,6 +138,7 @@ def _from_bare_weights(weights: Weights, origin: str, stock: nn.Module | None) -
     before = _widths_of_makers(stock)
     model = load_into(stock, weights, origin)
     after = _widths_of_makers(model)
+    before = {name: before[name] for name in after}  # without the removed branches
     for name in _narrowed_but_unread(before, after):
         # This is no log record, since `load` keeps the logger quiet.
         warnings.warn(

@@ -4,20 +4,23 @@ import heapq
 import itertools
 import logging
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from models.structure.channel_flow import OUTPUTS
+from models.structure.branches import Branch, find_branches
+from models.structure.channel_flow import INPUTS, OUTPUTS
 from models.structure.channel_groups import (
     N_TRIAL_SAMPLES,
     ChannelGroup,
     ChannelTracer,
+    Member,
     Removal,
+    kept_positions,
     mask_channels,
     remove_channels,
     unread_weights,
@@ -25,7 +28,14 @@ from models.structure.channel_groups import (
 from models.structure.cost import measure_cost, parameter_norm
 from models.structure.layers import effective_weights, layer_name
 from models.structure.reparametrizations import form_of
-from models.structure.widths import channels_of_weight, layer_widths, makes_channels, resize
+from models.structure.widths import (
+    channels_of_weight,
+    empty,
+    layer_widths,
+    makes_channels,
+    resize,
+    stored_widths,
+)
 from strategies.base import Context
 from strategies.pruning.masks import Masks, included_weights
 from strategies.pruning.one_shot.sensitivity import Ranking, Sensitivity
@@ -35,6 +45,7 @@ from strategies.pruning.selection import lamp
 from utilities import distributed
 from utilities.copying import copy_of
 from utilities.errors import InputError, RunError
+from utilities.names import listing
 
 logger = logging.getLogger("prunelab")
 
@@ -43,6 +54,8 @@ NOTABLE_SHORTFALL = 0.2  # of the target: a cost that ends further below it is e
 # The layers are timed at these shares of the way from each group's least width to its present one.
 TIMED_SHARES = (1, 0.75, 0.5, 0.25, 0)
 LEAST_SAVING = 1e-12  # of a step, in multiply-adds or seconds
+# However narrow a branch is, a runtime spends about the time of this many more channels on it.
+OVERHEAD_CHANNELS = 32
 
 Cost = Callable[[Sequence[int]], float]  # of a model whose groups have these widths
 
@@ -57,12 +70,12 @@ class Channels(Pattern):
         self.task, self.only_simple_groups = context.task, context.is_of_first_release
         self.keys = list(included_weights(self.model, settings.layers.exclude))
         self.measured_keys = self.masks.keys  # an excluded layer still loses channels that it reads
-        self.layer_names = {key: layer_name(w.name) for key, w in self.masks.table.items()}
-        self.excluded = {name for key, name in self.layer_names.items() if key not in self.keys}
+        table = self.masks.table
+        self.excluded = {layer_name(w.name) for key, w in table.items() if key not in self.keys}
         self.has_zeros = self.masks.n_masked > 0
         self.going: dict[str, Tensor] = {}  # by group, the channels that the present step removes
         self.first_widths: dict[str, int] = {}  # by group, before this run's first phase
-        self._trace()
+        self.trace()
         self.first_widths = {group.name: group.width for group in self.groups}
         narrowable = {member.layer for group in self.groups for member in group.members}
         for key in self.keys:
@@ -80,10 +93,12 @@ class Channels(Pattern):
         if self.scorer:
             self.scorer.try_out(self.masks)
 
-    def _trace(self) -> None:
+    def trace(self) -> None:
         """Find the groups. Positions shift with every removal, so each phase needs its own."""
-        self.tracer = ChannelTracer(self.model, self.task.example(self.model, N_TRIAL_SAMPLES))
-        groups, _ = self.tracer.groups()
+        self.layer_names = {key: layer_name(w.name) for key, w in self.masks.table.items()}
+        example = self.task.example(self.model, N_TRIAL_SAMPLES)
+        self.tracer = ChannelTracer(self.model, example)
+        groups, _ = self.tracer.groups(at_once=self.settings.remove_branches)
         self.groups = [
             group
             for group in groups
@@ -93,6 +108,31 @@ class Channels(Pattern):
         self.cost = measure_cost(self.model, self.task.example(self.model))
         self.widths = layer_widths(self.model)
         self.options = [self._possible_widths(group) for group in self.groups]
+        self.branches = find_branches(self.model, example) if self.settings.remove_branches else {}
+        self.removable: dict[str, Branch] = {}  # by the group that takes it along at a width of 0
+        for branch in self.branches.values():
+            is_free = not self.settings.layers.layer_floor and self.excluded.isdisjoint(
+                branch.layers
+            )
+            if is_free and branch.emptied_widths(self.model):
+                self._allow_removal(branch)
+
+    def _allow_removal(self, branch: Branch) -> None:
+        """Let the group that the branch's last layer reads go altogether. If there is none, as for
+        a single head, all of that layer's inputs become a group of one.
+        """
+        inputs = torch.arange(self.widths[branch.last][INPUTS])
+        for group, options in zip(self.groups, self.options, strict=True):
+            read = {m.layer: len(m.positions) for m in group.members if m.side == INPUTS}
+            if read == {branch.last: len(inputs)}:
+                options.append(0)
+                break
+        else:
+            member = Member(branch.last, INPUTS, inputs, torch.zeros_like(inputs))
+            group = ChannelGroup(f"inputs of {branch.last}", 1, (member,))
+            self.groups.append(group)
+            self.options.append([1, 0])
+        self.removable[group.name] = branch
 
     def _possible_widths(self, group: ChannelGroup) -> list[int]:
         """List the widths that a group may be narrowed to, from its present one down."""
@@ -149,6 +189,22 @@ class Channels(Pattern):
                 mask.masked_fill_(unread[self.layer_names[key]], 0)
         return dict(zip(self.masks.keys, self.masks.counts(), strict=True))
 
+    def narrow(self, phase: int, rankings: Sequence[Ranking]) -> Removed:
+        """Remove at once what adds the least error. The caller refits the layers afterwards."""
+        if not phase:
+            self._log_whole_layers()
+        widths = self._widths_by_error(rankings, self._flops, self.budgets[phase])
+        self._choose(phase, [ranking.order for ranking in rankings], widths)
+        if gone := [branch.block or branch.last for branch in self._gone()]:
+            logger.info("Removing the branches of %s.", listing(gone))
+        removed = self._remove_from(self.model)
+        self._renew_masks()
+        return removed
+
+    def kept_outputs(self, before: nn.Module) -> dict[str, Tensor]:
+        """Mark the outputs that the present step leaves of the layers that it touches."""
+        return {name: s[OUTPUTS] for name, s in kept_positions(before, self._removal()).items()}
+
     def finish(self, before: nn.Module) -> Removed:
         self._remove_from(self.model)
         self._renew_masks()
@@ -157,10 +213,9 @@ class Channels(Pattern):
     def _begin(self, phase: int) -> list[Tensor]:
         """Prepare a phase's step, and score the channels of each group."""
         if phase:
-            self._trace()
+            self.trace()
         else:
-            for sentence in self._whole_notices():
-                logger.info("%s", sentence)
+            self._log_whole_layers()
         if not (scorer := self.scorer):
             return self.scores_from([channel_scores(self.model, g) for g in self.groups], phase)
 
@@ -169,6 +224,10 @@ class Channels(Pattern):
             return [channel_scores(self.model, group, scores) for group in self.groups]
 
         return distributed.on_main(scored)
+
+    def _log_whole_layers(self) -> None:
+        for sentence in self._whole_notices():
+            logger.info("%s", sentence)
 
     def _whole_notices(self) -> list[str]:
         narrowed = {m.layer for group in self.groups for m in group.members if m.side == OUTPUTS}
@@ -230,21 +289,30 @@ class Channels(Pattern):
         """Take the step that adds the least error for what it saves, until the budget holds."""
         widths = [group.width for group in self.groups]
 
+        known_cost = lru_cache(cost)
+
+        def step_to(number: int, width: int) -> tuple[float, int, int]:
+            group, errors = self.groups[number], rankings[number].errors
+            now = known_cost(tuple(widths))
+            saving = now - known_cost((*widths[:number], width, *widths[number + 1 :]))
+            if not width and (branch := self.removable.get(group.name)):
+                n_inputs = self.widths[branch.last][INPUTS] * widths[number] / group.width
+                # What a large step saves beyond the budget is worth nothing.
+                saving = min(saving, now - budget) + saving * OVERHEAD_CHANNELS / n_inputs
+            added = errors[group.width - width] - errors[group.width - widths[number]]
+            return added / max(LEAST_SAVING, saving), number, width
+
         def next_step(number: int) -> list[tuple[float, int, int]]:
-            whole, errors = self.groups[number].width, rankings[number].errors
-            narrower = [width for width in self.options[number] if width < widths[number]][:1]
-            if not narrower:
-                return []
-            after = [*widths[:number], *narrower, *widths[number + 1 :]]
-            added = errors[whole - narrower[0]] - errors[whole - widths[number]]
-            return [(added / max(LEAST_SAVING, cost(widths) - cost(after)), number, narrower[0])]
+            narrower = [width for width in self.options[number] if width < widths[number]]
+            last = narrower[-1:] if self.groups[number].name in self.removable else []
+            return sorted(step_to(number, width) for width in {*narrower[:1], *last})[:1]
 
         steps = sorted(step for number in range(len(widths)) for step in next_step(number))
-        while steps and cost(widths) > budget:
-            rate, number, width = heapq.heappop(steps)
+        while steps and known_cost(tuple(widths)) > budget:
+            rate, number, _ = heapq.heappop(steps)
             # A step saves less once its neighbours are narrower, so its rate can only have risen.
-            if next_step(number)[0][0] <= rate:
-                widths[number] = width
+            if (step := next_step(number)[0])[0] <= rate:
+                widths[number] = step[2]
             for step in next_step(number):
                 heapq.heappush(steps, step)
         return widths
@@ -270,11 +338,19 @@ class Channels(Pattern):
             self._explain_shortfall(self._flops(widths))
 
     def _removal(self) -> Removal:
-        return [(g, self.going[g.name]) for g in self.groups if g.name in self.going]
+        going = [(g, self.going[g.name]) for g in self.groups if g.name in self.going]
+        return [(g, c) for g, c in going if len(c) < g.width or g.name not in self.removable]
+
+    def _gone(self) -> list[Branch]:
+        """List the branches that the present step removes."""
+        whole = [g.name for g in self.groups if len(self.going.get(g.name, ())) == g.width]
+        return [self.removable[name] for name in whole if name in self.removable]
 
     def _remove_from(self, model: nn.Module) -> Removed:
         norm, count = parameter_norm(model), _n_parameters(model)
         remove_channels(model, self._removal())
+        emptied = [branch.emptied_widths(model) for branch in self._gone()]
+        empty(model, dict(ChainMap(*emptied)))
         drop = math.sqrt(max(0.0, norm**2 - parameter_norm(model) ** 2))
         return Removed(drop, 1 - _n_parameters(model) / count)
 
@@ -303,19 +379,22 @@ class Channels(Pattern):
         left = {name: list(sides) for name, sides in self.widths.items()}
         for group, width in zip(self.groups, widths, strict=True):
             for member in group.members:  # a channelwise layer has only its outputs counted down
-                n_removed = len(member.positions) * (group.width - width) // group.width
+                n_removed = member.positions.numel() * (group.width - width) // group.width
                 left[member.layer][member.side] -= n_removed
+        for group, width in zip(self.groups, widths, strict=True):
+            if not width and group.name in self.removable:
+                left |= {name: [0] for name in self.removable[group.name].layers}
         return {
             key: (math.prod(left.get(name, ())), math.prod(self.widths.get(name, ())))
             for key, name in self.layer_names.items()
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "widths": layer_widths(self.model), "going": self.going}
+        return {**super().state_dict(), "widths": stored_widths(self.model), "going": self.going}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        now = layer_widths(self.model)
-        resize(self.model, {k: w for k, w in state["widths"].items() if tuple(w) != now[k]})
+        now = stored_widths(self.model)
+        resize(self.model, {k: w for k, w in state["widths"].items() if tuple(w) != now.get(k)})
         self.masks = Masks(self.model)
         self.going = state.get("going", {})
         super().load_state_dict(state)

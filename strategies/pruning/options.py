@@ -145,7 +145,8 @@ def goal_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if has_target and ":" not in pattern:
         return {"goal_sparsity": 0.0} | ({} if pattern == "channel" else {"allocation": "error"})
     target = 0.5 if pattern == "channel" else None
-    return {"goal_sparsity": sparsity_of(pattern), "target_flops": target}
+    fit = {"method": "alps", "allocation": "error"} if values.get("remove_branches") else {}
+    return {"goal_sparsity": sparsity_of(pattern), "target_flops": target} | fit
 
 
 def check_fixed_shares(pattern: str, goal_sparsity: float, layers: AllocationSettings) -> None:
@@ -186,6 +187,13 @@ class PatternSettings(RunSettings):
         neutral=True,
         ge=1,
     )
+    remove_branches: bool = setting(
+        "With --pattern channel: whole residual branches and blocks may go too. Channels are then "
+        "ranked by gradients for the time that they save, and the layers that read them are "
+        "refitted. It suits transformers and deep ResNets, and needs no labels.",
+        False,
+        neutral=True,
+    )
     method: Method = setting(METHOD_MEANING, "magnitude", neutral=True)
     calibration_size: int = setting(
         "The training samples that a --method (512) or PTQ (1000) reads, drawn by the seed.",
@@ -201,8 +209,9 @@ class PatternSettings(RunSettings):
     @model_validator(mode="after")
     def _check_pattern(self) -> Self:
         check_fixed_shares(pattern := self.pattern, self.goal_sparsity, self.layers)
-        if pattern != "channel" and self.is_set("channel_multiple"):
-            raise ValueError("--channel_multiple has no effect without --pattern channel.")
+        for name in ("channel_multiple", "remove_branches"):
+            if pattern != "channel" and self.is_set(name):
+                raise ValueError(f"--{name} has no effect without --pattern channel.")
         counts_zeros = pattern != "channel" and self.target_flops
         if counts_zeros and (self.goal_sparsity or self.layers.allocation != "error"):
             raise ValueError(
@@ -213,6 +222,12 @@ class PatternSettings(RunSettings):
             raise ValueError(
                 "--allocation erk is defined for weights. For channels, choose from: global, "
                 "uniform, lamp, error."
+            )
+        is_fitted = self.method == "alps" and self.layers.allocation == "error"
+        if self.remove_branches and (self.target_speedup or not is_fitted):
+            raise ValueError(
+                "--remove_branches has its own ranking and fit, for a --target_flops. Leave "
+                "--method, --allocation and --target_speedup out."
             )
         return self
 

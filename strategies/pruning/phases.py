@@ -124,9 +124,9 @@ class InPhases(Strategy[S]):
     def _prune(self, phase: int) -> Removed:
         if not self.settings.reads_calibration:
             return self.pattern.prune(phase)
-        from strategies.pruning.one_shot.strategy import FittedStep
+        from strategies.pruning.one_shot.strategy import fitted_step
 
-        return FittedStep(self.pattern, self.context).run(phase)
+        return fitted_step(self.pattern, self.context, phase).run(phase)
 
     def trials(self, index: int) -> Iterator[Stage]:
         """Search for a phase's peak rate, if the settings leave it open."""

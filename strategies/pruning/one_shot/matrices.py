@@ -66,7 +66,7 @@ def input_rows(
     bound = inspect.signature(site.forward).bind(*call.positional, **call.keywords)
     inputs = [*bound.args, *bound.kwargs.values()]
     if isinstance(site, _ConvNd):
-        return _patches(site, inputs[0], most, seed)
+        return patches(site, inputs[0], lambda n_rows: _sampled_rows(n_rows, most, seed))
     if holds_experts(site):
         parts = _routed(weight, site, [counted(t) for t in inputs if isinstance(t, Tensor)])
     else:
@@ -161,7 +161,8 @@ def _lower_layers(rnn: nn.RNNBase, n_layers: int, sequence: Any, state: Any) -> 
     return functional_call(lower, weights, (sequence, state))[0]
 
 
-def _patches(layer: _ConvNd, images: Tensor, most: int, seed: int) -> Tensor:
+def patches(layer: _ConvNd, images: Tensor, choose: Callable[[int], Tensor]) -> Tensor:
+    """`choose` gets the number of output positions, and picks the indices of some."""
     n_axes = len(layer.kernel_size)
     images = images if images.dim() == n_axes + 2 else images[None]
     spans = [
@@ -179,7 +180,7 @@ def _patches(layer: _ConvNd, images: Tensor, most: int, seed: int) -> Tensor:
     view = view.movedim(n_axes + 1, -1)  # samples, positions, kernel, channels
     places = view.shape[: n_axes + 1]
     # Only the chosen patches are copied out of the view.
-    chosen = view[torch.unravel_index(_sampled_rows(math.prod(places), most, seed), places)]
+    chosen = view[torch.unravel_index(choose(math.prod(places)), places)]
     return chosen.unflatten(-1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 

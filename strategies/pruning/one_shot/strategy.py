@@ -3,14 +3,19 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from models.structure.channel_flow import INPUTS
 from models.structure.layers import layer_name
 from strategies.base import Context, PlannedStage, Procedure, Values, WithOwnOptimizers
+from strategies.pruning.channels import Channels
+from strategies.pruning.one_shot.gates import Gates
 from strategies.pruning.one_shot.layerwise import Layerwise
+from strategies.pruning.one_shot.refitting import Refitting
 from strategies.pruning.one_shot.sensitivity import Sensitivity
 from strategies.pruning.one_shot.solvers import SOLVERS
 from strategies.pruning.options import (
@@ -23,7 +28,8 @@ from strategies.pruning.patterns import Pattern, Removed, goals_in_words, make_p
 from strategies.training import recalibration
 from utilities import distributed
 from utilities.calls import Arguments
-from utilities.modes import evaluating
+from utilities.copying import copy_of
+from utilities.modes import evaluating, execution_order
 from utilities.names import counted, listing
 from utilities.nesting import mapped
 from utilities.settings.presets import Preset
@@ -34,6 +40,7 @@ logger = logging.getLogger("prunelab")
 BATCH_SIZE = 32  # at most. Larger batches would only raise the peak memory.
 # Backward passes over these measure how each weight moves the outputs.
 N_SMALL_BATCHES, SMALL_BATCH_SIZE = 8, 16
+VALUES_PER_BATCH = 2**24  # that the layers with gates read in one batch
 SECONDS_BETWEEN_NOTICES = 10
 FEW_SAMPLES = 32  # below which a refit can do worse than magnitude pruning
 N_COMPARED_SAMPLES = 64
@@ -57,7 +64,7 @@ class OneShot(WithOwnOptimizers[OneShotSettings]):
 
     def __init__(self, settings: OneShotSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.step = FittedStep(make_pattern(settings, context), context)
+        self.step = fitted_step(make_pattern(settings, context), context, 0)
 
     def begin_stage(self, index: int) -> Snapshot:
         trained = self.context.source.summary or self.evaluator.snapshot(self.model, "val", "test")
@@ -77,7 +84,7 @@ class OneShot(WithOwnOptimizers[OneShotSettings]):
 
     def _output_error(self) -> dict[str, Any]:
         """Measure how far the outputs have moved, which takes no labels to tell."""
-        task, dense = self.context.task, self.step.layerwise.dense
+        task, dense = self.context.task, self.step.dense
         split = "val" if task.data.val else "train"
         samples = getattr(task.data, split).balanced_subset(N_COMPARED_SAMPLES)
         change = total = squares = 0.0
@@ -110,6 +117,14 @@ class OneShot(WithOwnOptimizers[OneShotSettings]):
         return result
 
 
+def fitted_step(pattern: Pattern, context: Context, phase: int) -> "FittedStep":
+    if not (isinstance(pattern, Channels) and pattern.settings.remove_branches):
+        return FittedStep(pattern, context)
+    if phase:
+        pattern.trace()
+    return BranchStep(pattern, context)
+
+
 class FittedStep:
     """Call `begin`, then `fit` for each of `keys`, then `end`. The model as it is when this object
     is made is the one that the layers are fitted to.
@@ -117,10 +132,14 @@ class FittedStep:
 
     def __init__(self, pattern: Pattern, context: Context) -> None:
         self.pattern, self.context, self.settings = pattern, context, pattern.settings
-        self.layerwise = self._layerwise(pattern.keys)
-        self.keys = self.layerwise.keys
+        self.dense, self.keys = self._prepare()
         self.counts: dict[str, int] = {}  # of the weights that each layer is to keep
         self.errors: dict[str, float | None] = {}  # by layer
+
+    def _prepare(self) -> tuple[nn.Module, list[str]]:
+        """Return a copy of the model as it is, and what there is to fit, in its order."""
+        self.layerwise = self._layerwise(self.pattern.keys)
+        return self.layerwise.dense, self.layerwise.keys
 
     def run(self, phase: int) -> Removed:
         """Take the whole step. Of several processes one computes it, so that all agree."""
@@ -179,7 +198,7 @@ class FittedStep:
             logger.info(
                 "Pruned by magnitude, as no calibration input reached them: %s.", listing(unseen)
             )
-        return self.pattern.finish(self.layerwise.dense)
+        return self.pattern.finish(self.dense)
 
     def state_dict(self) -> dict[str, Any]:
         return {"pattern": self.pattern.state_dict(), "counts": self.counts, "errors": self.errors}
@@ -202,3 +221,74 @@ class FittedStep:
         samples = task.data.train.balanced_subset(n_samples, self.settings.seed)
         size = min(batch_size, self.settings.data.forward_size)
         return list(task.batch_arguments(model, samples, size))
+
+
+class BranchStep(FittedStep):
+    """Under `--remove_branches`, the model is narrowed first, by its `Gates`. Then only the layers
+    that read a group or end a branch are fitted, and `keys` has their names.
+    """
+
+    pattern: Channels
+
+    def _prepare(self) -> tuple[nn.Module, list[str]]:
+        pattern, dense = self.pattern, copy_of(self.context.model).requires_grad_(False)
+        members = (member for group in pattern.groups for member in group.members)
+        self.readers = {m.layer for m in members if m.side == INPUTS} | set(pattern.branches)
+        self.examples = self._inputs(4, 2)[:2]
+        layers = set(map(dense.get_submodule, self.readers))
+        with evaluating(dense):
+            order = execution_order(dense, self.examples[0].copy(), layers.__contains__)
+        once = [name for name in order if order.count(name) == 1]
+        self.unfitted = sorted(self.readers.difference(once))
+        self.removed = Removed(0.0, 0.0)
+        return dense, [name for name in once if name not in pattern.excluded]
+
+    @cached_property
+    def batches(self) -> Sequence[Arguments]:
+        """A backward pass keeps a batch's activations, so large samples come in small batches."""
+        sizes: list[int] = []
+        with ExitStack() as hooks, evaluating(self.dense):
+            for layer in map(self.dense.get_submodule, self.readers):
+                hook = layer.register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+                hooks.enter_context(hook)
+            self.context.task.example(self.dense)(self.dense)
+        size = min(BATCH_SIZE, max(1, VALUES_PER_BATCH // max(1, sum(sizes))))
+        return self._inputs(self.settings.calibration_size, size)
+
+    @cached_property
+    def gates(self) -> Gates:
+        return Gates(self.dense, sorted(self.readers), self.pattern.branches, self.batches)
+
+    @cached_property
+    def refitting(self) -> Refitting:
+        model, kept = self.context.model, self.pattern.kept_outputs(self.dense)
+        modules = dict(model.named_modules())  # a removed block has taken its layers along
+        names = [n for n in self.keys if n in modules and n not in self.errors]
+        return Refitting(model, self.gates, names, self.batches, kept, self.examples)
+
+    def begin(self, phase: int) -> None:
+        if phase == 0:
+            self._warn_of_few_samples()
+        rankings = [self.gates.ranking(group) for group in self.pattern.groups]
+        self.removed = self.pattern.narrow(phase, rankings)
+
+    def fit(self, key: str) -> Snapshot:
+        if key in self.refitting.layers:
+            masks = self.pattern.masks
+            by_name = {
+                layer_name(masks.table[k].name): m
+                for k, m in zip(masks.keys, masks.tensors, strict=True)
+            }
+            support = by_name[key].bool() if key in by_name else None
+            self.errors[key] = self.refitting.fit(key, support)
+        return {"layer": key, "error": self.errors.get(key)}
+
+    def end(self) -> Removed:
+        if refitting := vars(self).pop("refitting", None):
+            refitting.passes.close()
+        if self.unfitted:
+            logger.info(
+                "Not refitted, as a pass calls them never or several times: %s.",
+                listing(self.unfitted),
+            )
+        return self.removed
