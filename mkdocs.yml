@@ -34,6 +34,7 @@ nav:
       - installation.md
       - compress.md
       - python.md
+      - text.md
       - own_model.md
       - training_loop.md
       - speed.md

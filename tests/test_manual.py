@@ -8,10 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from runners.resolve import tasks
-from tests.support import ROOT, datasets
+from tests.support import ROOT, datasets, text_models
 from tests.support.drills import drill
 from utilities import latency
 
@@ -99,6 +100,24 @@ def test_the_tutorial_leads_to_a_smaller_file_that_still_knows_the_digits():
         Path("small.onnx").stat().st_size
         < names["result"].metrics["compression"]["before"]["bytes"]
     )
+
+
+@pytest.mark.drill
+def test_the_text_page_leads_to_files_that_answer_like_its_models():
+    Path("texts.txt").write_text("\n".join(text_models.texts(1000)))
+    text_models.saved(text_models.bert(), "tiny-classifier")
+    text_models.embedder().save("tiny-embedder")
+    code = "".join(blocks(ROOT / "docs/text.md", "python")).replace('"5m"', '"15s"')
+    code = re.sub(r'"distilbert/.*"', '"tiny-classifier"', code)
+    names = {"firsts": text_models.texts(9, 1), "seconds": text_models.texts(9, 2)}
+    exec(re.sub(r'"sentence-transformers/.*"', '"tiny-embedder"', code), names)
+    unseen, embedder = text_models.texts(200, seed=3), names["embedder"]
+    assert (names["embed"](unseen) * embedder.encode(unseen)).sum(1).mean() > 0.97
+    logits = names["model"](**names["tokenizer"](unseen, padding=True, return_tensors="pt")).logits
+    assert np.mean(names["classify"](unseen).argmax(1) == logits.argmax(1).numpy()) > 0.9
+    first, second = (embedder.encode(names[key]) for key in ("firsts", "seconds"))
+    names["ratings"] = (first * second).sum(1)
+    assert names["spearman"](embedder) == pytest.approx(100)
 
 
 def test_the_snippet_rebuilds_a_runs_model(cli):
