@@ -8,6 +8,7 @@ from torch import nn
 
 from models.loading import hubs, user_code
 from models.loading.fitting import fitted
+from models.quantized.dynamic import DynamicQuantization, prepared
 from models.quantized.model import Quantization, QuantizedModel
 from models.registry import ARCHITECTURES, LIVE, canonical_arch
 from models.structure import vit_widths
@@ -47,7 +48,7 @@ class ModelDescription(BaseModel):
     # If a transformer was searched: its widths, and what its attention cost before.
     transformer: Subnet | None = None
     stock_attention: int = 0
-    quantization: Quantization | None = None
+    quantization: Quantization | DynamicQuantization | None = None
     is_backbone: bool = False  # it has no head, and gives features
     # Then the model is used as it comes, and an unclear shape or list of classes is empty.
     has_own_data: bool = Field(default=False, exclude_if=lambda value: not value)
@@ -98,7 +99,9 @@ def _stock_model(
 def changed_to_fit(model: nn.Module, description: ModelDescription) -> nn.Module:
     """Apply the description's changes to a stock model, possibly in place."""
     _narrow(model, description)
-    if plan := description.quantization:
+    if isinstance(plan := description.quantization, DynamicQuantization):
+        model = prepared(model, plan)
+    elif plan:
         model = QuantizedModel(model, plan.input_shape or description.input_shape, plan)
     if description.is_backbone:
         remove_head(model)

@@ -40,7 +40,7 @@ from strategies.training.optimizers import parameter_groups
 from strategies.training.recalibration import batch_norms
 from utilities import distributed
 from utilities.devices import DEFAULT_THREADS
-from utilities.errors import InputError
+from utilities.errors import InputError, Unsuited
 from utilities.files import hash_value
 from utilities.provenance import environment, warn_of_other_code, warn_of_other_conditions
 from utilities.settings.fields import Role
@@ -179,7 +179,14 @@ class Runner:
             excluded = (*(layers.exclude or ()), *map(glob.escape, spared))
             settings = settings.model_copy(update={"exclude": excluded})
             context.spared.update(spared)
-        self.strategy = self.job.strategy(settings, context)
+        try:
+            self.strategy = self.job.strategy(settings, context)
+        except Unsuited:
+            if not self.job.fallback:
+                raise
+            self.job = self.job.updated(self.job.fallback)
+            self.settings = self.job.settings
+            self.strategy = self.job.strategy(self.settings, context)
 
     def _open(self, force: bool) -> tuple[int, str] | None:
         """Create or reopen the run, and return the thread count and the kernels to train with.

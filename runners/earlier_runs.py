@@ -160,7 +160,8 @@ def warn_of_what_it_lacks(run: Run, settings: RunSettings, model: nn.Module) -> 
                 listing(unknown),
             )
     # The repairs came with version 3 of `Quantization`.
-    if getattr(settings, "repair", 0) and run.description()["quantization"].get("version", 1) < 3:
+    plan = run.description()["quantization"] if getattr(settings, "repair", 0) else None
+    if plan and plan["placement"] != "dynamic" and plan.get("version", 1) < 3:
         from strategies.quantization.repair import PREDATES_REPAIRS
 
         logger.warning(PREDATES_REPAIRS)

@@ -163,6 +163,13 @@ class Strategy(ABC, Generic[S]):
         return {}
 
     @classmethod
+    def fallback(cls, stated: Values) -> dict[str, Any]:
+        """Return the changes to the settings for a model that is `Unsuited` to the defaults. They
+        may not override what the user has stated.
+        """
+        return {}
+
+    @classmethod
     def starts_untrained(cls, values: Values) -> bool:
         """Tell whether a strategy that usually takes a source is to do without one."""
         return False

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """
 
 
+class Unsuited(InputError):
+    """The strategy cannot take this model with these settings, but its fallback may."""
+
+
 class RunError(Exception):
     """A failure while running (exit code 1)."""
 

@@ -21,7 +21,8 @@ from models.export.registry import SPARSE_ONNX, is_onnx
 from models.kernels.build import sparse_library
 from models.loading.user_code import portable_name
 from models.loading.weights import load_model
-from models.quantized.model import QuantizedModel, with_codes
+from models.quantized.dynamic import coded_weights, plan_of
+from models.quantized.model import Quantization, QuantizedModel, with_codes
 from utilities.copying import copy_of
 from utilities.errors import InputError
 from utilities.files import write_bytes
@@ -67,7 +68,9 @@ class FileMetadata(BaseModel):
         """Return the shape of a sample that is too large to be taken on trust, if there is one."""
         described, plan = self.description, self.description.quantization
         recorded = [t.shape for t in described.inputs.tensors] if described.inputs else []
-        claimed = [plan.input_shape or described.input_shape] if plan else []
+        claimed = []
+        if isinstance(plan, Quantization):
+            claimed.append(plan.input_shape or described.input_shape)
         confirmed: list[Any] = [*recorded, *(shape[1:] for shape in recorded)]
         if not described.has_own_data:
             side = self.settings.get("image_size")
@@ -152,12 +155,16 @@ def write_state_dict(model: nn.Module, _metadata: dict[str, str], **_for_graphs:
 
 
 def write_safetensors(model: nn.Module, metadata: dict[str, str], **_for_graphs: Any) -> bytes:
-    return serialise(model.state_dict(), metadata)
+    return serialise(_stored_weights(model), metadata)
 
 
 def write_compact(model: nn.Module, metadata: dict[str, str], **_for_graphs: Any) -> bytes:
-    weights = with_codes(model) if isinstance(model, QuantizedModel) else model.state_dict()
+    weights = with_codes(model) if isinstance(model, QuantizedModel) else _stored_weights(model)
     return serialise(compact.packed(weights), metadata)
+
+
+def _stored_weights(model: nn.Module) -> Weights:
+    return coded_weights(model, plan) if (plan := plan_of(model)) else model.state_dict()
 
 
 def read_state_dict(content: bytes, described: ModelDescription, stock: Any) -> nn.Module:
@@ -188,4 +195,6 @@ def onnx_bytes(model: nn.Module) -> int:
     sizes = {t: t.numel() * (4 if t.dtype == torch.bfloat16 else t.element_size()) for t in tensors}
     layers = model.quantized_layers().values() if isinstance(model, QuantizedModel) else ()
     sizes |= {one.weight: one.weight.numel() for one in layers if one.weight_quantizer.is_on}
+    if plan := plan_of(model):
+        sizes |= {weight: weight.numel() for weight in map(model.get_parameter, plan.bits)}
     return sum(sizes.values())

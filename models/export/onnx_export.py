@@ -18,12 +18,15 @@ import onnx
 import sympy
 import torch
 from google.protobuf.message import EncodeError, Message
+from onnx_ir.passes.common import NameFixPass
 from onnxscript import ir
 from torch import Tensor, nn
 from torch.fx.experimental.sym_node import SymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from models.export.editing import sizes_of
 from models.export.files import refuse_if_too_large_for_onnx
+from models.export.integers import use_integers
 from models.export.onnx_model import (
     CONSTANTS_KEY,
     LAYOUT_KEY,
@@ -35,15 +38,20 @@ from models.export.onnx_model import (
     widened,
 )
 from models.export.qdq import code_names, shield_float_constants, with_qdq_nodes
+from models.export.simplifying import simplify
+from models.export.transformers import attention, fuse_attention, keep_sums_from_norms
+from models.quantized.dynamic import plan_of, with_float_inputs
 from models.quantized.model import QuantizedModel
 from models.structure.capture import symbolic_len
 from models.structure.inputs import ModelInputs
-from models.structure.reparametrizations import plain_copy
+from models.structure.reparametrizations import plain_view
 from utilities.calls import Arguments
+from utilities.copying import copy_of
 from utilities.errors import InputError, RunError
 from utilities.modes import evaluating
 from utilities.nesting import layout_of, named_tensors
 
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 OUTPUT = "output"  # the name of an output that has none, and the stem of a tuple's
 TRACED_BATCH_SIZE = 2  # a tracer takes a size of 1 for a constant
 # These modules pass a question about a size on, and the code that called them has asked it.
@@ -101,15 +109,21 @@ def to_onnx(
         inputs = replace(inputs, arguments=Arguments(tuple(inputs.tensors)))
         names, outputs, entries = _signature(model, inputs, [model.input_name])
         network = with_qdq_nodes(model, int8_weights)
-        proto = _traced(network, inputs, names, [*outputs, *code_names(model)])
+        proto = _serialised(_traced(network, inputs, names, [*outputs, *code_names(model)]))
         del proto.graph.output[len(outputs) :]  # the codes were outputs only to get their names
         shield_float_constants(proto.graph)
     else:
-        model, inputs = without_bfloat16(model, inputs)
+        plan = plan_of(model)
+        model, inputs = without_bfloat16(with_float_inputs(model), inputs)
         names, outputs, entries = _signature(model, inputs)
-        proto = _traced(model, inputs, names, outputs)
-    _name_layers(proto.graph)
-    _drop_notes(proto)
+        traced = _traced(model, inputs, names, outputs)
+        simplify(traced.graph)
+        if plan:
+            fuse_attention(traced.graph)
+            use_integers(traced.graph, plan, int8_weights)
+            keep_sums_from_norms(traced.graph)
+        proto = _serialised(traced)
+    _rename_axes(proto.graph, names, _axis_names(inputs))
     onnx.helper.set_model_props(proto, (metadata or {}) | entries)
     # Older runtimes refuse a version that they do not know, whatever the graph holds.
     proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
@@ -131,8 +145,11 @@ def write_onnx(
 
 
 def without_bfloat16(model: nn.Module, inputs: ModelInputs) -> tuple[nn.Module, ModelInputs]:
-    """Return a plain copy of the model and its inputs, with float32 in the place of that type."""
-    model = plain_copy(model)._apply(widened)
+    """Return a plain copy of the model and its inputs, with float32 in the place of that type. It
+    shares the parameters of any other type.
+    """
+    shared = tuple(p for p in model.parameters() if p.dtype != torch.bfloat16)
+    model = plain_view(copy_of(model, shared))._apply(widened)
     for module in model.modules():
         vars(module).update({k: widened(v) for k, v in vars(module).items() if type(v) is Tensor})
     return model, inputs.with_tensors(list(map(widened, inputs.tensors)))
@@ -195,13 +212,13 @@ class _Flat(nn.Module):
 
 def _traced(
     model: nn.Module, inputs: ModelInputs, input_names: list[str], output_names: list[str]
-) -> onnx.ModelProto:
+) -> ir.Model:
     inputs = inputs.batch(TRACED_BATCH_SIZE)
     flat, axes = _Flat(model, inputs).eval(), _axis_names(inputs)
     try:
         # Fused attention gives other strides than its translation, and a later `view` then fails.
-        attention = sdpa_kernel(SDPBackend.MATH)
-        with _quiet_exporter(), symbolic_len(flat), attention, _recorded_answers() as answers:
+        unfused = sdpa_kernel(SDPBackend.MATH)
+        with _quiet_exporter(), symbolic_len(flat), unfused, _recorded_answers() as answers:
             program = torch.onnx.export(
                 flat,
                 # Copies, since the exporter takes one tensor that is passed twice for one input.
@@ -209,6 +226,7 @@ def _traced(
                 input_names=input_names,
                 output_names=output_names,
                 dynamic_shapes=(tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes),),
+                custom_translation_table={ATTENTION: attention},
                 verbose=False,
             )
     except (torch.onnx.OnnxExporterError, ir.passes.PassError) as error:
@@ -217,20 +235,29 @@ def _traced(
             f"PyTorch cannot express this model in ONNX ({cause}). Choose another --format."
         ) from None
     assert program is not None
-    conditions, proto = _add_conditions(program, answers), program.model_proto
-    for value, axis in zip(proto.graph.input, inputs.batch_axes, strict=True):
+    conditions, graph = _add_conditions(program, answers), program.model.graph
+    for value, axis in zip(graph.inputs, inputs.batch_axes, strict=True):
         if axis is None:
             continue
-        is_constant = value.type.tensor_type.shape.dim[axis].HasField("dim_value")
+        is_constant = isinstance(sizes_of(value)[axis], int)
         if is_constant or f"Eq({_axis_symbol(value, axis)}, {TRACED_BATCH_SIZE})" in conditions:
             raise RunError(
                 "This model fixes the batch size when it is traced. Keep it as x.shape[0]: do not "
                 "loop or branch on it, or pass it to int()."
             )
-    _rename_axes(proto.graph, axes)
+    _name_layers(graph)
     # The inputs go in the order of `forward`, and not as a batch's dict happened to list them.
     places = {name: n for n, name in enumerate(inspect.signature(model.forward).parameters)}
-    proto.graph.input.sort(key=lambda value: places.get(value.name.partition(".")[0], len(places)))
+    graph.inputs[:] = sorted(
+        graph.inputs, key=lambda value: places.get(str(value.name).partition(".")[0], len(places))
+    )
+    return program.model
+
+
+def _serialised(model: ir.Model) -> onnx.ModelProto:
+    NameFixPass()(model)
+    proto = ir.to_proto(model)
+    _drop_notes(proto)
     return proto
 
 
@@ -253,31 +280,35 @@ def _axis_names(inputs: ModelInputs) -> list[dict[int, str]]:
     ]
 
 
-def _rename_axes(graph: onnx.GraphProto, axes: list[dict[int, str]]) -> None:
+def _rename_axes(graph: onnx.GraphProto, inputs: list[str], axes: list[dict[int, str]]) -> None:
     """The exporter numbers the axes, as in `s27`, and writes other sizes as formulas of those."""
     names: dict[str, str] = {}
-    for value, own in zip(graph.input, axes, strict=True):
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
+    for tensor, own in zip(inputs, axes, strict=True):
         for axis, name in own.items():
-            names.setdefault(value.type.tensor_type.shape.dim[axis].dim_param, name)
+            names.setdefault(shapes[tensor][axis].dim_param, name)
     for value in (*graph.input, *graph.output, *graph.value_info):
         for size in (size for size in value.type.tensor_type.shape.dim if size.dim_param):
             size.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), size.dim_param)
 
 
-def _name_layers(graph: onnx.GraphProto) -> None:
+def _name_layers(graph: Any) -> None:
     """Put each layer's path in the model before its node's name, as in `layer1.0.conv1/node_3`."""
-    for node in (node for node in graph.node if node.op_type in WEIGHTED_OPERATORS):
-        notes = {note.key: note.value for note in node.metadata_props}
-        scopes: list[str] = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
+    for node in (node for node in graph if node.op_type in WEIGHTED_OPERATORS):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         path, operator = ["", "", *scopes][-2:]
         # A node that a BatchNorm is folded into has the place of that, but keeps its weight's name.
         if "batch_norm" in operator:
-            path, node.name = node.input[1].removesuffix(".weight"), node.name + WITH_NORM
+            path, node.name = node.inputs[1].name.removesuffix(".weight"), node.name + WITH_NORM
         node.name = f"{path.partition('.')[2]}/{node.name}"
 
 
 def _drop_notes(part: Message) -> None:
     """The exporter's notes hold stack traces with this machine's paths, in subgraphs too."""
+    # Listing the fields of a tensor would copy its values.
+    if isinstance(part, onnx.TensorProto):
+        part.ClearField("metadata_props")
+        return
     for field, value in part.ListFields():
         if field.name == "metadata_props":
             part.ClearField(field.name)
@@ -378,7 +409,7 @@ def _conditions(answers: Sequence[Answer], axes: dict[Any, Any]) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _axis_symbol(value: ir.Value | onnx.ValueInfoProto, axis: int) -> Any:
+def _axis_symbol(value: ir.Value, axis: int) -> Any:
     return sympy.Symbol(f"{value.name}.shape[{axis}]")
 
 

@@ -242,6 +242,10 @@ def weight_counts(graph: onnx.GraphProto) -> Snapshot:
             arrays[node.output[0]] = _codes_less_zero_point(node, arrays)
     for scale_or_zero_point in (name for node in quantizing for name in node.input[1:]):
         arrays.pop(scale_or_zero_point, None)
+    for node in graph.node:  # A dynamically quantized graph's codes.
+        if node.op_type == "MatMulInteger" and set(node.input[1::2]) <= arrays.keys():
+            codes, *zero_point = (arrays[name].astype(np.float32) for name in node.input[1::2])
+            arrays[node.input[1]] = codes - sum(zero_point)
     used = _weight_names(graph)
     weights = [array for name, array in arrays.items() if name in used and array.ndim > 1]
     floats = (array for array in arrays.values() if array.dtype.kind == "f")
@@ -257,7 +261,7 @@ def _weight_names(graph: onnx.GraphProto) -> set[str]:
     """Name the constants that layers take, and those that they are sliced or transposed from."""
     names = set()
     for node in graph.node:
-        if node.op_type in WEIGHTED_OPERATORS:
+        if node.op_type in (*WEIGHTED_OPERATORS, "MatMulInteger"):
             names.update(node.input[:2])
         elif node.op_type in RECURRENT_OPERATORS:
             names.update(node.input[1:3])

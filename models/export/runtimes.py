@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from models.export.onnx_export import write_onnx
 from models.export.onnx_model import OnnxModel, has_sparse_layers
 from models.export.registry import PRUNELAB, RUNTIMES
-from models.quantized.model import QuantizedModel
+from models.quantized.model import QuantizedModel, is_quantized
 from models.runtime.acceleration import accelerate, seconds_on_kernels
 from models.structure.inputs import ModelInputs
 from models.structure.layers import prunable
@@ -93,7 +93,7 @@ class Deployment:
     def is_quantized(self) -> bool:
         if isinstance(self.model, OnnxModel):
             return self.model.is_quantized()
-        return isinstance(self.model, QuantizedModel)
+        return is_quantized(self.model)
 
     def module(self) -> nn.Module:
         if isinstance(self.model, OnnxModel):

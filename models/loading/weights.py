@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from models.description import ModelDescription, build_model, changed_to_fit
 from models.export import compact
+from models.quantized.dynamic import decoded_weights, plan_of
 from models.quantized.model import QuantizedModel, decode_weights
 from models.registry import ARCHITECTURES
 from models.structure.layers import last_layer_name
@@ -138,6 +139,8 @@ def load_backbone(
 def _filled(
     model: nn.Module, description: ModelDescription, weights: Weights, origin: str, setting: str
 ) -> nn.Module:
+    if plan := plan_of(model):
+        weights = decoded_weights(model, plan, weights)
     given = _without_prefix(model, weights)
     if isinstance(model, QuantizedModel):
         for key in model.traced_constants & weights.keys():  # a cache may have been larger

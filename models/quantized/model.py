@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, fx, nn
 
 from models.quantized.conversion import QUANTIZERS, fold_norms, mark_layers, place_quantizers
+from models.quantized.dynamic import matrices, plan_of
 from models.quantized.layers import (
     FLOAT_BITS,
     FULL_BITS,
@@ -241,6 +242,10 @@ class QuantizedModel(nn.Module):
             self.register_buffer(name, buffer)
 
 
+def is_quantized(model: nn.Module) -> bool:
+    return isinstance(model, QuantizedModel) or plan_of(model) is not None
+
+
 def stored_bytes(model: nn.Module) -> int:
     """Count the bytes of all tensors: each weight at its width, behind a bit mask where that is
     smaller, and scales, offsets and biases as float32.
@@ -250,8 +255,14 @@ def stored_bytes(model: nn.Module) -> int:
         layers = model.quantized_layers().items()
         bits |= {f"{name}.weight": layer.weight_quantizer.stored_bits for name, layer in layers}
         model = copy.deepcopy(model).snap_weights()
-    total = 0
-    for key, tensor in model.state_dict().items():
+    total, weights = 0, model.state_dict(keep_vars=True)
+    if plan := plan_of(model):
+        bits |= plan.bits
+        grids = (matrix for key, matrix in matrices(model).items() if key in plan.bits)
+        total = sum(weight.shape[axis] * weight.element_size() for weight, axis in grids)
+        firsts = {tensor: key for key, tensor in reversed(weights.items())}  # of tied ones
+        weights = {key: tensor for tensor, key in firsts.items()}
+    for key, tensor in weights.items():
         if key in bits:
             sparse = tensor.numel() + int(tensor.count_nonzero()) * bits[key]
             total += math.ceil(min(sparse, tensor.numel() * bits[key]) / 8)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from models.kernels.build import sparse_library
+from models.quantized.dynamic import with_float_inputs
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
 from models.runtime.accelerated import Accelerated, GraphCall, Placement, Watch, freeze, layer_calls
@@ -269,7 +270,7 @@ def _table(model: nn.Module, place: Callable[[str, nn.Module], tuple[Any, ...]])
 
 
 def _inference_copy(model: nn.Module) -> nn.Module:
-    twin = plain_copy(model).cpu().eval().requires_grad_(False)
+    twin = plain_copy(with_float_inputs(model)).cpu().eval().requires_grad_(False)
     for layer in twin.modules():
         if isinstance(layer, QuantizedLayer):
             layer.freeze()

@@ -23,9 +23,10 @@ from models.export.onnx_model import (
     open_session,
     weight_counts,
 )
+from models.export.transformers import fuse_attention, halve_embeddings, keep_sums_from_norms
+from models.quantized.dynamic import with_float_inputs
 from models.runtime.fusion import Chain, find_chains, grid_of
 from models.runtime.program import Program, Step
-from models.runtime.transformers import fuse_attention, halve_embeddings, keep_sums_from_norms
 from models.structure.inputs import ModelInputs
 from utilities.calls import Arguments
 from utilities.nesting import compared
@@ -147,7 +148,7 @@ def write_sparse_onnx(
     """Put every layer that the kernels cover on them, with `calibration` in 16 bits."""
     from models.export.onnx_export import to_onnx  # It is slow to import.
 
-    graph = SparseGraph(to_onnx(model, inputs, metadata))
+    graph = SparseGraph(to_onnx(with_float_inputs(model), inputs, metadata))
     if calibration:
         feeds = OnnxModel(graph.content()).feeds
         graph.calibrate(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.quantized.model import QuantizedModel
+from models.quantized.model import is_quantized
 from models.structure.layers import prunable
 from runners.api.process import borrowed_process
 from runners.api.result import Result, confirm_own_weights, confirm_scores
@@ -107,15 +107,17 @@ def quantize(
     """Quantize a copy of a trained model. Its zeros stay zero.
 
     Args:
-        model: A module that takes one float32 tensor, and that torch.fx can trace. It
-            is left as it is.
+        model: Any module with float32 weights. It is left as it is.
         data: The inputs to calibrate on, in any form that `prune` takes. They need no labels.
         validation: Data to measure on, as for `prune`; so are `test`, `loss`, `metric` and
             `tokenizer`.
         **settings: Any flag of `--strategy PTQ`, such as `weight_bits=4`, and those of `prune`.
+            `pipeline="dynamic"` traces nothing, and suits transformers. It is the default for a
+            model that takes tokens or several inputs, or that torch.fx cannot trace.
 
     Returns:
-        The quantized model, which is a traced graph and not of your class, with its metrics.
+        The quantized model with its metrics. The dynamic pipeline keeps your class, and the others
+        give a traced graph.
 
     Example:
         result = prunelab.quantize(model, images, weight_bits=4)
@@ -288,7 +290,7 @@ def _checked(model: object) -> nn.Module:
     model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("This model is TorchScript. Pass the module that it was made from.")
-    if isinstance(model, QuantizedModel):
+    if is_quantized(model):
         raise InputError("This model is quantized. Pass the float model that it was made from.")
     if next(model.parameters(), None) is None:
         raise InputError(f"{type(model).__name__} has no parameters.")

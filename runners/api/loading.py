@@ -15,7 +15,7 @@ from models.export.files import read_metadata
 from models.export.registry import is_onnx
 from models.loading.user_code import is_from_file
 from models.loading.weights import load_into, load_model, read_weights
-from models.quantized.model import QuantizedModel
+from models.quantized.model import is_quantized
 from models.registry import canonical_arch
 from models.structure.widths import Widths, layer_widths, makes_channels
 from runners.api.process import borrowed_process
@@ -86,7 +86,7 @@ def _copy_to_fill(model: object) -> nn.Module:
         raise InputError(
             f"The model is of type {type(model).__name__}, not a module with parameters."
         )
-    if isinstance(model, QuantizedModel):
+    if is_quantized(model):
         raise InputError("This model is quantized. Pass an instance of the float class.")
     if any(map(is_lazy, model.parameters())):
         raise InputError("The model has lazy layers without a size. Run it on a batch first.")

@@ -12,12 +12,14 @@ from torch import nn
 from models.export.files import onnx_bytes, refuse_if_too_large_for_onnx, write_exported
 from models.export.registry import FORMATS, SPARSE_ONNX, Format
 from models.loading.user_code import portable_name
+from models.quantized.dynamic import DynamicQuantization, plan_of, with_float_inputs
 from models.quantized.layers import FULL_BITS
 from models.quantized.model import Quantization, QuantizedModel, float_notices, float_parts
 from models.registry import LIVE
 from models.runtime.acceleration import QUANTIZED_TOLERANCE, accelerate
 from models.runtime.rewriting import INT16_TOLERANCE
 from models.structure.cost import share_of_zeros
+from models.structure.inputs import ModelInputs
 from runners.deploy.evaluation import file_accuracy, task_of_run
 from runners.deploy.subjects import (
     MOST_ZEROS_WHEN_DENSE,
@@ -28,12 +30,13 @@ from runners.deploy.subjects import (
     subject_of,
 )
 from runners.resolve.sources import LiveSource, refuse_backbone
+from utilities.calls import Arguments
 from utilities.devices import has_exact_int8, timing_hardware
 from utilities.errors import InputError, RunError
 from utilities.files import expanded_path
 from utilities.latency import Latency, take_turns
 from utilities.modes import eagerly
-from utilities.nesting import compared
+from utilities.nesting import compared, named_tensors
 from utilities.store import Run
 
 logger = logging.getLogger("prunelab")
@@ -42,6 +45,7 @@ TIMED_BATCH_SIZES = 1, 64
 # ONNX Runtime rounds in its own way, so outputs may be off by this share of the largest.
 GRAPH_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.02  # float16 itself rounds each layer's values by up to 0.05%
+DYNAMIC_TOLERANCE, NOISE_FACTOR = 0.05, 4  # `_difference_of_dynamic` has the reason.
 LEAST_SPARSITY = 0.45  # below which the sparse kernels have too few zeros to skip
 NOTABLE_SPEEDUP = 1.05  # a smaller one is too easily noise
 FILE, SOURCE, DENSE, ACCELERATED = "file", "source", "dense", "accelerated"
@@ -113,8 +117,11 @@ def export(
             f"{subject.name} is quantized, and a state_dict would not say how. Choose from: "
             f"{', '.join(other for other in FORMATS if other != format_name)}."
         )
-    if int8_weights and not (format_name == "onnx" and plan and plan.placement == "deploy"):
-        raise InputError("--int8_weights is for the onnx of a PTQ run with --placement deploy.")
+    if int8_weights and not (format_name == "onnx" and plan and plan.placement != "inputs"):
+        raise InputError(
+            "--int8_weights is for the onnx of a PTQ run with --placement deploy, or with "
+            "--pipeline dynamic."
+        )
     file = written_and_checked(replace(subject, int8_weights=int8_weights), format, config)
     subject, details = file.subject, _details(file, format)
 
@@ -206,18 +213,14 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
         tolerance = HALF_TOLERANCE if torch.float16 in types else GRAPH_TOLERANCE
         if torch.bfloat16 in types:  # the graph computes in float32, and its reference must too
             model, inputs = without_bfloat16(model, inputs)
+        if format is SPARSE_ONNX:  # whose kernels round inputs to 16 bits, if at all
+            model = with_float_inputs(model)
+        elif plan_of(model):
+            return _difference_of_dynamic(model, file, inputs)
     is_simulated = isinstance(model, QuantizedModel) and format.is_graph
     if format is SPARSE_ONNX and (is_simulated or subject.calibration):
         tolerance, is_simulated = QUANTIZED_TOLERANCE if is_simulated else INT16_TOLERANCE, False
-    for case, arguments, may_fail in inputs.variations(getattr(file, "takes", None)):
-        try:  # the model may work in place
-            expected, found = (arguments.copy()(m) for m in (model, file))
-        except Exception as error:  # ONNX Runtime's errors share no other base
-            if may_fail:
-                continue
-            raise RunError(
-                f"Read back, the export fails {case}, so nothing was written: {error}"
-            ) from None
+    for case, arguments, expected, found in _outputs_of_both(model, file, inputs):
         difference, is_close = compared(found, expected, tolerance)
         differences.append(difference)
         if is_simulated and isinstance(model, QuantizedModel) and difference < torch.inf:
@@ -229,6 +232,47 @@ def _difference(subject: Subject, format: Format, content: bytes, file: nn.Modul
                 "tensors outside its state_dict?"
             )
     return max(differences)
+
+
+def _outputs_of_both(
+    model: nn.Module, file: nn.Module, inputs: ModelInputs
+) -> Iterator[tuple[str, Arguments, Any, Any]]:
+    """Yield each case that the file is checked on, with the model's outputs and the file's."""
+    for case, arguments, may_fail in inputs.variations(getattr(file, "takes", None)):
+        try:  # the model may work in place
+            expected, found = (arguments.copy()(m) for m in (model, file))
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            if may_fail:
+                continue
+            raise RunError(
+                f"Read back, the export fails {case}, so nothing was written: {error}"
+            ) from None
+        yield case, arguments, expected, found
+
+
+def _difference_of_dynamic(model: nn.Module, file: nn.Module, inputs: ModelInputs) -> float:
+    """A code that is rounded the other way changes the later ones, and a graph that computes fewer
+    rows finds other ranges. So the file may be off by a few times what rounding the inputs does to
+    the model. One case has too few values to tell that, so all are pooled.
+    """
+    twin, cases = with_float_inputs(model), []
+    for case, arguments, expected, found in _outputs_of_both(model, file, inputs):
+        if compared(found, expected, 0)[0] == torch.inf:
+            raise RunError(f"Read back, the export has other outputs {case}. Nothing was written.")
+        outputs = map(named_tensors, (found, expected, arguments.copy()(twin)))
+        cases.append(zip(*(output.values() for output in outputs), strict=True))
+    largest = 0.0
+    for tensors in zip(*cases, strict=True):
+        sides = zip(*tensors, strict=True)
+        found, expected, unrounded = (torch.cat([t.flatten() for t in side]) for side in sides)
+        difference, is_close = compared(found, expected, DYNAMIC_TOLERANCE)
+        if not is_close and difference > NOISE_FACTOR * compared(unrounded, expected, 0)[0]:
+            raise RunError(
+                f"Read back, the export's outputs differ from the run's by {difference:.3g}, which "
+                "rounding does not explain, so nothing was written."
+            )
+        largest = max(largest, difference)
+    return largest
 
 
 def _details(file: CheckedFile, format: Format) -> dict[str, Any]:
@@ -328,11 +372,18 @@ def _speed_advice(subject: Subject, format: Format, timings: dict[str, list[Late
     return advice
 
 
-def _advice_on_integers(plan: Quantization, format: Format, int8_weights: bool) -> str:
+def _advice_on_integers(
+    plan: Quantization | DynamicQuantization, format: Format, int8_weights: bool
+) -> str:
     if not format.is_graph:
         return (
             "PyTorch only simulates the quantizers. For integer kernels, use --format onnx, or run "
             "this file under prunelab.accelerate."
+        )
+    if isinstance(plan, DynamicQuantization):
+        return (
+            "After --pipeline dynamic only linear layers run in integers, and small ones gain "
+            "little. Convolutions need another --pipeline."
         )
     if plan.placement != "deploy":
         return "After --placement inputs the layers run in float. Quantize with --placement deploy."

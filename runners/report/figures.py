@@ -342,7 +342,7 @@ def layer_bits(section: Section) -> Figure | None:
     for axes, key in zip(chart.grid, ("weight_bits", "activation_bits", "snr"), strict=True):
         for group in groups:
             by_seed = (r.result["quantization"]["layers"].values() for r in group.records)
-            values = np.array([[layer[key] for layer in layers] for layers in by_seed], dtype=float)
+            values = np.array([[layer.get(key) for layer in own] for own in by_seed], dtype=float)
             axes.plot(1 + np.arange(values.shape[1]), values.mean(0), **chart.look(group.method))
         whole_ticks(axes.xaxis)
         if key.endswith("bits"):

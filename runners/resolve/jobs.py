@@ -40,6 +40,7 @@ class Job:
     teacher: "NamedTeacher | None" = None  # in place of loading the one that the settings name
     timings: Mapping[str, Any] = field(default_factory=dict)  # recorded ones, to use again
     former_settings: RunSettings | None = None  # what the command meant in release 0.1, if other
+    fallback: Mapping[str, Any] = field(default_factory=dict)  # see `Strategy.fallback`
     repeats_first_release: bool = False  # whether it verifies a run of release 0.1
 
     @property
@@ -91,15 +92,16 @@ def resolve_job(
     given["strategy"] = name
     if (teacher := given.get("teacher")) is not None and not str(teacher).startswith(LIVE):
         given["teacher"] = source_at(str(teacher), out_dir).reference(out_dir)
-    trained = None
+    trained, fallback = None, strategy.fallback(stated_values(cls, given))
     if issubclass(cls, PretrainedSettings):
         trained = live or _existing_source(strategy, given)
         if not (trained or strategy.starts_untrained(stated_values(cls, given))):
-            return _with_source_job(strategy, given)
+            return replace(_with_source_job(strategy, given), fallback=fallback)
     refuse_unused(given, name)
     if trained:
         given |= {"checkpoint": trained.reference(out_dir), "use_pretrained": None}
-    job = Job(resolve_settings(cls, given, trained, own_data), trained or live, own_data=own_data)
+    settings = resolve_settings(cls, given, trained, own_data)
+    job = Job(settings, trained or live, own_data=own_data, fallback=fallback)
     if name in FORMER_DEFAULTS and not job.source:
         former = resolve_settings(cls, FORMER_DEFAULTS[name] | given)
         return job if former == job.settings else replace(job, former_settings=former)

@@ -3,7 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -39,12 +40,13 @@ from strategies.quantization.calibration import (
     chosen_loss,
     layer_errors,
 )
+from strategies.quantization.dynamic import DynamicPTQ
 from strategies.quantization.repair import (
     PREDATES_REPAIRS,
     Repair,
     usual_and_outliers,
 )
-from strategies.quantization.settings import PIPELINES, PTQSettings, Step
+from strategies.quantization.settings import DYNAMIC, PIPELINES, TRACED_ONLY, PTQSettings, Step
 from strategies.quantization.tuning import (
     NORM_BATCH_SIZE,
     GridVector,
@@ -59,6 +61,7 @@ from strategies.training.recalibration import recalibrate
 from utilities.copying import copy_of
 from utilities.data.catalog import is_own
 from utilities.data.splits import calibration_images
+from utilities.errors import InputError, Unsuited
 from utilities.names import counted, listing
 from utilities.seeding import generator_for
 from utilities.settings.common import AugmentationSettings
@@ -80,6 +83,14 @@ def _nonzero_weights(source: nn.Module, keys: Iterable[str]) -> Weights:
     return {key: weights[key] != 0 for key in keys}
 
 
+@contextmanager
+def _tracing() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise Unsuited(f"{error} --pipeline dynamic traces nothing.") from error
+
+
 class PTQ(WithOwnOptimizers[PTQSettings]):
     settings_class = PTQSettings
     saved = ("bits", "loss", "before", "fits", "candidates", "tuning", "repair")
@@ -93,8 +104,17 @@ class PTQ(WithOwnOptimizers[PTQSettings]):
         plain = AugmentationSettings().model_dump() if values.get("checkpoint") else {}
         # mean_minmax would clip most samples, if each has only a few features.
         own = {"calibration_loss": "auto", "activation_observer": "mse"}
-        own = own if is_own(values["dataset"]) else {}
-        return PIPELINES[values.get("pipeline", "fixed")] | widths | plain | own
+        pipeline = values.get("pipeline", "fixed")
+        own = own if is_own(values["dataset"]) and pipeline != DYNAMIC else {}
+        return widths | PIPELINES[pipeline] | plain | own
+
+    @classmethod
+    def fallback(cls, stated: Values) -> dict[str, Any]:
+        if stated.keys() & {"pipeline", *TRACED_ONLY} or stated.get("activation_bits", 8) != 8:
+            return {}
+        unused = {name: PTQSettings.model_fields[name].default for name in TRACED_ONLY}
+        bits = (PIPELINES[DYNAMIC] | dict(stated))["weight_bits"]
+        return unused | {"pipeline": DYNAMIC, "weight_bits": bits}
 
     @classmethod
     def source_only(cls, values: Values) -> list[str]:
@@ -109,6 +129,11 @@ class PTQ(WithOwnOptimizers[PTQSettings]):
             PlannedStage(step.name, 0, step.note, n_steps if step.kind == "tuning" else 0)
             for step in settings.steps()
         ]
+
+    def __new__(cls, settings: PTQSettings, context: Context) -> Any:
+        """The dynamic pipeline shares the settings of the others, but none of their stages."""
+        is_dynamic = settings.pipeline == DYNAMIC
+        return DynamicPTQ(settings, context) if is_dynamic else super().__new__(cls)
 
     def __init__(self, settings: PTQSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -237,13 +262,15 @@ class PTQ(WithOwnOptimizers[PTQSettings]):
         """Make the quantized model by the rules of that version, and all that works on it."""
         settings, task, source = self.settings, self.context.task, self.context.model
         grids, batch_size = settings.grids, settings.data.forward_size
-        samples = task.calibration_samples(source, grids.calibration_size, settings.seed)
+        with _tracing():
+            samples = task.calibration_samples(source, grids.calibration_size, settings.seed)
         shape, first = samples.info.input_shape, next(samples.evaluation_batches(3)).images
         plan = Quantization.model_validate(
             grids.model_dump(include={"placement", "per_channel"})
             | {"version": version, "input_shape": None if task.has_pixels else shape}
         )
-        model = QuantizedModel(source, shape, plan, first)
+        with _tracing():
+            model = QuantizedModel(source, shape, plan, first)
         self.repairs = grids.repair and version > 2
         n_samples, outliers = len(samples), first[:0]
         if self.repairs and not task.has_pixels:  # pixels are bounded
@@ -255,7 +282,8 @@ class PTQ(WithOwnOptimizers[PTQSettings]):
             recalibrate(source, batches, settings.recalibration.recalibrate_momentum)
             model = QuantizedModel(source, shape, model.quantization)
         self.model, reference = model, model.in_float()
-        task.check(reference, settings, trains=False)  # a loss may need more than the `forward`
+        with _tracing():
+            task.check(reference, settings, trains=False)  # a loss may need more than `forward`
         self.calibration = CalibrationSet(samples, batch_size, reference)
         kind, self.loss_notice = chosen_loss(grids.calibration_loss, task, self.calibration)
         self.settings = settings = settings.model_copy(update={"calibration_loss": kind})

@@ -80,7 +80,7 @@ class Damage:
         return type(self)(self.source, samples, math.ceil(self.batch_size / ENLARGED_STRIDE), self)
 
     def of(self, model: nn.Module) -> float:
-        return max(map(_share_of_signal, self._outputs(model), self.wanted, self.usual))
+        return max(map(share_of_signal, self._outputs(model), self.wanted, self.usual))
 
     def _outputs(self, model: nn.Module) -> list[tuple[Tensor, ...]]:
         """Return each float output in its batches."""
@@ -90,7 +90,7 @@ class Damage:
         return list(zip(*outputs, strict=True))
 
 
-def _share_of_signal(
+def share_of_signal(
     found: Sequence[Tensor], wanted: Sequence[Tensor], usual: Sequence[Tensor]
 ) -> float:
     """A few large samples or channels must not hide the ruin of the others. So the error is taken
@@ -181,7 +181,7 @@ class Repair:
         if not (is_ruined := damage.of(names) > RUIN):
             limit = max(limit, damage.of(names) / 3)
         while limit >= LEAST_LIMIT and damage.of(names) > goal:
-            harmful = list(damage.over(limit, names))
+            harmful = list(culprits(damage.of, limit, names))
             if changed := self._equalise_around(harmful):
                 extremes = calibrate()
                 damage.forget(changed)
@@ -273,18 +273,21 @@ class _GroupDamage:
             self.model.leave_out(self.left_out)
         return self.known[group]
 
-    def over(self, limit: float, names: Sequence[str]) -> Iterator[str]:
-        """Yield the quantizers that exceed the limit alone. A harmless group is not taken apart."""
-        if self.of(names) <= limit:
-            return
-        if len(names) == 1:
-            yield names[0]
-            return
-        yield from self.over(limit, names[: len(names) // 2])
-        yield from self.over(limit, names[len(names) // 2 :])
-
     def forget(self, changed: set[str]) -> None:
         self.known = {group: cost for group, cost in self.known.items() if not group & changed}
+
+
+def culprits(
+    damage_of: Callable[[Sequence[str]], float], limit: float, names: Sequence[str]
+) -> Iterator[str]:
+    """Yield the parts that exceed the limit alone. A harmless group is not taken apart."""
+    if damage_of(names) <= limit:
+        return
+    if len(names) == 1:
+        yield names[0]
+        return
+    yield from culprits(damage_of, limit, names[: len(names) // 2])
+    yield from culprits(damage_of, limit, names[len(names) // 2 :])
 
 
 @dataclass(frozen=True)

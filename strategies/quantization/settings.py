@@ -11,11 +11,13 @@ from utilities.settings.fields import Names, Settings, WholeNumbers, one_of, set
 OBSERVERS = ("mean_minmax", "minmax", "std", "mse")
 LOSSES = ("kl", "cross_entropy", "error", "mse", "auto")
 TUNABLE = ("biases", "thresholds", "weights")
+DYNAMIC = "dynamic"
 PIPELINES: dict[str, dict[str, Any]] = {
     "calibrate": {},
     "light": {"bn_tuning_passes": 10},
     "advanced": {"adaquant": "parallel", "bn_tuning_passes": 10, "tuning_steps": 800},
     "fixed": {"adaquant": "sequential", "bn_tuning_passes": 10, "tuning_steps": 800},
+    DYNAMIC: {"weight_bits": 7},
 }
 Observer = Annotated[str, one_of(OBSERVERS, "observer")]
 
@@ -28,7 +30,10 @@ def _as_widths(widths: tuple[int, ...]) -> tuple[int, ...]:
 
 class GridSettings(Settings):
     weight_bits: int | None = setting(
-        "The width of the weights. Unset: 8, or what a budget allocates.", None, ge=2, le=8
+        "The weights' width. Unset: 8, 7 in the dynamic pipeline, or what a budget allocates.",
+        None,
+        ge=2,
+        le=8,
     )
     activation_bits: int | None = setting(
         "The width of the layers' inputs. Unset: 8, or under a budget each layer's weights'.",
@@ -191,6 +196,14 @@ class TuningSettings(Settings):
         return self
 
 
+# These settings apply only to a traced model.
+TRACED_ONLY = (
+    *("placement", "per_channel", "pin_ends", "activation_observer", "weight_observer"),
+    *("calibration_loss", "recalibrate_batches"),
+    *(*BudgetSettings.model_fields, *AdaQuantSettings.model_fields, *TuningSettings.model_fields),
+)
+
+
 class Step(NamedTuple):
     kind: str
     note: str
@@ -217,7 +230,9 @@ class PTQSettings(PretrainedSettings):
     pipeline: Annotated[str, one_of(PIPELINES, "pipeline")] = setting(
         "The stages after calibration, as defaults for their settings: none (calibrate), BatchNorm "
         "tuning (light), or AdaQuant, BatchNorm tuning and bias tuning, with the parallel "
-        "(advanced) or the sequential variant (fixed).",
+        "(advanced) or the sequential variant (fixed). Or no tracing and no calibration, with "
+        "inputs scaled at each call (dynamic), which is the default for a model that cannot be "
+        "traced.",
         "fixed",
     )
 
@@ -227,6 +242,8 @@ class PTQSettings(PretrainedSettings):
             raise ValueError(
                 "PTQ fits one layer at a time, in one process. Start it without torchrun."
             )
+        if self.pipeline == DYNAMIC:
+            self._refuse_traced_settings()
         if self.budget.has_budget and self.grids.weight_bits is not None:
             raise ValueError(
                 "A budget chooses the widths from --candidate_bits. Drop --weight_bits."
@@ -235,6 +252,16 @@ class PTQSettings(PretrainedSettings):
             raise ValueError("--frozen has no effect without --tuning_steps.")
         return self
 
+    def _refuse_traced_settings(self) -> None:
+        names = [name for name in TRACED_ONLY if self.is_set(name)]
+        if self.grids.activation_bits != 8:
+            names.append("activation_bits")
+        if names:
+            raise ValueError(
+                "--pipeline dynamic rounds weights by channel and inputs to 8 bits, and fits "
+                f"nothing. Leave out --{', --'.join(names)}, or choose another --pipeline."
+            )
+
     @property
     def widths(self) -> tuple[int, ...]:
         """The candidate widths of the weights, with the widest first."""
@@ -242,6 +269,8 @@ class PTQSettings(PretrainedSettings):
         return self.budget.candidate_bits if bits is None else (bits,)
 
     def steps(self) -> list[Step]:
+        if self.pipeline == DYNAMIC:
+            return [Step("rounding", f"to {self.widths[0]} bits, with inputs scaled at each call")]
         tuning, effort = self.tuning, f"{self.fitting.adaquant_steps:,} steps a layer"
         effort = "ranges only" if self.fitting.ranges_only else effort
         fitting = Step("AdaQuant", f"{self.fitting.adaquant}, {effort}")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from models.loading.user_code import identifying_name
 from models.quantized.layers import QuantizedLayer
-from models.quantized.model import QuantizedModel
+from models.quantized.model import QuantizedModel, is_quantized
 from models.structure.backbone import backbone_of, head_of
 from models.structure.cost import weight_metrics
 from models.structure.layers import last_layer_name, prunable_weights
@@ -134,7 +134,7 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings]):
 
     def __init__(self, settings: ProbeSettings, context: Context) -> None:
         super().__init__(settings, context)
-        if isinstance(self.model, QuantizedModel) and settings.probe_finetune:
+        if is_quantized(self.model) and settings.probe_finetune:
             raise InputError("A quantized backbone can be probed, but not fine-tuned.")
         self.layer = head_of(self.model, context.data.info.input_shape, settings.arch)
         if self.layer.bias is None:
@@ -234,7 +234,7 @@ class LinearProbe(WithOwnOptimizers[ProbeSettings]):
             "n_features": self.layer.in_features,
             "backbone_sparsity": metrics["modular_sparsity"],
             "backbone_sha256": self.backbone_hash,
-            "is_quantized": isinstance(self.model, QuantizedModel),
+            "is_quantized": is_quantized(self.model),
             "knn": nested(scores),
         }
         return prefixed("knn", scores) | metrics

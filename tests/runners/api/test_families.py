@@ -22,6 +22,10 @@ FEW_CODES = 0.005
 AS_SIMULATED = ("ResNet", "EfficientNet", "MobileNetV2", "ShuffleNet", "ViT", "wav2vec 2.0")
 ONE_SHOT = {"strategy": "OneShot"}
 FEW_STEPS = {"adaquant_steps": 5, "tuning_steps": 5}  # of the default stages
+UNTRACEABLE = (
+    *("BERT", "DistilBERT", "DeBERTa", "MPNet", "GPT-2", "Llama", "Mixtral"),
+    *("T5", "BART", "Whisper", "Swin", "Faster R-CNN"),
+)
 # Nothing can be distilled from a detector's boxes.
 PRUNING = {"Faster R-CNN": ONE_SHOT}
 
@@ -44,7 +48,8 @@ class Row:
 
     @functools.cached_property
     def quantized(self):
-        return prunelab.quantize(self.source, self.data, verbose=False, **FEW_STEPS)
+        settings = {} if self.name in UNTRACEABLE else FEW_STEPS
+        return prunelab.quantize(self.source, self.data, verbose=False, **settings)
 
 
 def pruned_as_reported(row, result):
@@ -83,15 +88,10 @@ COLUMNS = {
     "load quantized": ("quantized", partial(from_file, "a.compact.safetensors", 0)),
 }
 
-SEVERAL_INPUTS = (
-    *("BERT", "DistilBERT", "DeBERTa", "MPNet", "GPT-2", "Llama", "Mixtral"),
-    *("T5", "BART", "Whisper"),
-)
 # The words that name the cause, by family and column. A result stands for all of its columns.
 REFUSALS = {
-    **{(name, "quantized"): "needs a model that takes one tensor" for name in SEVERAL_INPUTS},
-    ("Swin", "quantized"): "cannot be traced .* item assignment",
-    ("Faster R-CNN", "quantized"): "loops over the batch",
+    ("Faster R-CNN", "quantized ONNX"): "data-dependent",
+    ("Mixtral", "quantized ONNX"): "grouped_mm",
     ("Faster R-CNN", "pruned ONNX"): "data-dependent",
     ("Mixtral", "pruned ONNX"): "grouped_mm",
     ("NFNet", "narrowed"): "computes something else from the rest",  # it standardises its weights

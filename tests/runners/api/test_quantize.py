@@ -245,4 +245,4 @@ class Masked(Net):
 )
 def test_bad_input_names_its_cause(model, data, options, message):
     with pytest.raises(prunelab.InputError, match=message):
-        prunelab.quantize(model, data, **options)
+        prunelab.quantize(model, data, pipeline="fixed", **options)
