@@ -15,7 +15,8 @@ ELEMENTWISE = (
 
 def simplify(graph: ir.Graph) -> None:
     for node in graph:
-        if node.op_type == "Reshape":
+        # The shape that an output is given may be what waits for the graph's conditions.
+        if node.op_type == "Reshape" and not node.outputs[0].is_graph_output():
             _give_constant_shape(node)
     drop_needless_moves(graph)
     for node in list(graph):
