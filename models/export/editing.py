@@ -28,7 +28,7 @@ class Nodes:
         name, tensor = f"{name}_{len(self.graph.initializers)}", ir.tensor(array)
         while name in self.graph.initializers:
             name += "_"
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
-from onnxscript import ir
-from onnxscript import opset20 as op
+from onnxscript import ir, opset20
 
 from models.export.editing import Nodes, made_by, only_reader, replace, sizes_of, stored_array
 from models.export.simplifying import drop_needless_moves
 
 CONTRIBUTED = "com.microsoft"  # the domain of ONNX Runtime's own operators
 SWAPS_HEADS_AND_TOKENS = [0, 2, 1, 3]
+op: Any = opset20  # Its annotations are for scripts, and not for the exporter's values.
 
 
 def attention(
