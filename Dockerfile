@@ -3,7 +3,7 @@
 ARG BASE_IMAGE=docker.io/nvidia/cuda:13.0.3-base-ubuntu24.04
 FROM ${BASE_IMAGE}
 
-# `--compile` builds its kernels with g++, against Python's headers, and `accelerate` with its gcc.
+# `--compile` builds its kernels with g++, against Python's headers, and prunelab its own with gcc.
 # Archives drop old versions of a package, so pins here would break the build within months.
 # hadolint ignore=DL3008
 RUN apt-get update \
