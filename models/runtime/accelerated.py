@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from models.export.files import BLANK_CHECKSUM, with_checksum, write_exported
 from models.export.onnx_model import OnnxModel
 from models.export.registry import SPARSE_ONNX
 from models.runtime.layerwise import LayerCall, is_traced
 from models.runtime.rewriting import REPORTS, SparseGraph
+from models.runtime.watching import Watch, guard
 from models.structure.inputs import ModelInputs
 from utilities.calls import Arguments, takes_one_dict
 from utilities.errors import InputError
@@ -153,7 +154,7 @@ class Accelerated(nn.Module):
 
     _model: Any
     _graph: Any
-    _watch: "Watch | None"
+    _watch: Watch | None
 
     def __init__(
         self, model: nn.Module, table: list[Placement], graph: GraphCall | str, uses_graph: bool
@@ -161,14 +162,14 @@ class Accelerated(nn.Module):
         """In place of a `graph`, give the reason why there is none."""
         super().__init__()
         self.eval()
-        freeze(model)
+        guard(model)
         vars(self).update(_model=model, _graph=graph, _watch=None)  # These are no submodules.
         self.table, self._uses_graph, self._has_warned = table, uses_graph, False
         self._layers = layer_calls(model)
 
     @property
     def model(self) -> nn.Module:
-        """The PyTorch model, with read-only weights. After any other change to it, it runs."""
+        """The PyTorch model. If it is changed, the outputs follow, but PyTorch computes them."""
         if self._uses_graph and self._watch is None:
             vars(self)["_watch"] = Watch(self._model)
         return self._model
@@ -266,44 +267,6 @@ class Accelerated(nn.Module):
         rows += [(p.layer, f"{p.sparsity:.1%}", p.runs_on, p.reason) for p in self.table]
         name, kernel = (max(len(row[column]) for row in rows) for column in (0, 2))
         return "\n".join(f"{a:{name}}  {b:>6}  {c:{kernel}}  {d}".rstrip() for a, b, c, d in rows)
-
-
-class Watch:
-    """It notices a new module, hook, attribute, setting or buffer value anywhere in a model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        attributes = [value for module in model.modules() for value in vars(module).values()]
-        records = [v for v in attributes if hasattr(v, "__dict__") and not callable(v)]
-        self.holders: list[Any] = [vars(holder) for holder in (*model.modules(), *records)]
-        self.holders += [value for value in attributes if isinstance(value, dict | list)]
-        self.copies = [list(h) if isinstance(h, list) else dict(h) for h in self.holders]
-        self.tensors = [
-            *model.parameters(),
-            *model.buffers(),
-            *(a for a in attributes if isinstance(a, Tensor)),
-        ]
-        self.writable = [tensor for tensor in self.tensors if not tensor.is_inference()]
-        self.marks = self._marks()
-
-    def _marks(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self.tensors), *(t._version for t in self.writable)]
-
-    def has_changed(self) -> bool:
-        try:
-            return self.holders != self.copies or self.marks != self._marks()
-        except (RuntimeError, ValueError):  # Two different arrays cannot be compared like this.
-            return True
-
-
-def freeze(model: nn.Module) -> None:
-    """Make the parameters read-only, since the kernels hold copies of them."""
-    frozen: dict[Any, nn.Parameter] = {}
-    with torch.inference_mode():
-        for module in model.modules():
-            for name, old in module._parameters.items():
-                if old is not None and old not in frozen:
-                    frozen[old] = old if old.is_inference() else nn.Parameter(old.clone(), False)
-                module._parameters[name] = frozen.get(old)
 
 
 def layer_calls(model: nn.Module) -> dict[nn.Module, LayerCall]:

@@ -16,11 +16,12 @@ from models.kernels.build import sparse_library
 from models.quantized.dynamic import with_float_inputs
 from models.quantized.layers import QuantizedLayer
 from models.quantized.model import QuantizedModel
-from models.runtime.accelerated import Accelerated, GraphCall, Placement, Watch, freeze, layer_calls
+from models.runtime.accelerated import Accelerated, GraphCall, Placement, layer_calls
 from models.runtime.attention import expose_projections
 from models.runtime.layerwise import LayerCall
 from models.runtime.program import Step
 from models.runtime.rewriting import INT16_TOLERANCE, TOO_COARSE, SparseGraph
+from models.runtime.watching import Watch
 from models.structure.inputs import ModelInputs
 from models.structure.layers import is_transposed_linear, layer_weights
 from models.structure.reparametrizations import plain_copy
@@ -75,7 +76,6 @@ def accelerate(
             )
         except (InputError, RunError) as error:
             graphs, obstacle = [], str(error).removesuffix(" Choose another --format.").rstrip(".")
-        freeze(prepared)
         _replace_layers(prepared, tune)
         if obstacle:
             return _layer_by_layer(plain, prepared, example, tune, calibration, obstacle)
@@ -225,7 +225,6 @@ def _layer_by_layer(
 def seconds_on_kernels(model: nn.Module, example: Arguments, n_passes: int) -> dict[str, float]:
     """Time the kernel of each layer, by its path. The best pass counts."""
     expose_projections(twin := _inference_copy(model))
-    freeze(twin)
     _replace_layers(twin, tune=False)
     for _ in range(n_passes):
         _fresh(example)(twin)

@@ -9,6 +9,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable
 from ctypes import c_char_p, c_float, c_int64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from models.kernels import build
 from models.runtime.program import Axis, Program, Step
+from models.runtime.watching import Snapshot
 
 
 @functools.cache
@@ -32,10 +34,11 @@ def _library() -> tuple[Any, c_void_p]:
 
 
 class _Loaded:
-    """A program of one step, in the kernels' memory."""
+    """A program of one step, in the kernels' memory, and the tensors that it was made from."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.address, (library, _) = program, c_void_p(), _library()
+    def __init__(self, program: Program, tensors: tuple[Tensor, ...]) -> None:
+        self.source, self.address, (library, _) = Snapshot(tensors), c_void_p(), _library()
+        self.program = replace(program, steps=[replace(program.steps[0], weight=None)])
         content = program.packed()
         self.error = library.prunelab_load(content, len(content), ctypes.byref(self.address))
         weakref.finalize(self, library.prunelab_free, self.address).atexit = False
@@ -107,8 +110,9 @@ def _program(weight: Tensor, bias: Tensor | None, form: Any) -> Program:
                 else 2 * pad
             )
             axes.append(Axis(window, stride, dilation, total // 2, total - total // 2))
-    kernel = weight.numpy().reshape(*weight.shape[:2], axes[-2].window, axes[-1].window)
-    shift = 0 if bias is None else bias.numpy()
+    # NumPy gets copies, since a snapshot has to compare all that NumPy has seen.
+    kernel = weight.clone().numpy().reshape(*weight.shape[:2], axes[-2].window, axes[-1].window)
+    shift = 0 if bias is None else bias.clone().numpy()
     step = Step(
         "input",
         "output",
@@ -145,10 +149,9 @@ class LayerCall:
 
     def product(self, inputs: Any, weight: Any, bias: Any, form: Hashable) -> Tensor | None:
         tensors = (weight,) if bias is None else (weight, bias)
-        # An inference tensor is read-only, so its place in memory stands for its values.
-        is_frozen = weight is self.layer.weight and all(t.is_inference() for t in tensors)
+        is_own_weight = weight is self.layer.weight
         is_own_bias = bias is None or (bias is self.layer.bias and bias.dim() == 1)
-        if not (is_frozen and is_own_bias and type(inputs) is Tensor and not inputs.is_nested):
+        if not (is_own_weight and is_own_bias and type(inputs) is Tensor) or inputs.is_nested:
             return None
         if any(
             (t.dtype, t.is_cpu, t.layout) != (torch.float32, True, torch.strided)
@@ -162,11 +165,14 @@ class LayerCall:
                 program.calibrate([inputs])
             self.loaded = {}
             return None
-        key = form, *map(Tensor.data_ptr, tensors)
-        if not (loaded := self.loaded.get(key)):
+        if not (loaded := self.loaded.get(form)):
             program = _program(weight, bias, form)
             program.ranges = self.ranges
-            self.loaded = {key: (loaded := _Loaded(program))}
+            self.loaded = {form: (loaded := _Loaded(program, tensors))}
+        if list(map(id, tensors)) != list(map(id, loaded.source.tensors)):
+            return None
+        if loaded.source.has_changed():
+            return None
         if not (done := loaded(inputs)):
             self.n_saturated += bool(self.ranges)
             return None

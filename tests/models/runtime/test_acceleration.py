@@ -50,6 +50,16 @@ def test_other_batches_and_sizes_work(accelerated, shape):
     assert_agrees(fast, model, images[:1, :, :1].expand(shape))
 
 
+def test_thirty_sizes_in_turn_need_no_new_session_and_no_pytorch(accelerated, monkeypatch):
+    fast, model = accelerated
+    batches = [torch.randn(1, 3, size, size) for size in range(8, 38)]
+    fast(batches[0])
+    monkeypatch.setattr("models.runtime.accelerated.OnnxModel", None)
+    monkeypatch.setattr(fast._model, "forward", None)
+    for images in 2 * batches:
+        assert_agrees(fast, model, images)
+
+
 @pytest.mark.parametrize(
     ("images", "cause"),
     [

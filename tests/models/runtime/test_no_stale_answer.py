@@ -46,7 +46,13 @@ CHANGES = {
     "buffer": lambda model: model.offset.add_(1),
     "parameter": lambda model: setattr(model.head, "weight", nn.Parameter(torch.ones(3, 12))),
     "bias": lambda model: setattr(model.head, "bias", None),
+    "weights": lambda model: model.head.load_state_dict(HEAD),
+    "data": lambda model: model.head.weight.data.zero_(),
+    "new data": lambda model: setattr(model.head.bias, "data", torch.ones(3)),
+    "buffer's data": lambda model: model.offset.data.add_(1),
+    "numpy": lambda model: model.body.weight.detach().numpy().fill(0.5),
 }
+HEAD = {"weight": torch.ones(3, 12), "bias": torch.zeros(3)}
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -69,10 +75,43 @@ def test_new_weights_are_refused(original):
         fast.load_state_dict(fast.state_dict())
     with pytest.raises(prunelab.InputError, match="no new model"):
         fast.model = model
-    with pytest.raises(RuntimeError, match="Inplace update"):
-        fast.model.load_state_dict(model.state_dict())
-    with pytest.raises(RuntimeError, match="Inplace update"):
-        fast.model.head.weight.data.zero_()
+
+
+def test_a_view_that_is_written_to_between_calls_shows_each_time(original):
+    fast, model = copy.deepcopy(original)
+    assert_agrees(fast, model, ROWS)
+    view = fast.model.head.weight.numpy()
+    for factor in (1, 2, -1):
+        view *= factor
+        model.head.weight.data *= factor
+        assert_agrees(fast, model, ROWS)
+        assert_agrees(torch.no_grad()(fast.model), model, ROWS)
+
+
+def test_reading_or_saving_its_model_leaves_it_on_the_kernels(original, monkeypatch):
+    fast, model = original
+    torch.save(fast.model.state_dict(), "weights.pt")
+    assert_agrees(fast, model, ROWS)
+    monkeypatch.setattr(torch, "equal", None)  # No later call has to compare the weights.
+    with torch.profiler.profile() as profile:
+        fast(ROWS)
+    assert "aten::linear" not in {event.name for event in profile.events()}
+
+
+class Mixing(Small):
+    def __init__(self):
+        super().__init__()
+        self.neighbours = nn.Buffer(torch.ones(4, 4).tril().to_sparse())
+
+    def forward(self, x):
+        return torch.sparse.mm(self.neighbours, super().forward(x))
+
+
+def test_a_model_may_hold_a_sparse_tensor():
+    model = sparse(Mixing(), 0.5)
+    fast = on_kernels(model, ROWS)
+    assert set(places(fast).values()) == {"float kernel"}
+    assert_agrees(fast, model, ROWS)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -183,7 +222,7 @@ def decoder(name):
     } | answer
 
 
-@pytest.mark.parametrize("name", map(drill, ["gpt2", "llama", "t5", "bart", "whisper"]))
+@pytest.mark.parametrize("name", [*map(drill, ["gpt2", "llama", "t5", "bart", "whisper"])])
 def test_every_layer_of_a_decoder_runs_on_the_kernels_and_it_generates(name):
     model, batch = decoder(name)
     fast = on_kernels(sparse(model, 0.5), batch)

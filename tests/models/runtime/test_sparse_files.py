@@ -20,7 +20,7 @@ import numpy as np, onnxruntime
 
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library(sys.argv[1] + "/libprunelab.so")
-options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+options.enable_mem_pattern = False
 session = onnxruntime.InferenceSession(sys.argv[1] + "/a.sparse.onnx", options)
 
 def answer(*shape):
