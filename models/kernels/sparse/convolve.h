@@ -30,10 +30,11 @@ static void find_tile(const Work *work, int64_t number, Tile *tile) {
 INLINE const char *tap_source(const Work *work, const Tile *tile, int y, int x, Words *mask, const int n_vectors) {
   const Reading *reading = work->reading;
   const Tap *down = reading->taps[0] + y, *across = reading->taps[1] + x;
-  FOR_VECTORS(v, n_vectors) {
-    mask[v] = tile->is_pixel[v];
-    if (down->mask) mask[v] &= vector_at(down->mask + tile->in_masks[0], v);
-    if (across->mask) mask[v] &= vector_at(across->mask + tile->in_masks[1], v);
+  FOR_VECTORS(v, n_vectors) mask[v] = v < n_vectors - 1 ? all_words(-1) : tile->is_pixel[v];
+  FOR_VECTORS(a, 2) if ((a ? across : down)->mask) {
+    const char *counts = (a ? across : down)->mask + tile->in_masks[a];
+    __asm__("" : "+r"(counts)); /* Or GCC keeps each vector's offset on the stack. */
+    FOR_VECTORS(v, n_vectors) mask[v] &= vector_at(counts, v);
   }
   return work->workspace + reading->phases.start + (down->phase * reading->n_phases[1] + across->phase) * reading->phases.pitch +
          tile->start + (down->shift + across->shift) * work->program->element_bytes;
@@ -55,8 +56,9 @@ INLINE void copy_block(const Work *work, const Tile *tile, int64_t block, char *
   for (int column = 0; column < least(n_taps, n_columns); column++) {
     Words mask[TILE_VECTORS];
     const char *from = tap_source(work, tile, y, x, mask, n_vectors) + plane * pitch;
-    for (int64_t to = column; to < n_columns; to += n_taps, from += pitch)
-      FOR_VECTORS(v, n_vectors) put_vector(columns + (1 + to) * TILE_BYTES, v, either(mask[v], vector_at(from, v), zero));
+    const char *end = columns + (1 + n_columns) * TILE_BYTES;
+    for (char *to = columns + (1 + column) * TILE_BYTES; to < end; to += n_taps * TILE_BYTES, from += pitch)
+      FOR_VECTORS(v, n_vectors) put_vector(to, v, either(mask[v], vector_at(from, v), zero));
     if (++x == width) x = 0, y++;
     if (y == height) y = 0, plane++;
   }
@@ -132,18 +134,19 @@ INLINE void finish(const Work *work, const Tile *tile, const char *sums, int64_t
   const Words is_last_pixel = tile->is_pixel[n_vectors - 1];
   for (int64_t c = first; c < end; c++, channel++, sums += n_vectors * VECTOR_BYTES, result += pitch, residual += pitch) {
     const Channel own = *channel;
-    FOR_VECTORS(v, n_vectors) {
-      Words value = plus(vector_at(sums, v), arithmetic == FLOAT ? (Words)all(own.bias) : all_halves(own.shift), arithmetic);
-      if (arithmetic == INT16) note(&seen, value);
-      if (step.residual >= 0) {
-        const Words other = v < n_vectors - 1 ? vector_at(residual, v) : vector_at(residual, v) & is_last_pixel;
-        value = plus(value, arithmetic == FLOAT ? other : high_product(other, all_halves(own.ratio)), arithmetic);
-        if (arithmetic == INT16) note(&seen, value);
-      }
-      if (step.curve == CLAMP && arithmetic == FLOAT) value = (Words)clamped((Floats)value, all(step.low), all(step.high));
-      if (step.curve == CLAMP && arithmetic == INT16) value = smaller_halves(larger_halves(value, all_halves(own.low)), all_halves(own.high));
-      put_vector(result, v, value);
+    const Words bias = arithmetic == FLOAT ? (Words)all(own.bias) : all_halves(own.shift);
+    Words values[TILE_VECTORS];
+    FOR_VECTORS(v, n_vectors) values[v] = plus(vector_at(sums, v), bias, arithmetic);
+    if (arithmetic == INT16) FOR_VECTORS(v, n_vectors) note(&seen, values[v]);
+    if (step.residual >= 0) FOR_VECTORS(v, n_vectors) {
+      const Words other = v < n_vectors - 1 ? vector_at(residual, v) : vector_at(residual, v) & is_last_pixel;
+      values[v] = plus(values[v], arithmetic == FLOAT ? other : high_product(other, all_halves(own.ratio)), arithmetic);
+      if (arithmetic == INT16) note(&seen, values[v]);
     }
+    if (step.curve == CLAMP) FOR_VECTORS(v, n_vectors)
+      values[v] = arithmetic == FLOAT ? (Words)clamped((Floats)values[v], all(step.low), all(step.high))
+                                      : smaller_halves(larger_halves(values[v], all_halves(own.low)), all_halves(own.high));
+    FOR_VECTORS(v, n_vectors) put_vector(result, v, values[v]);
     if (step.curve != CLAMP) activate(result, n_vectors, arithmetic == INT16, own.scale, step.curve, step.low);
   }
   if (arithmetic == INT16 && is_any((Words)(((Halves)seen.highest > INT16_LIMIT) | ((Halves)seen.lowest < -INT16_LIMIT))))

@@ -132,12 +132,16 @@ static void read_row(const Program *program, const Step *step, Matrix *matrix, i
 }
 
 /* Plain 16-bit additions are faster than saturating ones. So a record takes only as many weights as
-   cannot overflow, whatever values within the limit they meet. Each product may be rounded up. */
-static void take_entries(const Program *program, Row *row) {
+   cannot overflow, whatever values within the limit they meet. Each product may be rounded up. After
+   a ReLU, weights of opposite signs pull in opposite directions, so twice as many fit. */
+static void take_entries(const Program *program, const Step *step, Row *row) {
+  const int signs_count = program->values[step->is.source].is_never_negative;
   row->first += row->count;
   row->count = row->n_entries - row->first;
-  for (int n = 0, largest = 0; program->arithmetic == INT16 && n < row->count; n++)
-    if ((largest += abs((int32_t)row->weights[row->first + n]) * INT16_LIMIT / 32768 + 1) > 32767) row->count = n;
+  for (int n = 0, reach[2] = {0}; program->arithmetic == INT16 && n < row->count; n++) {
+    const int32_t weight = row->weights[row->first + n];
+    if ((reach[signs_count && weight < 0] += abs(weight) * INT16_LIMIT / 32768 + 1) > 32767) row->count = n;
+  }
 }
 
 static int is_longer(const void *a, const void *b) {
@@ -185,7 +189,7 @@ static const char *write_records(const Program *program, Step *step, Matrix *mat
         }
         is_done = 1;
         for (Row *row = rows; row < rows + n_rows; row++) {
-          take_entries(program, row);
+          take_entries(program, step, row);
           is_done &= row->first + row->count == row->n_entries;
         }
         qsort(sorted, n_rows, sizeof *sorted, is_longer);
@@ -279,6 +283,8 @@ static const char *read_step(Program *program, Reader *reader, int stored_as, in
     const int is_point = axis->window == 1 && axis->before == 0 && axis->after == 0;
     REQUIRE(is_point || axis - is->axes >= 2 - program->n_axes); /* It is an axis that tensors lack. */
   }
+  program->values[n_earlier].is_never_negative = is->kind == CONVOLVE ? is->curve == CLAMP && is->low >= 0 && is->high >= 0
+                                                                      : values[is->source].is_never_negative;
   if (is->kind == CONVOLVE) return read_layer(program, reader, stored_as, step, result);
   REQUIRE(is->residual < 0 && values[is->source].is.n_channels == result->is.n_channels);
   return NULL;

@@ -57,6 +57,7 @@ typedef struct {
   ValueFields is;
   const float *steps; /* The real size of one integer level, for each channel. */
   int32_t n_planes, slot; /* Values that are not needed at the same time share a slot. */
+  int32_t is_never_negative;
 } Value;
 
 /* Four channels' nonzero weights within one block of columns. Each of the `n_entries` that follow
