@@ -11,7 +11,7 @@
 #include "program.h"
 
 #define LINE 64                 /* The bytes of a cache line, and of the widest vector. */
-#define CACHED_BYTES (1 << 18)  /* A few values of this size fit the second-level cache. */
+#define CACHED_BYTES (1 << 17)  /* A few values of this size fit the second-level cache. */
 #define MOST_PIXELS (1 << 28)
 #define MOST_BYTES 1e11
 #define MOST_THREADS 64
