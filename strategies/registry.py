@@ -24,6 +24,9 @@ _TABLE = (
     "strategies.pruning.rivals.learned:STR",
     "strategies.pruning.rivals.learned:CS",
     "strategies.pruning.rivals.learned:DST",
+    "strategies.pruning.rivals.rewiring:RigL",
+    "strategies.pruning.rivals.rewiring:SET",
+    "strategies.pruning.rivals.at_init:PruneAtInit",
     "strategies.pruning.one_shot.strategy:OneShot",
     "strategies.quantization.ptq:PTQ",
     "strategies.vit_search.ofb:OFB",
@@ -49,7 +52,7 @@ PLUGIN_CODE: dict[tuple[str, str], str] = {}
 # strategy is imported for its settings.
 _LIGHT_SETTINGS = {
     "Dense": "strategies.settings:ScratchSettings",
-    "IMP": "strategies.pruning.options:IMPSettings",
+    "IMP": "strategies.pruning.rivals.settings:TicketSettings",
     "BIMP": "strategies.pruning.options:BIMPSettings",
     "GMP": "strategies.pruning.rivals.settings:GMPSettings",
     "DPF": "strategies.pruning.rivals.settings:GradualSettings",
@@ -59,6 +62,9 @@ _LIGHT_SETTINGS = {
     "STR": "strategies.pruning.rivals.settings:STRSettings",
     "CS": "strategies.pruning.rivals.settings:CSSettings",
     "DST": "strategies.pruning.rivals.settings:PenaltySettings",
+    "RigL": "strategies.pruning.rivals.settings:RewiringSettings",
+    "SET": "strategies.pruning.rivals.settings:RewiringSettings",
+    "PruneAtInit": "strategies.pruning.rivals.settings:AtInitSettings",
     "OneShot": "strategies.pruning.options:OneShotSettings",
     "PTQ": "strategies.quantization.settings:PTQSettings",
     "OFB": "strategies.vit_search.settings:OFBSettings",

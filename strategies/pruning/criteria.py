@@ -16,20 +16,24 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from models.structure.reparametrizations import plain_copy
 from strategies.base import Context
 from strategies.pruning.masks import Masks
 from strategies.pruning.options import BLOCK4, PhaseSettings, usual_rounds
+from strategies.pruning.rivals.settings import AtInitSettings
 from strategies.pruning.selection import phase_sparsities
 from strategies.registry import SCORERS
 from strategies.tasks.base import Loss
 from strategies.tasks.own_loss import NoLoss
+from strategies.training.recalibration import batch_norms
 from utilities.calls import Arguments
 from utilities.errors import InputError, memory_advice
 from utilities.names import listing, suggestion
@@ -47,12 +51,53 @@ def taylor(
     """Score by |w g|, where g is the gradient of the mean loss. To first order, the loss changes by
     that if w alone becomes 0. Molchanov et al. (2017) score feature maps in this way.
     """
+    means = _mean_gradients(partial(loss, model), weights, batches)
+    return {name: (weights[name].detach() * mean).abs() for name, mean in means.items()}
+
+
+def snip(
+    model: nn.Module, weights: Mapping[str, Tensor], batches: Sequence[Any], loss: Loss
+) -> Scores:
+    """Score an untrained model as `taylor` does (Lee, Ajanthan and Torr, ICLR 2019)."""
+    return taylor(_with_batch_statistics(model), weights, batches, loss)
+
+
+def grasp(
+    model: nn.Module, weights: Mapping[str, Tensor], batches: Sequence[Any], loss: Loss
+) -> Scores:
+    """Score by w Hg, where H is the Hessian of the mean loss: losing w lowers the gradient's
+    squared norm by twice that (Wang, Zhang and Grosse, ICLR 2020). Unlike the authors' code, this
+    does not divide the logits by a temperature, since a loss need not have any.
+    """
+    loss_of = partial(loss, _with_batch_statistics(model))
+
+    def slope(batch: Any) -> Tensor:
+        own = gradients(loss_of(batch), weights, create_graph=True)
+        return torch.stack([(own[name] * mean).sum() for name, mean in means.items()]).sum()
+
+    # The fused kernels of attention and of recurrent layers have no second derivative.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        means = _mean_gradients(loss_of, weights, batches)
+        products = _mean_gradients(slope, weights, batches)
+    return {name: weights[name].detach() * product for name, product in products.items()}
+
+
+def _with_batch_statistics(model: nn.Module) -> nn.Module:
+    """An untrained BatchNorm has no statistics yet, so in evaluation mode it would do nothing."""
+    for layer in batch_norms(model):
+        layer.train()
+    return model
+
+
+def _mean_gradients(
+    value_of: Callable[[Any], Tensor], weights: Mapping[str, Tensor], batches: Sequence[Any]
+) -> Scores:
     n_samples = sum(map(n_samples_in, batches))
     means = {name: torch.zeros_like(weight) for name, weight in weights.items()}
     for batch in batches:
-        for name, gradient in gradients(loss(model, batch), weights).items():
+        for name, gradient in gradients(value_of(batch), weights).items():
             means[name].add_(gradient, alpha=n_samples_in(batch) / n_samples)
-    return {name: (weights[name].detach() * mean).abs() for name, mean in means.items()}
+    return means
 
 
 def fisher(
@@ -71,9 +116,11 @@ def fisher(
     return {name: weights[name].detach().abs() * mean.sqrt() for name, mean in squares.items()}
 
 
-def gradients(value: Tensor, weights: Mapping[str, Tensor]) -> Scores:
+def gradients(value: Tensor, weights: Mapping[str, Tensor], create_graph: bool = False) -> Scores:
     """A weight that the value does not depend on gets a gradient of 0."""
-    found = torch.autograd.grad(value, list(weights.values()), materialize_grads=True)
+    found = torch.autograd.grad(
+        value, list(weights.values()), create_graph=create_graph, materialize_grads=True
+    )
     return dict(zip(weights, found, strict=True))
 
 
@@ -170,15 +217,24 @@ def _is_gate(operands: Sequence[Any]) -> bool:
 class Scorer:
     """The scores depend on the seed, the phase and the model alone, and scoring changes nothing."""
 
-    def __init__(self, settings: PhaseSettings, context: Context) -> None:
+    def __init__(
+        self,
+        settings: PhaseSettings | AtInitSettings,
+        context: Context,
+        function: Callable[..., Scores] | None = None,
+    ) -> None:
+        """Without a `function`, the criterion is looked up in `SCORERS`."""
         self.settings, self.model, self.task = settings, context.model, context.task
-        self.function, self.label = SCORERS[settings.criterion], f"--criterion {settings.criterion}"
+        self.function = function or SCORERS[settings.criterion]
+        self.label = f"--criterion {settings.criterion}"
         self.wanted = inspect.signature(self.function).parameters
+        self.n_scored = 0  # samples, over all rounds
         self._has_warned = False
 
     def try_out(self, masks: Masks) -> None:
         """Raise InputError before anything trains. The model may be untrained, so any values do."""
         self._called(masks, phase=0, n_batches=1)
+        self.n_scored = 0
 
     def grow(self, masks: Masks, sparsity: float, phase: int, is_last: bool) -> dict[str, Tensor]:
         """Grow the masks by an equal share of what remains in each round, and return them."""
@@ -237,6 +293,8 @@ class Scorer:
                 "example": lambda: self.task.example(model).copy(),
             }
             arguments = {name: make() for name, make in offered.items() if name in self.wanted}
+            self.n_scored += sum(map(n_samples_in, arguments.get("batches", ())))
+            self.n_scored += "example" in arguments
             reseed_all(seed)
             reseed(seed, self.task.device)
             with self._explaining_errors():

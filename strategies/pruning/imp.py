@@ -1,26 +1,33 @@
 """IMP prunes and retrains a trained model, and BIMP trains the model first. See `phases.py`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from models.description import build_model
 from strategies.base import PlannedStage, Stage, Strategy, Values
 from strategies.dense import Dense
-from strategies.pruning.options import BIMPSettings, IMPSettings
+from strategies.pruning.options import BIMPSettings
 from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
+from strategies.pruning.rivals.settings import TicketSettings
 from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, SOURCE_OPTIMIZER
 from utilities.errors import InputError
 from utilities.schedules import RateHistory
+from utilities.seeding import derive_seed
 from utilities.settings.presets import Preset
 from utilities.snapshots import Snapshot, nested
 
 
-class IMP(InPhases[IMPSettings]):
+class IMP(InPhases[TicketSettings]):
     """Iterative magnitude pruning (Han, Pool, Tran and Dally, NeurIPS 2015) removes the smallest
     weights of a trained model and retrains the rest, once in each phase.
+
+    With `reinit_control` (Frankle and Carbin, ICLR 2019), a phase has two stages. The control comes
+    first, so that the next pruning step finds the model that was rewound and trained.
     """
 
-    settings_class = IMPSettings
+    settings_class = TicketSettings
     inherited = (*Strategy.inherited, *SOURCE_OPTIMIZER)
     inherited_if_none = ("momentum", "n_epochs_warmup")
 
@@ -48,11 +55,11 @@ class IMP(InPhases[IMPSettings]):
             )
 
     @classmethod
-    def source_epoch(cls, settings: IMPSettings) -> int | None:
+    def source_epoch(cls, settings: TicketSettings) -> int | None:
         return settings.rewind_epoch
 
     @classmethod
-    def for_history(cls, settings: IMPSettings, history: RateHistory | None) -> IMPSettings:
+    def for_history(cls, settings: TicketSettings, history: RateHistory | None) -> TicketSettings:
         if settings.n_epochs_per_phase is None and settings.n_epochs_to_split is None:
             budget = max(settings.n_phases, history.n_epochs // 10 if history else 0)
             settings = settings.model_copy(update={"n_epochs_to_split": budget})
@@ -72,6 +79,11 @@ class IMP(InPhases[IMPSettings]):
             "rate a short search finds."
         )
 
+    @classmethod
+    def plan(cls, settings: TicketSettings) -> list[PlannedStage]:
+        suffixes = (", control", "") if settings.reinit_control else ("",)
+        return [s._replace(name=s.name + end) for s in super().plan(settings) for end in suffixes]
+
     def notices(self) -> list[str]:
         if self.history or self.settings.training.n_epochs is None:
             return []
@@ -85,7 +97,29 @@ class IMP(InPhases[IMPSettings]):
             known, evaluator = self.context.source.summary, self.context.evaluator
             trained = known or evaluator.snapshot(self.model, "train", "val", "test")
             self.summary["trained"] = nested(trained)
-        return super().begin_stage(index)
+        if not self.settings.reinit_control:
+            return super().begin_stage(index)
+        phase, is_ticket = divmod(index, 2)
+        if is_ticket:
+            self.restart_from(self.context.source.early_weights or {})
+            return {}
+        snapshot = super().begin_stage(phase)
+        seed = derive_seed(self.settings.seed, "control", phase)
+        self.restart_from(build_model(self.context.task.description, seed).state_dict())
+        return snapshot
+
+    def stage(self, index: int) -> Stage:
+        if not self.settings.reinit_control:
+            return super().stage(index)
+        return replace(super().stage(index // 2), name=self.plan(self.settings)[index].name)
+
+    def end_stage(self, index: int, snapshot: Snapshot) -> None:
+        if not self.settings.reinit_control:
+            super().end_stage(index, snapshot)
+        elif index % 2:
+            super().end_stage(index // 2, snapshot)
+        else:
+            self.records[index // 2]["control"] = nested(snapshot)
 
 
 class BIMP(InPhases[BIMPSettings], Dense[BIMPSettings]):

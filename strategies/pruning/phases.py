@@ -115,11 +115,15 @@ class InPhases(Strategy[S]):
         if self.epochs[phase] and not self.settings.searches_peak:
             self.records[phase]["peak_learning_rate"] = self._retraining(phase).peak
         if early_weights := self.context.source.early_weights:  # --rewind_epoch
-            self.model.load_state_dict(early_weights)
-            self.pattern.masks.zero_weights()
-            recalibration.recalibrate_if_asked(self.settings, self.context)
-            self._forget_momentum()
+            self.restart_from(early_weights)
         return prefixed("pruned", snapshot)
+
+    def restart_from(self, weights: Weights) -> None:
+        """Put these weights under the masks."""
+        self.model.load_state_dict(weights)
+        self.pattern.masks.zero_weights()
+        recalibration.recalibrate_if_asked(self.settings, self.context)
+        self._forget_momentum()
 
     def _prune(self, phase: int) -> Removed:
         if not self.settings.reads_calibration:
@@ -159,10 +163,14 @@ class InPhases(Strategy[S]):
             self.epochs[phase],
             with_blocks(objective, self.model, self.teacher, weight, task.arguments),
             prefix="finetune",
-            ends_with_test=phase == len(self.epochs) - 1,
+            ends_with_test=self._ends_with_test(phase),
             freezes_batch_norm=self.settings.freeze_batch_norm,
             has_dropout=self.settings.retrain_dropout,
         )
+
+    def _ends_with_test(self, phase: int) -> bool:
+        """A rewound phase is a training of its own, so each has a result."""
+        return phase == len(self.epochs) - 1 or bool(self.context.source.early_weights)
 
     def after_backward(self, step: int) -> None:
         if self.records:  # BIMP's dense stage has nothing to mask
@@ -189,7 +197,7 @@ class InPhases(Strategy[S]):
         recalibration.recalibrate_trained(
             self.settings, self.context, self.retraining_optimizer, n_batches
         )
-        splits = ("val", "test") if phase == len(self.epochs) - 1 else ("val",)
+        splits = ("val", "test") if self._ends_with_test(phase) else ("val",)
         return self.context.evaluator.snapshot(self.model, *splits)
 
     def state_dict(self) -> dict[str, Any]:

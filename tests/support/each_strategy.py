@@ -4,6 +4,8 @@ from strategies.registry import STRATEGIES
 
 # Flags that make a strategy's own stages as short as the tests' few epochs.
 _SHORT = {
+    "RigL": "--rewiring_interval 2",
+    "SET": "--rewiring_interval 2",
     "PTQ": "--adaquant_steps 3 --bn_tuning_passes 1 --tuning_steps 12 --weight_bits 4",
     "OFB": "--arch ViTDigits",
     "SimSiam": "--projector_width 32 --predictor_width 8",

@@ -1,10 +1,13 @@
 """The settings of the rivals. Reading them imports no torch."""
 
-from typing import ClassVar, Self
+import inspect
+from typing import Annotated, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
-from strategies.pruning.options import AimedSettings, SparsifyingSettings
+from strategies.pruning.options import AimedSettings, IMPSettings, SparsifyingSettings
+from strategies.registry import SCORERS
+from utilities.names import canonical
 from utilities.settings.fields import Share, setting
 
 NO_BEST_EPOCH = {"keep_best": "only its last epoch gives a model at the final sparsity"}
@@ -94,3 +97,86 @@ class CSSettings(PenaltySettings):
     # The paper's 200 leaves many gates half open after a short training, and closing them at the
     # end then costs most of the accuracy.
     beta_final: float = setting("The gates' last inverse temperature.", 3000.0, ge=1)
+
+
+class RewiringSettings(AimedSettings):
+    unsupported: ClassVar[dict[str, str]] = AimedSettings.unsupported | {
+        "allocation lamp": "that derives from magnitudes, and the first masks are random"
+    }
+
+    rewiring_interval: int = setting("Steps between two moves of the weights.", 100, ge=1)
+    rewiring_share: Share = setting(
+        "The share of its weights that a layer drops and grows anew. It falls to 0 on a cosine.",
+        0.3,
+        gt=0,
+        lt=1,
+    )
+    rewiring_end: Share = setting(
+        "The share of the training after which the masks stay as they are.", 0.75, gt=0, le=1
+    )
+
+
+def as_initial_criterion(value: object) -> str:
+    return canonical(value, ("snip", "grasp", *SCORERS, "magnitude", "random"), "criterion")
+
+
+class AtInitSettings(AimedSettings):
+    pattern: ClassVar[str] = "unstructured"
+
+    criterion: Annotated[str, BeforeValidator(as_initial_criterion)] = setting(
+        "What scores the untrained weights: snip, grasp, synflow, random, magnitude, or any other "
+        "function that IMP takes.",
+        "snip",
+    )
+    criterion_batches: int = setting(
+        "The training batches that snip or grasp scores on, and at most one epoch.",
+        10,
+        neutral=True,
+        ge=1,
+    )
+    criterion_rounds: int | None = setting(
+        "Prune in this many rounds, scoring anew before each. Unset: 100 for synflow, and else 1.",
+        None,
+        ge=1,
+        le=10_000,
+    )
+
+    @model_validator(mode="after")
+    def _check_criterion(self) -> Self:
+        name = self.criterion
+        reads_data = name in ("snip", "grasp") or (
+            name in SCORERS and "batches" in inspect.signature(SCORERS[name]).parameters
+        )
+        if self.is_set("criterion_batches") and not reads_data:
+            raise ValueError(f"--criterion {name} uses no data. Leave --criterion_batches out.")
+        if self.criterion_rounds and name in ("magnitude", "random"):
+            raise ValueError(f"--criterion {name} scores once. Leave --criterion_rounds out.")
+        if name == "random" and self.layers.allocation == "lamp":
+            raise ValueError("--allocation lamp needs scores. For random masks, try erk.")
+        return self
+
+
+class TicketSettings(IMPSettings):
+    """These are all of IMP's settings, with the control of the lottery ticket experiment."""
+
+    reinit_control: bool = setting(
+        "In each phase, also train the same masks from new random weights, as the control of a "
+        "lottery ticket. It doubles the cost, and leaves the run's own model as it would be.",
+        False,
+        neutral=True,
+    )
+
+    @model_validator(mode="after")
+    def _check_control(self) -> Self:
+        if not self.reinit_control:
+            return self
+        if self.rewind_epoch is None:
+            raise ValueError("--reinit_control is the control of a rewinding. Add --rewind_epoch.")
+        for name in filter(self.is_set, ("soup", "keep_best")):
+            raise ValueError(f"--{name} would count the --reinit_control as a candidate. Drop it.")
+        if self.searches_peak or not all(self.phase_epochs()):
+            raise ValueError(
+                "--reinit_control needs epochs in each phase, and rates that no search decides. "
+                "To repeat the training, give --retrain_schedule LRW and its --n_epochs_per_phase."
+            )
+        return self
