@@ -292,7 +292,9 @@ class Scorer:
                 "loss": lambda: self.task.plain_loss(self.settings),
                 "example": lambda: self.task.example(model).copy(),
             }
-            arguments = {name: make() for name, make in offered.items() if name in self.wanted}
+            arguments: dict[str, Any] = {
+                name: make() for name, make in offered.items() if name in self.wanted
+            }
             self.n_scored += sum(map(n_samples_in, arguments.get("batches", ())))
             self.n_scored += "example" in arguments
             reseed_all(seed)

@@ -1,6 +1,6 @@
 """Pruning at initialisation, and the training of a model that is sparse from its first step."""
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ SCORING_PASSES = {"grasp": 12, "synflow": 4}
 class SparseTraining(Dense[S]):
     """Masked weights are 0 and get no gradient, so the model stays a plain module."""
 
-    saved = ("masks",)
+    saved: ClassVar[tuple[str, ...]] = ("masks",)
     n_dense_passes = 0
 
     def build_module(self) -> nn.Module:
