@@ -51,10 +51,7 @@ nav:
       - quantization.md
       - search.md
       - representation.md
-  - Measurements:
-      - results.md
-      - performance.md
-      - gpu.md
+  - results.md
   - Reference:
       - api.md
       - settings.md
