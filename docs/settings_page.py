@@ -39,7 +39,7 @@ def render() -> str:
         "## Presets",
         "",
         "Momentum is 0.9. If only `n_epochs` is given, the milestones and the warm-up stretch with",
-        "it. [Results](results.md) says where the presets come from.",
+        "it. [Training](training.md#rates) says where the presets come from.",
         "",
         "The transformers' rows apply to any built-in ViT, unless an optimizer other than AdamW is",
         "given. They leave biases, norms, tokens and positions without decay, smooth labels by 0.1",
