@@ -4,12 +4,13 @@ Equal seeds share their initial weights and their order of data, so the differen
 the accuracies do.
 """
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runners.report.replicates import Replicates, gathered
+from runners.report.replicates import Replicates, gathered, paired_differences
 from utilities.intervals import margin_of_mean
 
 ACCURACY = "final.test.accuracy"
@@ -64,17 +65,10 @@ def differences(groups: Sequence[Replicates], method: str) -> Iterator[Differenc
     sparse = (group for group in groups if group.is_sparsified and not group.misses_goal)
     fields = gathered(sparse, lambda group: (group.goal or 0, group.n_epochs, group.notes))
     for (goal, n_epochs, notes), field in fields.items():
-        own = {
-            record.seed: record.values[ACCURACY]
-            for group in field
-            if contestant(group) == method
-            for record in group.records
-        }
-        for rival in (group for group in field if contestant(group) != method):
-            points = [
-                100 * (own[r.seed] - r.values[ACCURACY]) for r in rival.records if r.seed in own
-            ]
-            if points:
+        for own, rival in itertools.product(field, field):
+            if contestant(own) != method or contestant(rival) == method:
+                continue
+            if points := [100 * lead for lead in paired_differences(own, rival, ACCURACY)]:
                 yield Difference(
                     contestant(rival), goal, ", ".join((str(n_epochs), *notes)), points
                 )

@@ -168,6 +168,12 @@ def report_command(arguments: Sequence[str]) -> None:
     parser.add_argument("--out_dir", default="runs", help="Another way to name the store.")
     parser.add_argument("--output", required=True, metavar="DIR", help="Where to write.")
     add_selection(parser)
+    parser.add_argument(
+        "--against",
+        metavar="METHOD|RUN",
+        help="Give each row's difference from this method, or from this run's row, with a 95%% "
+        "interval that is paired by seed.",
+    )
     _add_table_choices(parser)
     options, _ = parser.read(arguments)
     if options.label and not re.fullmatch(r"[A-Za-z0-9:._-]+", options.label):
@@ -186,7 +192,7 @@ def report_command(arguments: Sequence[str]) -> None:
     # Only now, since this imports matplotlib and torch.
     from runners.report.document import Choices, write_report
 
-    choices = Choices(rows, columns, options.caption, options.label)
+    choices = Choices(rows, columns, options.caption, options.label, options.against)
     write_report(runs, directory, bool(options.select), choices)
 
 

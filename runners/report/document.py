@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from runners.report.drawing import one_notice_of_missing_glyphs
 from runners.report.figures import figure_names, render_figures
+from runners.report.pairing import PAIRED_NOTE, Pairs, paired_csv, paired_rows, paired_table
 from runners.report.replicates import (
     MIXED_MARK,
     MIXED_NOTE,
@@ -52,6 +53,7 @@ LEGEND = (
     "Mean ± standard deviation over n seeds. Epochs and training FLOPs (multiply-adds, skipping "
     "zeros) are those of the run itself, without its source. The speed-up is theoretical."
 )
+PAIRED_TITLE = ": paired differences"
 RUNS_FILE = "runs.csv"
 ROW_LABELS = ("section", "method", "settings", "goal_sparsity", "epochs")
 LAYER_KEYS = ("weight_bits", "activation_bits", "n_weights", "n_masked", "n_zero", "error", "snr")
@@ -109,12 +111,13 @@ PROBE_COLUMNS = (
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user chose for the paper's table. Without rows or columns, all are shown."""
+    """What the user chose for the tables. Without rows or columns, the paper's shows all."""
 
     rows: dict[str, str] = field(default_factory=dict)  # each method, with the name to print
     columns: tuple[float, ...] = ()  # sparsities
     caption: str | None = None
     label: str | None = None
+    against: str | None = None  # the method or run with which the rows are paired
 
     def includes(self, group: Replicates) -> bool:
         is_row = not self.rows or group.method in self.rows
@@ -130,9 +133,11 @@ def write_report(
         raise InputError("None of the runs has finished, so there is nothing to report.")
     sections = make_sections(groups, select, RunSettings.model_fields)
     note = (_selection_note(sections) if select else "") + _made_with(groups)
-    _write_files(sections, note, directory, choices)
+    pairs = paired_rows(sections, choices.against) if choices.against else {}
+    note = f"{PAIRED_NOTE} {note}" if pairs else note
+    _write_files(sections, pairs, note, directory, choices)
     for section in sections:
-        for title, table in _result_tables(section):
+        for title, table in _result_tables(section, pairs):
             logger.info("%s", title)
             table.print(stderr)
     if n_mixed := sum(group.is_mixed for section in sections for group in section.groups):
@@ -154,10 +159,12 @@ def with_sources(runs: Sequence[Run]) -> list[Run]:
     return list(by_path.values())
 
 
-def _write_files(sections: Sequence[Section], note: str, directory: Path, choices: Choices) -> None:
+def _write_files(
+    sections: Sequence[Section], pairs: Pairs, note: str, directory: Path, choices: Choices
+) -> None:
     for_paper = list(_paper_tables(sections, choices))
     directory.mkdir(parents=True, exist_ok=True)
-    texts = _text_files(sections, for_paper, note)
+    texts = _text_files(sections, pairs, for_paper, note)
     for name in filter(texts.get, texts):
         write_text(directory / name, texts[name])
 
@@ -168,7 +175,7 @@ def _write_files(sections: Sequence[Section], note: str, directory: Path, choice
         body.append(f'<figure><div class="scroll">{table.html()}</div>')
         body.append(f"<figcaption>{html_text(caption)}</figcaption></figure>")
     for number, section in enumerate(sections, 1):
-        for title, table in _result_tables(section):
+        for title, table in _result_tables(section, pairs):
             body += [f"<h2>{html_text(title)}</h2>", f'<div class="scroll">{table.html()}</div>']
         slug = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
         prefix = f"{number}-{slug}-" if len(sections) > 1 else ""
@@ -188,14 +195,19 @@ def _write_files(sections: Sequence[Section], note: str, directory: Path, choice
 
 
 def _text_files(
-    sections: Sequence[Section], for_paper: Sequence[tuple[Table, str, str]], note: str
+    sections: Sequence[Section],
+    pairs: Pairs,
+    for_paper: Sequence[tuple[Table, str, str]],
+    note: str,
 ) -> dict[str, str]:
     """Return each file's text by its name. It is empty if the runs give no such table."""
     markdown, latex = [], []
     for section in sections:
-        for title, table in _result_tables(section):
+        for title, table in _result_tables(section, pairs):
             markdown.append(f"## {markdown_text(title)}\n\n{table.markdown()}\n")
-            latex.append(table.latex(f"{title}. {_legend([section])}"))
+            legend = PAIRED_NOTE if title.endswith(PAIRED_TITLE) else _legend([section])
+            latex.append(table.latex(f"{title}. {legend}"))
+    as_csv = _csv_tables(sections) | {"paired.csv": paired_csv(pairs)}
     paper_latex = [table.latex(caption, label) for table, caption, label in for_paper]
     return {
         "by_sparsity.md": "\n".join(
@@ -204,9 +216,7 @@ def _text_files(
         "by_sparsity.tex": "\n".join([LATEX_PREAMBLE, *paper_latex, ""]) if for_paper else "",
         "results.md": "\n".join([*markdown, _legend(sections), markdown_text(note), ""]),
         "results.tex": "\n".join([LATEX_PREAMBLE, *latex, ""]),
-        **{
-            name: table.csv() if table.rows else "" for name, table in _csv_tables(sections).items()
-        },
+        **{name: table.csv() if table.rows else "" for name, table in as_csv.items()},
     }
 
 
@@ -242,7 +252,7 @@ def _made_with(groups: Sequence[Replicates]) -> str:
     )
 
 
-def _result_tables(section: Section) -> Iterator[tuple[str, Table]]:
+def _result_tables(section: Section, pairs: Pairs) -> Iterator[tuple[str, Table]]:
     """Yield the section's tables, each with its title."""
     texts = ["Method", "Settings"] if any(g.differences for g in section.groups) else ["Method"]
     columns = _columns(section)
@@ -257,6 +267,8 @@ def _result_tables(section: Section) -> Iterator[tuple[str, Table]]:
     ]
     header = [*texts, "Epochs", "n", *(column.title for column in columns)]
     yield section.title, Table(header, rows, len(texts))
+    if section in pairs:
+        yield section.title + PAIRED_TITLE, paired_table(pairs[section], section.score)
     if any(group.is_quantized for group in section.groups):
         yield f"{section.title}: the stages of quantization", _stage_table(section)
 

@@ -20,8 +20,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from runners.report.replicates import MIXED_MARK, Replicates, method_order
-from runners.report.summary import Score
+from runners.report.replicates import MIXED_MARK, Replicates, Spread, method_order
+from runners.report.summary import Score, proper_method
 from utilities.names import listing
 
 logger = logging.getLogger("prunelab")
@@ -36,6 +36,7 @@ RC: Any = {
     "grid.color": "#e6e6e6",
     "grid.linewidth": 0.6,
     "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
     "legend.frameon": False,
     "legend.handlelength": 2.8,
     "lines.linewidth": 1.3,
@@ -55,15 +56,18 @@ LINES = ("-", "--", "-.", ":")
 GREY = "#444444"
 DENSE_LOOK: dict[str, Any] = {"color": GREY, "marker": "", "linestyle": (0, (1, 1.5))}
 PANELS_PER_ROW = 3
-LEGEND_WIDTH = 28  # characters; a wider legend squeezes the panels
-SPARSITY_TICKS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
+LEGEND_WIDTH = 36  # characters
+TITLE_CHARACTERS_PER_INCH = 12
+# Where there is no room for all, the earlier ones stay.
+SPARSITY_TICKS = (0.9, 0.99, 0.999, 0.9999, 0, 0.5, 0.95, 0.98, 0.8, 0.7, 0.995, 0.998)
+LEAST_TICK_GAP = 0.125  # as a share of the axis
 MISSING_GLYPH = r"Glyph (\d+) .* missing from|Matplotlib currently does not support"
 
 
 def panels(titles: Collection[str], x_label: str, y_label: str, share_y: bool = True) -> list[Axes]:
     n_columns = 2 if len(titles) == 4 else min(len(titles), PANELS_PER_ROW)
     n_rows = math.ceil(len(titles) / n_columns)
-    size = (max(5.6, 1.6 + 2.7 * n_columns), 0.4 + 2.7 * n_rows)
+    size = (max(4.2, 0.4 + 2.8 * n_columns), 0.4 + 2.7 * n_rows)
     figure = Figure(figsize=size, layout="constrained")
     grid = list(figure.subplots(n_rows, n_columns, sharey=share_y, squeeze=False).flat)
     for number, (axes, title) in enumerate(zip(grid, titles, strict=False)):
@@ -84,9 +88,8 @@ class Chart:
         self, grid: list[Axes], groups: Sequence[Replicates], names: Sequence[str] = ()
     ) -> None:
         self.grid = grid
-        self.methods = list(
-            dict.fromkeys(names or (group.method for group in sorted(groups, key=method_order)))
-        )
+        names = names or [group.method for group in sorted(groups, key=method_order)]
+        self.methods = list(dict.fromkeys(["Dense", *names]))
         self.legend: dict[str, Artist] = {}  # what is drawn without a method's look
         self._mixed = {group.method for group in groups if group.is_mixed}
         self._drawn: set[str] = set()
@@ -98,7 +101,11 @@ class Chart:
         size = {"markersize": 7 - 3.5 * (self.methods.index(method) / len(self.methods)) ** 0.5}
         if method == "Dense":
             return DENSE_LOOK | size
-        return nth_look([name for name in self.methods if name != "Dense"].index(method)) | size
+        return nth_look(self.methods.index(method) - 1) | size
+
+    def label(self, method: str) -> str:
+        mark = f" {MIXED_MARK}" if method in self._mixed else ""
+        return textwrap.fill(proper_method(method), LEGEND_WIDTH) + mark
 
     def band(
         self, axes: Axes, method: str, by_seed: Sequence[Sequence[float]], scale: float
@@ -114,15 +121,31 @@ class Chart:
             axes.fill_between(x, mean - std, mean + std, color=look["color"], alpha=0.15, lw=0)
         whole_ticks(axes.xaxis)
 
-    def finished(self) -> Figure:
-        for method in filter(self._drawn.__contains__, self.methods):
-            mark = f" {MIXED_MARK}" if method in self._mixed else ""
-            (handle,) = self.grid[0].plot([], [], **self.look(method))
-            self.legend[textwrap.fill(method, LEGEND_WIDTH) + mark] = handle
+    def finished(self, on_an_axis: Collection[str] = ()) -> Figure:
+        """Add the legend, which leaves out the methods that an axis names."""
+        for method in self.methods:
+            if method in self._drawn and method not in on_an_axis:
+                (self.legend[self.label(method)],) = self.grid[0].plot([], [], **self.look(method))
         figure = self.grid[0].figure
         assert isinstance(figure, Figure)
-        figure.legend(self.legend.values(), self.legend.keys(), loc="outside right center")
+        if self.legend:
+            legend = figure.legend(self.legend.values(), self.legend, loc="outside right center")
+            width, height = legend.get_window_extent().size / figure.dpi
+            # The legend is centred, so it needs the title's room at both ends.
+            make_room(self.grid[0], more_width=width, least_height=height + 1)
         return figure
+
+
+def make_room(axes: Axes, more_width: float = 0, least_height: float = 0) -> None:
+    """Enlarge the figure by inches, so that its labels do not squeeze the panels."""
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(width + more_width, max(height, least_height))
+
+
+def add_title(figure: Figure, title: str) -> None:
+    figure.suptitle(textwrap.fill(title, int(TITLE_CHARACTERS_PER_INCH * figure.get_figwidth())))
 
 
 def nth_look(number: int) -> dict[str, Any]:
@@ -131,8 +154,12 @@ def nth_look(number: int) -> dict[str, Any]:
 
 
 def height(group: Replicates, score: Score, snapshot: str = "final") -> tuple[float, float]:
+    return plotted(group.spread(f"{snapshot}.{score.key}"), score)
+
+
+def plotted(spread: Spread | None, score: Score) -> tuple[float, float]:
     """Return a score's mean and standard deviation as plotted. NaN is unknown, and not drawn."""
-    mean, std = group.spread(f"{snapshot}.{score.key}") or (math.nan, None)
+    mean, std = spread or (math.nan, None)
     return score.scale * mean, score.scale * (std or math.nan)
 
 
@@ -149,15 +176,21 @@ def sparsity_position(sparsity: float) -> float:
 
 def label_sparsity_axis(axes: Axes) -> None:
     low, high = axes.get_xlim()
-    axes.set_xlim(min(low, (low + high) / 2 - 0.35), max(high, (low + high) / 2 + 0.35))
-    axes.xaxis.set_major_locator(FixedLocator(list(map(sparsity_position, SPARSITY_TICKS))))
+    middle = (low + high) / 2
+    low, high = axes.set_xlim(min(low, middle - 0.35), max(high, middle + 0.35))
+    ticks: list[float] = []
+    for tick in map(sparsity_position, SPARSITY_TICKS):
+        has_room = all(abs(tick - other) >= LEAST_TICK_GAP * (high - low) for other in ticks)
+        if low <= tick <= high and has_room:
+            ticks.append(tick)
+    axes.xaxis.set_major_locator(FixedLocator(sorted(ticks)))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{100 * (1 - 10**-x):.4g}"))
 
 
 def whole_ticks(*axes: Axis) -> None:
     for axis in axes:
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axis.set_major_locator(MaxNLocator("auto", steps=(1, 2, 5), integer=True, min_n_ticks=1))
 
 
 def file_of(figure: Figure, format: str = "png") -> bytes:

@@ -6,7 +6,7 @@ Where a method ran in several settings, its line follows the best by the validat
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -23,12 +23,15 @@ from runners.report.drawing import (
     GREY,
     RC,
     Chart,
+    add_title,
     file_of,
     height,
     label_sparsity_axis,
+    make_room,
     mark_if_mixed,
     nth_look,
     panels,
+    plotted,
     sparsity_position,
     whole_ticks,
 )
@@ -44,6 +47,7 @@ from runners.report.replicates import (
     spread_of,
 )
 from runners.report.summary import TEST_ACCURACY, Score, selection_score
+from strategies.pruning.rivals.settings import CONTROL_SUFFIX
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import flattened, lookup
@@ -52,7 +56,10 @@ Draw = Callable[[Section], Figure | None]
 
 FIGURES: dict[str, tuple[Draw, str]] = {}  # by name, with a caption that `render_figures` fills
 MOST_RATE_POINTS = 4_000
-MOST_NAMED_LAYERS = 8
+MOST_NAMED_LAYERS, LONGEST_LAYER_NAME = 8, 20
+N_RATE_MARKERS = 4
+NEARLY_DENSE = 0.01  # a dense model may have a few zeros by chance
+HOLLOW: dict[str, Any] = {"linestyle": "", "markerfacecolor": "none", "alpha": 0.6}
 
 
 class Rendered(NamedTuple):
@@ -74,7 +81,7 @@ def render_figures(section: Section) -> Iterator[Rendered]:
         with matplotlib.rc_context(RC):
             if (figure := draw(section)) is None:
                 continue
-            figure.suptitle(section.title)
+            add_title(figure, section.title_in_words)
             texts = (text.get_text() for text in figure.findobj(Text))
             if section.has_mixed_code and any(text.endswith(MIXED_MARK) for text in texts):
                 figure.supxlabel(MIXED_NOTE, fontsize="small")
@@ -110,19 +117,73 @@ def accuracy_by_sparsity(section: Section) -> Figure | None:
     titles, y_label = list(map(_budget_title, by_budget)), section.score.axis_label
     # A goal that was met stands for the sparsity, since a method with a knob only comes near it.
     nominal = {round(g.sparsity if g.goal is None or g.misses_goal else g.goal, 4) for g in pruned}
-    if len(nominal) == len(by_budget) == 1:  # then the methods stand side by side
-        title = f"{100 * nominal.pop():.4g}% sparsity, {titles[0]}"
-        chart = Chart(panels([title], "", y_label), _trained(section))
-        (axes,), present = chart.grid, {group.method for group in pruned}
-        methods = [method for method in chart.methods if method in present]
-        _score_lines(chart, axes, section, pruned, lambda group: methods.index(group.method))
-        axes.set_xticks(range(len(methods)), methods, rotation=30, ha="right")
-        axes.set_xlim(-0.5, len(methods) - 0.5)
-        return chart.finished()
+    if len(nominal) == len(by_budget) == 1:
+        return _row_for_each_method(
+            section, pruned, f"{100 * nominal.pop():.4g}% sparsity, {titles[0]}"
+        )
     chart = Chart(panels(titles, "Achieved sparsity (%)", y_label), _trained(section))
     for axes, groups in zip(chart.grid, by_budget, strict=True):
         _score_lines(chart, axes, section, groups, lambda group: sparsity_position(group.sparsity))
         label_sparsity_axis(axes)
+    return chart.finished()
+
+
+def _row_for_each_method(section: Section, groups: list[Replicates], title: str) -> Figure:
+    best, score = best_by_validation(_trained(section)), section.score
+    chart = Chart(panels([title], score.axis_label, ""), _trained(section))
+    (axes,), present = chart.grid, {group.method for group in groups}
+    methods = [method for method in chart.methods if method in present]
+    for level in _dense_levels(section, groups, score):
+        axes.axvline(level, **chart.look("Dense"))
+    for group in groups:
+        (mean, error), row = height(group, score), methods.index(group.method)
+        if group in best:
+            axes.errorbar(mean, row, xerr=error, elinewidth=0.8, **chart.look(group.method))
+        else:
+            axes.plot(mean, row, **chart.look(group.method) | HOLLOW)
+        mark_if_mixed(axes, group, mean, row)
+    labels = axes.set_yticks(range(len(methods)), list(map(chart.label, methods)))
+    axes.set_ylim(len(methods) - 0.5, -0.5)
+    sizes = [tick.label1.get_window_extent().size / axes.figure.dpi for tick in labels]
+    widest, tallest = np.max(sizes, axis=0)
+    make_room(axes, more_width=widest, least_height=1.2 + len(methods) * (tallest + 0.08))
+    return chart.finished(on_an_axis=methods)
+
+
+@_figure(
+    "{score} after each round of pruning, rewinding and training. A reinitialised control has "
+    "the same masks and new random weights. Bars are one standard deviation over seeds."
+)
+def accuracy_by_round(section: Section) -> Figure | None:
+    rewound = [group for group in section.groups if "rewind_epoch" in group.settings]
+    # A run ties with its twin that has no control, and the first of a tie is kept.
+    rewound.sort(key=lambda group: "reinit_control" not in group.settings)
+    groups = [
+        group
+        for group in best_by_validation(rewound)
+        if len(group.first_result["phases"]) > 1 or "reinit_control" in group.settings
+    ]
+    if not (groups and section.scores):
+        return None
+    lines = [
+        (group, key, group.method + suffix)
+        for group in groups
+        for key, suffix in (("finetune", ""), ("control", ", reinitialised"))
+        if key in group.first_result["phases"][0]
+    ]
+    score, names = section.score, [name for *_, name in lines]
+    chart = Chart(panels([""], "Sparsity (%)", score.axis_label), groups, names)
+    (axes,) = chart.grid
+    _dense_lines(chart, axes, section, groups, score)
+    for group, key, name in lines:
+        points = []
+        for by_seed in zip(*(record.result["phases"] for record in group.records), strict=True):
+            snapshots = [flattened(phase.get(key, phase["pruned"])) for phase in by_seed]
+            sparsity = statistics.fmean(snapshot["modular_sparsity"] for snapshot in snapshots)
+            spread = spread_of(snapshots, score.key)
+            points.append((sparsity_position(sparsity), *plotted(spread, score)))
+        axes.errorbar(*np.array(points).T, elinewidth=0.8, **chart.look(name))
+    label_sparsity_axis(axes)
     return chart.finished()
 
 
@@ -151,11 +212,13 @@ def rate_schedules(section: Section) -> Figure | None:
     chart = Chart(panels(titles, "Epoch", "Learning rate"), trained)
     for axes, (_, groups) in zip(chart.grid, by_kind, strict=True):
         for number, group in enumerate(groups):
-            rates = np.concatenate(list(group.records[0].run.stage_rates().values()))
+            stages = group.records[0].run.stage_rates().items()
+            rates = np.concatenate([own for name, own in stages if not _is_control(name)])
             epochs = np.arange(len(rates)) * group.n_epochs / len(rates)
             kept = slice(None, None, max(1, len(rates) // MOST_RATE_POINTS))
             # Markers are staggered, so that schedules which coincide all show.
-            staggered = (0.3 * number / len(groups), 0.3)
+            gap = max(1, len(rates[kept]) // N_RATE_MARKERS)
+            staggered = (gap * number // len(groups), gap)
             axes.plot(epochs[kept], rates[kept], markevery=staggered, **chart.look(group.method))
     return chart.finished()
 
@@ -173,29 +236,41 @@ def layer_sparsity(section: Section) -> Figure | None:
             by_seed = [list(r.values["final.layer_sparsity"].values()) for r in group.records]
             chart.band(axes, group.method, by_seed, 100)
         names = list(map(printable, groups[0].records[0].values["final.layer_sparsity"]))
-        if len(names) <= MOST_NAMED_LAYERS:
-            axes.set_xticks(range(1, len(names) + 1), names, rotation=30 if len(names) > 3 else 0)
+        if len(names) <= MOST_NAMED_LAYERS and max(map(len, names)) <= LONGEST_LAYER_NAME:
+            slanted: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+            fit = len(names) * max(map(len, names)) <= LONGEST_LAYER_NAME
+            axes.set_xticks(range(1, len(names) + 1), names, **{} if fit else slanted)
+        low, high = axes.get_ylim()
+        if high - low < 1:  # under a uniform allocation, the axis would show only the rounding
+            axes.set_ylim(0, 100)
     return chart.finished()
 
 
 @_figure("{curve} after each epoch.")
 def training_curves(section: Section) -> Figure | None:
     trained, score = _trained(section), _curve_score(section)
-    best = best_by_validation(trained)
-    shown = [group for group in _longest(best) if group.n_epochs > 1 and group.method != "Dense"]
+    best = [group for group in best_by_validation(trained) if group.n_epochs > 1]
+    shown = [group for group in _longest(best) if group.method != "Dense"]
     by_panel: dict[str, list[Replicates]] = {}
     for kind, retrains in (("Training", False), ("Retraining", True)):
         groups = [group for group in shown if group.is_retraining == retrains]
         dense = [] if retrains else list(filter(None, [longest_dense(best)]))
-        by_panel |= {f"{kind}, {goal}": dense + gs for goal, gs in _by_goal(groups).items()}
+        for goal, members in _by_goal(groups).items():
+            by_panel[f"{kind}, {goal}" if members[0].goal_or_sparsity else kind] = dense + members
         by_panel |= {kind: dense} if dense and not groups else {}
     if not by_panel:
         return None
     chart = Chart(panels(by_panel, "Epoch", score.axis_label, share_y=False), trained)
     for axes, groups in zip(chart.grid, by_panel.values(), strict=True):
+        if groups[0].is_retraining:
+            _dense_lines(chart, axes, section, groups, score)
         for group in groups:
             by_seed = [
-                [lookup(line, score.key) for line in record.run.snapshots() if line["epoch"]]
+                [
+                    lookup(line, score.key)
+                    for line in record.run.snapshots()
+                    if line["epoch"] and not _is_control(line["stage"])
+                ]
                 for record in group.records
             ]
             chart.band(axes, group.method, by_seed, score.scale)
@@ -204,6 +279,39 @@ def training_curves(section: Section) -> Figure | None:
 
 def _trained(section: Section) -> list[Replicates]:
     return [group for group in section.groups if not (group.is_quantized or group.is_probe)]
+
+
+def _is_control(stage_name: str) -> bool:
+    return stage_name.endswith(CONTROL_SUFFIX)
+
+
+def _source_level(group: Replicates, score: Score) -> float:
+    """Return the source's score as the runs recorded it, since the store may lack the source."""
+    sources = [flattened(record.result.get("trained", {})) for record in group.records]
+    return plotted(spread_of(sources, score.key), score)[0]
+
+
+def _dense_levels(section: Section, groups: Sequence[Replicates], score: Score) -> list[float]:
+    """Return the scores of the dense models that these groups compare with: their own sources if
+    they all have dense ones, and else the longest dense training.
+    """
+    from_dense = [
+        group
+        for group in groups
+        if group.is_retraining
+        and group.first_result.get("trained", {}).get("modular_sparsity", 1) < NEARLY_DENSE
+    ]
+    dense = longest_dense(best_by_validation(_trained(section)))
+    if dense and len(from_dense) < len(groups):
+        return [height(dense, score)[0]]
+    return [_source_level(group, score) for group in _one_for_each_source(from_dense)]
+
+
+def _dense_lines(
+    chart: Chart, axes: Axes, section: Section, groups: Sequence[Replicates], score: Score
+) -> None:
+    for level in filter(math.isfinite, _dense_levels(section, groups, score)):
+        axes.axhline(level, **chart.look("Dense"))
 
 
 def _curve_score(section: Section) -> Score:
@@ -220,14 +328,12 @@ def _score_lines(
 ) -> None:
     """Draw a line through each method's best settings, and its others as hollow markers."""
     best, score = best_by_validation(_trained(section)), section.score
-    if dense := longest_dense(best):
-        axes.axhline(height(dense, score)[0], **chart.look("Dense"))
-    hollow: dict[str, Any] = {"linestyle": "", "markerfacecolor": "none", "alpha": 0.6}
+    _dense_lines(chart, axes, section, groups, score)
     for method, members in gathered(sorted(groups, key=x_of), lambda g: g.method).items():
         points = np.array([(x_of(group), *height(group, score)) for group in members])
         is_best = np.array([group in best for group in members])
         axes.errorbar(*points[is_best].T, elinewidth=0.8, **chart.look(method))
-        axes.plot(*points[~is_best, :2].T, **chart.look(method) | hollow)
+        axes.plot(*points[~is_best, :2].T, **chart.look(method) | HOLLOW)
         for group, (x, y, _) in zip(members, points, strict=True):
             mark_if_mixed(axes, group, x, y)
 
@@ -258,15 +364,13 @@ def accuracy_by_flops(section: Section) -> Figure | None:
     if not (groups and section.scores):
         return None
     score, lines, costs = section.score, gathered(groups, _channel_line), _mean_costs(groups)
-    chart = Chart(panels([""] * len(costs), "", score.axis_label), groups, ["Dense", *lines])
+    chart = Chart(panels([""] * len(costs), "", score.axis_label), groups, list(lines))
     for axes, (title, known) in zip(chart.grid, costs.items(), strict=True):
         for line, members in lines.items():
             if points := sorted((known[g][0], *height(g, score)) for g in members if g in known):
                 axes.errorbar(*np.array(points).T, elinewidth=0.8, **chart.look(line))
-        for group, *_ in gathered(known, _source_hash).values():
-            sources = [flattened(record.result.get("trained", {})) for record in group.records]
-            spread = spread_of(sources, score.key)
-            level = score.scale * spread.mean if spread else math.nan
+        for group in _one_for_each_source(known):
+            level = _source_level(group, score)
             axes.axhline(level, **chart.look("Dense"))
             axes.plot(known[group][1], level, "s", color=GREY)
         axes.set(xlabel=title, xlim=(0, None))
@@ -279,8 +383,10 @@ def _channel_line(group: Replicates) -> str:
     return f"{method}, {counted(group.n_epochs, 'epoch')}"
 
 
-def _source_hash(group: Replicates) -> str:
-    return hash_value(respelt_identity(group.identity.get("source", {})))
+def _one_for_each_source(groups: Iterable[Replicates]) -> list[Replicates]:
+    """Keep, of the groups that share a source, the one with the most seeds."""
+    shared = gathered(groups, lambda g: hash_value(respelt_identity(g.identity.get("source", {}))))
+    return [max(members, key=lambda group: len(group.records)) for members in shared.values()]
 
 
 def _mean_costs(groups: list[Replicates]) -> dict[str, dict[Replicates, list[float]]]:
@@ -319,12 +425,14 @@ def accuracy_by_bytes(section: Section) -> Figure | None:
         size, (mean, error) = group.mean("quantization.stored_bytes") / 1e3, height(group, score)
         axes.errorbar(size, mean, error, **chart.look(group.method))
         mark_if_mixed(axes, group, size, mean)
-    for group, *_ in gathered(groups, lambda group: str(group.identity["source"])).values():
-        point = group.mean("quantization.float_bytes") / 1e3, height(group, score, "trained")[0]
-        axes.plot(*point, marker="o", markerfacecolor="none", color=GREY)
-        axes.annotate("float", point, (-5, -3), textcoords="offset points", ha="right", va="top")
+    for group in _one_for_each_source(groups):
+        size, level = group.mean("quantization.float_bytes") / 1e3, _source_level(group, score)
+        axes.axhline(level, **DENSE_LOOK)
+        look = DENSE_LOOK | {"marker": "o", "markerfacecolor": "none"}
+        (chart.legend["In float"],) = axes.plot(size, level, **look)
     axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:,.6g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     return chart.finished()
@@ -358,9 +466,9 @@ def block_widths(section: Section) -> Figure | None:
     chart = Chart(panels(titles, "Block", "", share_y=False), groups)
     for axes, key in zip(chart.grid, ("heads", "head_channels", "mlp", "embedding"), strict=True):
         for group in groups:
-            own = chart.look(group.method) | {"alpha": 0.75}
+            own, dense = chart.look(group.method) | {"alpha": 0.75}, chart.look("Dense")
             for search in (record.result["search"] for record in group.records):
-                for name, look in (("source_widths", DENSE_LOOK), ("widths", own)):
+                for name, look in (("source_widths", dense), ("widths", own)):
                     widths = [(search[name] | block)[key] for block in search[name]["blocks"]]
                     axes.plot(1 + np.arange(len(widths)), widths, **look)
         axes.set_ylim(bottom=0)

@@ -18,6 +18,7 @@ from runners.report.summary import (
     folder_names,
     folder_of,
     main_score,
+    proper_subject,
     quantization_notes,
     scores_of,
     selection_score,
@@ -82,6 +83,16 @@ def spread_of(snapshots: Sequence[Snapshot], key: str) -> Spread | None:
     return Spread.of(values) if len(values) == len(snapshots) else None
 
 
+def _cost_of_model(result: dict[str, Any]) -> dict[str, int]:
+    """Count what choosing the masks took, but not a control, which only repeats each stage."""
+    n_repeats = 2 if result["config"].get("reinit_control") else 1
+    cost = result["training"]
+    return {
+        "n_epochs": cost["n_epochs"] // n_repeats,
+        "nonzero_flops": cost["nonzero_flops"] // n_repeats + result.get("mask_flops", 0),
+    }
+
+
 class FinishedRun:
     def __init__(self, run: Run) -> None:
         self.run, self.provenance, self.result = run, run.provenance(), run.result()
@@ -100,6 +111,7 @@ class FinishedRun:
         if others := self.result.keys() & {"quantization", "probe"}:
             keys += [*others, *(self.result.keys() & {"trained"})]
         self.values = flattened({key: self.result[key] for key in keys})
+        self.values |= flattened({"training": _cost_of_model(self.result)})
         self.code, self.input_code = training_code(run), input_code(run)
 
 
@@ -145,7 +157,7 @@ class Replicates:
     def source_epochs(self) -> int | None:
         """Count all training before the run. Return None if a source's is unknown."""
         chain = list(self.records[0].run.chain())
-        total = sum(source.result()["training"]["n_epochs"] for source in chain[1:])
+        total = sum(_cost_of_model(source.result())["n_epochs"] for source in chain[1:])
         if not chain[-1].provenance()["source"]:
             return total
         n_epochs = chain[-1].config().get("n_epochs")  # of a source that the store lacks
@@ -280,6 +292,17 @@ def best_by_validation(groups: Iterable[Replicates]) -> list[Replicates]:
     return [max(rivals, key=merit) for rivals in gathered(groups, contest).values()]
 
 
+def paired_differences(group: Replicates, reference: Replicates, key: str) -> list[float]:
+    """Subtract the reference's value from the group's, within each seed that both have.
+
+    A value that is not finite empties the list, since leaving out its seed would flatter the rest.
+    """
+    others = {record.seed: record.values.get(key) for record in reference.records}
+    pairs = [(r.values.get(key), others[r.seed]) for r in group.records if r.seed in others]
+    differences = [own - other for own, other in pairs if own is not None and other is not None]
+    return differences if len(differences) == len(pairs) else []
+
+
 def longest_dense(groups: Iterable[Replicates]) -> Replicates | None:
     dense = (group for group in groups if group.method == "Dense")
     return max(dense, key=lambda group: group.n_epochs, default=None)
@@ -300,7 +323,7 @@ class Section:
         limits = [
             text.format(settings[key]) for key, text in MEASURED_ON.items() if key in settings
         ]
-        subject = self.title.replace(_limits(settings), "")
+        subject = proper_subject(self.title.replace(_limits(settings), ""))
         return f"{subject} ({', '.join(limits)})" if limits else subject
 
 

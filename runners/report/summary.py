@@ -5,6 +5,7 @@ a loss, or come with a metric.
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -23,6 +24,18 @@ SPLIT_NAMES = {"val": "validation", "train": "training"}
 SPLIT_HEADINGS = {"val": "Val.", "test": "Test", "train": "Train"}
 # From this gap on, the prunable weights' sparsity alone would mislead about the model's size.
 NOTABLE_SPARSITY_GAP = 0.1
+# Settings are typed in lower case, and figures spell them as the papers do.
+PROPER_NOTES = {
+    name.lower(): name
+    for name in "ALPS ERK Fisher GraSP LAMP SNIP SparseGPT SynFlow Taylor Wanda".split()  # noqa: SIM905
+}
+PROPER_DATA = {
+    "mnist": "MNIST",
+    "fashion_mnist": "Fashion-MNIST",
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "imagenet": "ImageNet",
+}
 
 
 class Score(NamedTuple):
@@ -127,6 +140,17 @@ def main_score_text(figures: Mapping[str, Any]) -> str:
 def data_name(dataset: str) -> str:
     """A factory goes by its file's name, without the directory."""
     return "your data" if dataset == OWN else portable_name(dataset)
+
+
+def proper_method(method: str) -> str:
+    """Turn `IMP (LLR, lamp)` into `IMP (LLR, LAMP)`."""
+    return re.sub(r"(?<=[( ])\w+(?=[,)])", lambda note: PROPER_NOTES.get(note[0], note[0]), method)
+
+
+def proper_subject(title: str) -> str:
+    """Turn `ResNet20 on cifar10` into `ResNet-20 on CIFAR-10`."""
+    title = re.sub(r"^(ResNet|DeiT)(?=\w+ on )", r"\1-", title)
+    return re.sub(r"(?<= on )\w+(?=,|$)", lambda data: PROPER_DATA.get(data[0], data[0]), title)
 
 
 def folder_of(provenance: Mapping[str, Any]) -> PurePath | None:

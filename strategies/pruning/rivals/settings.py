@@ -11,6 +11,7 @@ from utilities.names import canonical
 from utilities.settings.fields import Share, setting
 
 NO_BEST_EPOCH = {"keep_best": "only its last epoch gives a model at the final sparsity"}
+CONTROL_SUFFIX = ", control"  # of the stages that --reinit_control adds
 NO_MUON = {"optimizer muon": "it prunes by weight decay, which Muon's steps of fixed size outweigh"}
 
 

@@ -92,9 +92,11 @@ def test_settings_that_no_validation_can_choose_between_each_get_a_row(cli):
 
 
 @pytest.mark.parametrize(
-    ("reached", "label"), [(0.895, ""), (0.5, "Achieved sparsity (%)")], ids=["near", "far"]
+    ("reached", "label"),
+    [(0.895, "Test accuracy (%)"), (0.5, "Achieved sparsity (%)")],
+    ids=["near", "far"],
 )
-def test_methods_near_one_goal_stand_side_by_side(cli, reached, label):
+def test_methods_near_one_goal_get_a_row_each(cli, reached, label):
     cli.json(f"{BASE} --strategy GMP --n_epochs 2")
     with_final(
         cli.json(f"{BASE} --strategy DST --goal_sparsity 0.9 --n_epochs 2"),
@@ -108,8 +110,8 @@ def test_a_figure_names_only_the_methods_that_it_draws(cli):
     cli.json(IMP)
     cli.json(f"{IMP} --pattern channel --target_flops 0.5")
     figure = figures.accuracy_by_sparsity(section())
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Dense", "IMP (ALLR)"]
-    assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["IMP (ALLR)"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Dense"]
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["IMP (ALLR)"]
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -106,8 +106,8 @@ def test_figures_plot_the_loss_as_it_is_and_say_so(cli, monkeypatch):
     result = cli.json(f"{flags('tested')} --strategy IMP")
     cli.json(f"{flags('tested')} --strategy PTQ --pipeline calibrate")
     (axes,) = accuracy_by_sparsity(section()).axes
-    assert axes.get_ylabel() == "Test loss"
-    assert axes.containers[0][0].get_ydata()[0] == result["final"]["test"]["loss"]
+    assert axes.get_xlabel() == "Test loss"
+    assert axes.containers[0][0].get_xdata()[0] == result["final"]["test"]["loss"]
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     captions = {figure.name: figure.caption for figure in render_figures(section())}
     assert captions["loss_by_sparsity"].endswith("lost on validation loss.")
