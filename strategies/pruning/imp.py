@@ -5,18 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from models.description import build_model
-from strategies.base import PlannedStage, Stage, Strategy, Values
+from strategies.base import Context, PlannedStage, Stage, Strategy, Values
 from strategies.dense import Dense
 from strategies.pruning.options import BIMPSettings
 from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
-from strategies.pruning.rivals.settings import TicketSettings
+from strategies.pruning.rivals.settings import CONTROL_SUFFIX, TicketSettings
 from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, SOURCE_OPTIMIZER
 from utilities.errors import InputError
 from utilities.schedules import RateHistory
 from utilities.seeding import derive_seed
 from utilities.settings.presets import Preset
 from utilities.snapshots import Snapshot, nested
+from utilities.tensors import Weights
 
 
 class IMP(InPhases[TicketSettings]):
@@ -81,8 +82,22 @@ class IMP(InPhases[TicketSettings]):
 
     @classmethod
     def plan(cls, settings: TicketSettings) -> list[PlannedStage]:
-        suffixes = (", control", "") if settings.reinit_control else ("",)
+        suffixes = (CONTROL_SUFFIX, "") if settings.reinit_control else ("",)
         return [s._replace(name=s.name + end) for s in super().plan(settings) for end in suffixes]
+
+    def __init__(self, settings: TicketSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        if settings.reinit_control:
+            one, other = self._new_weights(0), self._new_weights(1)
+            if all(tensor.equal(other[key]) for key, tensor in one.items()):
+                raise InputError(
+                    f"--reinit_control needs new random weights, but {settings.arch} builds the "
+                    "same ones with every seed. Its factory must not load weights or set a seed."
+                )
+
+    def _new_weights(self, phase: int) -> Weights:
+        seed = derive_seed(self.settings.seed, "control", phase)
+        return build_model(self.context.task.description, seed).state_dict()
 
     def notices(self) -> list[str]:
         if self.history or self.settings.training.n_epochs is None:
@@ -104,8 +119,7 @@ class IMP(InPhases[TicketSettings]):
             self.restart_from(self.context.source.early_weights or {})
             return {}
         snapshot = super().begin_stage(phase)
-        seed = derive_seed(self.settings.seed, "control", phase)
-        self.restart_from(build_model(self.context.task.description, seed).state_dict())
+        self.restart_from(self._new_weights(phase))
         return snapshot
 
     def stage(self, index: int) -> Stage:

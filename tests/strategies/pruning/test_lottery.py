@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runners.loop.trainer import Trainer
+from tests.support import own_task
 from tests.support.cli import interrupted, without_timings
 from utilities.store import Run
 
@@ -47,6 +48,13 @@ def test_a_controlled_run_resumes_in_every_stage(cli):
     resumed = cli.json(CONTROLLED)
     for key in ("weights_sha256", "phases", "training"):
         assert without_timings(resumed[key]) == without_timings(unbroken[key])
+
+
+def test_a_model_that_is_built_the_same_every_time_has_no_control(cli):
+    own_task.write("\ndef fixed():\n    torch.manual_seed(0)\n    return build()\n")
+    flags = f"{own_task.flags('validated')} --strategy IMP --rewind_epoch 0 --reinit_control"
+    assert "control" in cli.json(flags)["phases"][0]
+    assert "same ones with every seed" in cli.refusal(f"{flags} --arch task.py:fixed")
 
 
 @pytest.mark.parametrize(
