@@ -31,7 +31,7 @@ from utilities.terminal.tables import Table
 HERE = Path(__file__).parent
 SIZES = (
     *("digits", "fashion_mnist", "resnet20", "resnet20_short", "resnet20_tuned", "resnet56"),
-    *("cifar10", "cifar100", "imagenet"),
+    *("resnet56_own", "cifar10", "cifar100", "imagenet"),
 )
 VERDICTS = "verdicts.md"
 
@@ -115,15 +115,15 @@ def verdict_lines(groups: Sequence[Replicates], claim: str) -> Iterator[str]:
         )
 
 
-def swept(grid: Path, report: Path, flags: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """Sweep the grid. Return its runs with their sources, and the labels of those that failed."""
+def swept(grid: Path, flags: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """Sweep the grid. Return its runs, and the labels of those that failed."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        code = command_line.main(["sweep", str(grid), "--report", str(report), "--json", *flags])
+        code = command_line.main(["sweep", str(grid), "--json", *flags])
     if not output.getvalue():
         sys.exit(code)
     outcome = json.loads(output.getvalue())
     runs = [Run(Path(run["run_dir"])) for run in outcome["runs"]]
-    return with_sources(runs), [failure["label"] for failure in outcome["failed"]]
+    return runs, [failure["label"] for failure in outcome["failed"]]
 
 
 def grid_of(claim: str, size: str) -> Path:
@@ -154,8 +154,8 @@ def main(arguments: Sequence[str]) -> None:
     if options.dry_run:
         sys.exit(command_line.main(["sweep", str(grid), "--dry_run", *flags]))
     report = report_directory(options.report or f"reports/{grid.stem}")
-    runs, failed = swept(grid, report, flags)
-    groups = read_groups(runs)
+    runs, failed = swept(grid, ["--report", str(report), *flags])
+    groups = read_groups(with_sources(runs))
     sections = make_sections(groups, True, ())
     known = committed_runs(grid.stem)
     faults = print_comparisons([group for section in sections for group in section.groups], known)
