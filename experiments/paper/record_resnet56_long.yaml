@@ -1,5 +1,5 @@
 # The public ResNet-56 at 89%, in the time that record_resnet56.yaml's 18 epochs took on PyTorch's
-# kernels. A step on prunelab's is three times as fast (docs/performance.md), which gives 54 epochs.
+# kernels. A step on prunelab's is three times as fast (docs/results.md), which gives 54 epochs.
 settings:
   strategy: IMP
   dataset: cifar10

@@ -130,10 +130,16 @@ class Chart:
         assert isinstance(figure, Figure)
         if self.legend:
             legend = figure.legend(self.legend.values(), self.legend, loc="outside right center")
-            width, height = legend.get_window_extent().size / figure.dpi
+            width, height = inches_of(legend)
             # The legend is centred, so it needs the title's room at both ends.
             make_room(self.grid[0], more_width=width, least_height=height + 1)
         return figure
+
+
+def inches_of(artist: Artist) -> tuple[float, float]:
+    assert artist.figure is not None
+    box, dpi = artist.get_window_extent(), artist.figure.dpi
+    return box.width / dpi, box.height / dpi
 
 
 def make_room(axes: Axes, more_width: float = 0, least_height: float = 0) -> None:

@@ -26,6 +26,7 @@ from runners.report.drawing import (
     add_title,
     file_of,
     height,
+    inches_of,
     label_sparsity_axis,
     make_room,
     mark_if_mixed,
@@ -142,10 +143,9 @@ def _row_for_each_method(section: Section, groups: list[Replicates], title: str)
         else:
             axes.plot(mean, row, **chart.look(group.method) | HOLLOW)
         mark_if_mixed(axes, group, mean, row)
-    labels = axes.set_yticks(range(len(methods)), list(map(chart.label, methods)))
+    axes.set_yticks(range(len(methods)), list(map(chart.label, methods)))
     axes.set_ylim(len(methods) - 0.5, -0.5)
-    sizes = [tick.label1.get_window_extent().size / axes.figure.dpi for tick in labels]
-    widest, tallest = np.max(sizes, axis=0)
+    widest, tallest = np.max([inches_of(label) for label in axes.get_yticklabels()], axis=0)
     make_room(axes, more_width=widest, least_height=1.2 + len(methods) * (tallest + 0.08))
     return chart.finished(on_an_axis=methods)
 
@@ -428,7 +428,7 @@ def accuracy_by_bytes(section: Section) -> Figure | None:
     for group in _one_for_each_source(groups):
         size, level = group.mean("quantization.float_bytes") / 1e3, _source_level(group, score)
         axes.axhline(level, **DENSE_LOOK)
-        look = DENSE_LOOK | {"marker": "o", "markerfacecolor": "none"}
+        look: dict[str, Any] = DENSE_LOOK | {"marker": "o", "markerfacecolor": "none"}
         (chart.legend["In float"],) = axes.plot(size, level, **look)
     axes.set_xscale("log")
     low, high = axes.get_xlim()
