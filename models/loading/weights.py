@@ -88,7 +88,7 @@ def load_into(
     facts: dict[str, Any] = {"arch": type(stock).__name__, "class_names": (), "has_own_data": True}
     if not (description.quantization or description.transformer):
         weights = _with_tied_keys(stock, _without_prefix(stock, weights))
-        facts["widths"] = _widths_shown(stock, weights)
+        facts["widths"] = widths_shown(stock, weights)
     return load_model(description.model_copy(update=facts), weights, origin, CPU, stock=stock)
 
 
@@ -99,7 +99,7 @@ def _with_tied_keys(model: nn.Module, weights: Weights) -> Weights:
     return {**{key: stored[p] for key, p in parameters.items() if p in stored}, **weights}
 
 
-def _widths_shown(model: nn.Module, weights: Weights) -> Widths:
+def widths_shown(model: nn.Module, weights: Weights) -> Widths:
     """Find the layers whose weights are narrower than the model's. Wider ones cannot be fitted."""
     keys = {tensor: key for key, tensor in model.state_dict(keep_vars=True).items()}
     widths = {}

@@ -1,4 +1,4 @@
-"""`load`: a model from a run, from an exported file, or from bare weights."""
+"""`load`: a model from a run, an exported file, a Hugging Face folder or bare weights."""
 
 import os
 import warnings
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from models.export import compact
 from models.export.files import read_metadata
 from models.export.registry import is_onnx
+from models.loading.hugging_face import is_pretrained_folder, read_folder
 from models.loading.user_code import is_from_file
 from models.loading.weights import load_into, load_model, read_weights
 from models.quantized.model import is_quantized
@@ -25,6 +26,7 @@ from runners.resolve.stored_sources import RunSource, locate
 from runners.resolve.trust import refuse_unnamed_file
 from utilities.calls import unwrapped
 from utilities.errors import InputError
+from utilities.files import expanded_path
 from utilities.seeding import CPU
 from utilities.store import Run
 from utilities.tensors import Weights
@@ -41,11 +43,12 @@ def load(
     """Load a run or an exported file, in evaluation mode. No file can run code.
 
     Args:
-        path: A run's directory or id, a file that `export` wrote, any other weights file, or a
-            `state_dict`. An ONNX file gives a module that runs it in ONNX Runtime.
+        path: A run's directory or id, a file that `export` wrote, a folder that `save_pretrained`
+            wrote, any other weights file, or a `state_dict`. An ONNX file gives a module that runs
+            it in ONNX Runtime.
         model: An instance of the class that the weights came from, such as `MyNet()`. It is left
-            as it is, and a copy is narrowed or quantized to fit. A built-in architecture, or a
-            hub's, needs none.
+            as it is, and a copy is narrowed or quantized to fit. A built-in architecture, a
+            hub's, or a folder of `save_pretrained` needs none.
         arch: In place of `model`, the `FILE.py:FACTORY` that builds it. Naming it lets it run.
         device: By default that of `model`, or else the CPU.
         out_dir: The store in which an id is looked for; by default `runs`.
@@ -67,6 +70,10 @@ def load(
         home = home if device is None else torch.device(device)
         if isinstance(path, Mapping):
             return _from_bare_weights(dict(path), "the state_dict", stock).to(home).eval()
+        if is_pretrained_folder(folder := expanded_path(os.fspath(path))):
+            if arch is not None:
+                raise InputError(f"{folder} names its class. Leave arch out, or pass a model=.")
+            return read_folder(folder, stock).to(home).eval()
         found = locate(os.fspath(path), None if out_dir is None else os.fspath(out_dir))
         if isinstance(found, Run):
             return _from_run(found, stock, arch).to(home).eval()
