@@ -188,7 +188,9 @@ def n_to_prune(sparsity: float, n_weights: int) -> int:
 
 
 def l2_norm(tensors: Iterable[Tensor]) -> float:
-    return math.sqrt(sum(float(tensor.detach().double().square().sum()) for tensor in tensors))
+    """A large tensor is read in parts, since its doubles and their squares take four times it."""
+    parts = (p for t in tensors for p in torch.atleast_1d(t.detach()).chunk(t.numel() // 2**22 + 1))
+    return math.sqrt(sum(float(part.double().square().sum()) for part in parts))
 
 
 def parameter_norm(model: nn.Module) -> float:

@@ -97,8 +97,10 @@ class Channels(Pattern):
         """Find the groups. Positions shift with every removal, so each phase needs its own."""
         self.layer_names = {key: layer_name(w.name) for key, w in self.masks.table.items()}
         example = self.task.example(self.model, N_TRIAL_SAMPLES)
-        self.tracer = ChannelTracer(self.model, example)
-        groups, _ = self.tracer.groups(at_once=self.settings.remove_branches)
+        # A tracer holds a copy of the model, so none is kept.
+        tracer = ChannelTracer(self.model, example)
+        groups, _ = tracer.groups(at_once=self.settings.remove_branches)
+        self.example, self.causes = example, tracer.causes
         self.groups = [
             group
             for group in groups
@@ -232,7 +234,7 @@ class Channels(Pattern):
     def _whole_notices(self) -> list[str]:
         narrowed = {m.layer for group in self.groups for m in group.members if m.side == OUTPUTS}
         by_cause = defaultdict(list)
-        for name, cause in self.tracer.causes.items():
+        for name, cause in self.causes.items():
             by_cause["Some" if name in narrowed else "The", cause].append(name)
         return [
             f"{which} channels of {', '.join(names)} have to stay whole: {cause}."
@@ -329,7 +331,7 @@ class Channels(Pattern):
             for group, order, width in zip(self.groups, orders, widths, strict=True)
             if width < group.width
         }
-        if not self.tracer.agrees(self._removal()):
+        if not ChannelTracer(self.model, self.example).agrees(self._removal()):
             raise RunError(
                 f"{self.settings.arch} computes something else once these channels are gone. "
                 "Use --exclude on the layers whose outputs it splits or reshapes."

@@ -28,8 +28,6 @@ from utilities.seeding import generator_for
 
 ENOUGH_ROWS = 2**14  # for one layer's fit
 LEAST_WEIGHT = 0.1  # of a row that the outputs do not read, where a sample's rows average 1
-CENTRE = True
-POWER = 1.0
 
 
 class Targets(NamedTuple):
@@ -38,6 +36,15 @@ class Targets(NamedTuple):
     rows: Tensor  # their indices
     weights: Tensor
     values: Tensor  # the layer's outputs, plus the stream that they are added to
+
+
+class _Sums(NamedTuple):
+    """These are one batch's sums over a layer's inputs. The first two have a row a sample."""
+
+    products: Tensor  # of the inputs and their gradients
+    slopes: Tensor
+    inputs: Tensor
+    n_rows: int
 
 
 class Gates:
@@ -52,10 +59,9 @@ class Gates:
         branches: Mapping[str, Branch],
         batches: Sequence[Arguments],
     ) -> None:
-        """The model's parameters must be frozen."""
         self.model, self.branches = model, branches
         self.skips_padding = _ignores_padding(model, batches)
-        self.gradients: dict[str, list[Tensor]] = {name: [] for name in layers}  # samples x inputs
+        self.sums: dict[str, list[_Sums]] = {name: [] for name in layers}  # one for each batch
         self.targets: dict[str, dict[int, Targets]] = defaultdict(dict)  # by layer and batch
         self._most_rows = math.ceil(ENOUGH_ROWS / len(batches))
         for number, batch in enumerate(batches):
@@ -65,8 +71,8 @@ class Gates:
         """A channel's error is the sum over the samples of its gate's squared gradient."""
         by_shape: dict[int, Tensor] = {}  # the layers that agree on what a sample is share a gate
         for member in group.members:
-            if member.side == INPUTS and (found := self.gradients[member.layer]):
-                gradients = torch.cat(found)[:, member.positions]
+            if member.side == INPUTS and self.sums[member.layer]:
+                gradients = self._gradients(member.layer)[:, member.positions]
                 total = by_shape.setdefault(
                     len(gradients), torch.zeros(len(gradients), group.width)
                 )
@@ -82,6 +88,15 @@ class Gates:
             )
         order = group.balanced(errors.argsort(stable=True))
         return Ranking(order, np.append(0, errors[order].cumsum(0).numpy()))
+
+    def _gradients(self, name: str) -> Tensor:
+        """Return samples x inputs. A refitted bias makes up for a channel's mean, so only the rest
+        counts. That mean is of all batches, since a batch may hold a single sample.
+        """
+        products, slopes, inputs, n_rows = zip(*self.sums[name], strict=True)
+        if self.model.get_submodule(name).bias is None:
+            return torch.cat(products)
+        return torch.cat(products) - torch.cat(slopes) * (sum(inputs) / max(1, sum(n_rows)))
 
     def _measure(self, number: int, batch: Arguments) -> None:
         # Adding this zero gives each layer tensors of its own, whose gradients hooks can read.
@@ -102,7 +117,10 @@ class Gates:
 
         with ExitStack() as hooks, evaluating(self.model), unfused_transformers():
             hooks.enter_context(watching_streams(self.model, self.branches, streams.__setitem__))
-            for name in self.gradients:
+            for parameter in (p for p in self.model.parameters() if p.requires_grad):
+                parameter.requires_grad_(False)  # so that the pass keeps fewer activations
+                hooks.callback(parameter.requires_grad_, True)
+            for name in self.sums:
                 layer = self.model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_pre_hook(partial(at_input, name)))
                 hooks.enter_context(layer.register_forward_hook(partial(at_output, name)))
@@ -122,17 +140,16 @@ class Gates:
     def _note_gates(self, name: str, positions: Positions, inputs: Tensor, slopes: Tensor) -> None:
         layer = self.model.get_submodule(name)
         inputs, slopes = (channels_last(layer, t).float() for t in (inputs, slopes))
-        if CENTRE and layer.bias is not None:  # whose refit makes up for a channel's mean
-            inputs = inputs - positions.in_layer(name, inputs).flatten(0, -2).mean(0)
-        products = (inputs * slopes).reshape(len(inputs), -1, inputs.shape[-1])
-        self.gradients[name].append(products.sum(1).cpu())
+        rows = positions.in_layer(name, inputs).flatten(0, -2)
+        shape = len(inputs), -1, inputs.shape[-1]
+        products, slopes = (t.reshape(shape).sum(1).cpu() for t in (inputs * slopes, slopes))
+        self.sums[name].append(_Sums(products, slopes, rows.sum(0).cpu(), len(rows)))
 
     def _note_targets(
         self, name: str, number: int, positions: Positions, values: Tensor, slopes: Tensor
     ) -> None:
         """A row weighs as much as the outputs depend on it, beside its sample's other rows."""
         powers = channels_last(self.model.get_submodule(name), slopes).float().square().sum(-1)
-        powers = powers**POWER
         rows = torch.arange(powers.numel(), device=powers.device).view(*powers.shape, 1)
         rows = positions.in_layer(name, rows).flatten()
         by_sample = powers.reshape(len(powers), -1)

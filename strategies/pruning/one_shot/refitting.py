@@ -15,8 +15,6 @@ from strategies.pruning.one_shot.solvers import Problem, refit
 from utilities.calls import Arguments
 from utilities.paused_passes import PausedPasses, can_pause
 
-EFFECTIVE = False
-
 
 class Refitting:
     """Each layer gets the weighted least squares fit to its `Targets`, with its bias, on the inputs
@@ -94,7 +92,6 @@ class _WeightedSums(Problem):
     def __init__(self, dense: Tensor) -> None:
         super().__init__(dense)
         self.total_weight = 0.0
-        self.squares = 0.0
         self.inputs = self.dense.new_zeros(len(dense), 1, dense.shape[2])
         self.outputs = self.dense.new_zeros(len(dense), dense.shape[1], 1)
 
@@ -107,7 +104,6 @@ class _WeightedSums(Problem):
         self.inputs += roots.T @ rows
         self.outputs += wanted.mT @ roots
         self.total_weight += float(weights.sum())
-        self.squares += float(weights.square().sum())
 
     def centre(self) -> None:
         """Take out the means, which a bias can supply."""
@@ -121,8 +117,6 @@ def _solve(
 ) -> float | None:
     if layer.bias is not None:
         sums.centre()
-    if EFFECTIVE:
-        sums.n_rows = sums.total_weight**2 / sums.squares
     matrices = sums.dense
     if weight:
         hessian, target, scale = sums.normalised()

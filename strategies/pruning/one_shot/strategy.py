@@ -1,6 +1,8 @@
 """OneShot, and the pruning step by a `--method` that it shares with IMP and BIMP."""
 
+import ctypes
 import logging
+import platform
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from models.structure.channel_flow import INPUTS
 from models.structure.layers import layer_name
+from models.structure.reparametrizations import computed_forms
 from strategies.base import Context, PlannedStage, Procedure, Values, WithOwnOptimizers
 from strategies.pruning.channels import Channels
 from strategies.pruning.one_shot.gates import Gates
@@ -40,7 +43,7 @@ logger = logging.getLogger("prunelab")
 BATCH_SIZE = 32  # at most. Larger batches would only raise the peak memory.
 # Backward passes over these measure how each weight moves the outputs.
 N_SMALL_BATCHES, SMALL_BATCH_SIZE = 8, 16
-VALUES_PER_BATCH = 2**24  # that the layers with gates read in one batch
+VALUES_PER_BATCH = 2**23  # that the layers with gates read in one batch
 SECONDS_BETWEEN_NOTICES = 10
 FEW_SAMPLES = 32  # below which a refit can do worse than magnitude pruning
 N_COMPARED_SAMPLES = 64
@@ -231,9 +234,13 @@ class BranchStep(FittedStep):
     pattern: Channels
 
     def _prepare(self) -> tuple[nn.Module, list[str]]:
-        pattern, dense = self.pattern, copy_of(self.context.model).requires_grad_(False)
+        pattern, model = self.pattern, self.context.model
         members = (member for group in pattern.groups for member in group.members)
         self.readers = {m.layer for m in members if m.side == INPUTS} | set(pattern.branches)
+        # Narrowing gives a plain layer new parameters, so the copy shares those that no fit writes.
+        changing = (m for n, m in model.named_modules() if n in self.readers or computed_forms(m))
+        written = {parameter for module in changing for parameter in module.parameters()}
+        dense = copy_of(model, shared=tuple(set(model.parameters()) - written))
         self.examples = self._inputs(4, 2)[:2]
         layers = set(map(dense.get_submodule, self.readers))
         with evaluating(dense):
@@ -270,6 +277,8 @@ class BranchStep(FittedStep):
         if phase == 0:
             self._warn_of_few_samples()
         rankings = [self.gates.ranking(group) for group in self.pattern.groups]
+        self.gates.sums.clear()
+        _release_freed_memory()
         self.removed = self.pattern.narrow(phase, rankings)
 
     def fit(self, key: str) -> Snapshot:
@@ -284,11 +293,19 @@ class BranchStep(FittedStep):
         return {"layer": key, "error": self.errors.get(key)}
 
     def end(self) -> Removed:
-        if refitting := vars(self).pop("refitting", None):
-            refitting.passes.close()
+        if "refitting" in vars(self):
+            vars(self).pop("refitting").passes.close()
+        vars(self).pop("gates", None)
+        _release_freed_memory()
         if self.unfitted:
             logger.info(
                 "Not refitted, as a pass calls them never or several times: %s.",
                 listing(self.unfitted),
             )
         return self.removed
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the pages of many small activations, and puts large tensors on top of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -2,10 +2,14 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import onnx
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,6 +18,7 @@ import prunelab
 from models.families import ResNet
 from models.structure.branches import find_branches
 from models.structure.widths import Emptied, empty, stored_widths
+from tests.support import text_models
 from tests.support.cli import interrupted
 from tests.support.drills import drill
 from tests.support.hugging_face import N_WORDS, padded_text
@@ -190,6 +195,103 @@ def test_a_chain_of_steps_meets_each_target_and_reloads(name, tmp_path):
     for twin in (*twins, copy.deepcopy(small), pickle.loads(pickle.dumps(small))):
         assert stored_widths(twin) == stored_widths(small)
         assert torch.equal(answer(twin, batches[0]), answer(small, batches[0]))
+
+
+def test_the_ranking_does_not_depend_on_the_batch_size():
+    with seeded(0):
+        model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+    single, whole = (narrowed(model, noise(64, 8), 0.5, batch_size=n).model for n in (1, 32))
+    assert torch.equal(single[0].weight, whole[0].weight)
+    assert all(parameter.requires_grad for parameter in single.parameters())
+
+
+def test_the_reported_error_is_against_the_source():
+    with seeded(0):
+        model, inputs = Residual(), noise(64, 8)
+    result, wanted = narrowed(model, inputs, 0.6), answer(model, inputs)
+    share = (answer(result.model, inputs) - wanted).square().mean() / wanted.var(correction=0)
+    assert result.metrics["one_shot"]["output_error"] == pytest.approx(float(share), rel=1e-3)
+
+
+def with_a_folder(name):
+    if name != "ResNetForImageClassification":
+        return build(name)
+    import transformers
+
+    sizes = {"embedding_size": 16, "hidden_sizes": [16], "depths": [4], "layer_type": "basic"}
+    with seeded(0):
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    return model.eval(), list(noise(4, 16, 3, 8, 8))
+
+
+@pytest.mark.parametrize("name", [*HUGGING_FACE, "ResNetForImageClassification"])
+def test_a_narrowed_model_loads_from_its_folder(name, capfd):
+    model, batches = with_a_folder(name)
+    small = narrowed(model, batches, target=0.3).model
+    assert emptied(small)
+    small.save_pretrained("whole")
+    small.save_pretrained("shards", max_shard_size="5KB")
+    capfd.readouterr()
+    for twin in (prunelab.load("whole"), prunelab.load("shards"), prunelab.load("whole", model)):
+        assert (type(twin), stored_widths(twin)) == (type(model), stored_widths(small))
+        assert torch.equal(answer(twin, batches[0]), answer(small, batches[0]))
+        assert len(list(twin.parameters())) == len(list(small.parameters()))  # ties hold
+    assert capfd.readouterr().err == ""
+
+
+def narrowed_embedder():
+    sentences = text_models.texts(64)
+    small = narrowed(text_models.embedder(), sentences, target=0.3).model
+    assert emptied(small)
+    small.save_pretrained("small_embedder", create_model_card=False)
+    return small, sentences
+
+
+def test_a_narrowed_sentence_transformer_loads_from_its_folder():
+    small, sentences = narrowed_embedder()
+    for stock in (None, text_models.embedder()):
+        twin = prunelab.load("small_embedder", stock)
+        assert (twin.encode(sentences) == small.encode(sentences)).all()
+
+
+IN_A_NEW_PROCESS = """
+import prunelab, torch
+sentences, batch = torch.load("inputs.pt")
+vectors = prunelab.load("small_embedder").encode(sentences, convert_to_tensor=True)
+torch.save((vectors, prunelab.load("small_decoder")(**batch).logits), "outputs.pt")
+"""
+
+
+@pytest.mark.drill
+def test_the_folders_are_all_that_a_new_process_needs():
+    (embedder, sentences), (model, batches) = narrowed_embedder(), build("GPT2LMHeadModel")
+    decoder = narrowed(model, batches).model
+    decoder.save_pretrained("small_decoder")
+    torch.save((sentences, batches[0]), "inputs.pt")
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], check=True)
+    expected = embedder.encode(sentences, convert_to_tensor=True), answer(decoder, batches[0])
+    torch.testing.assert_close(torch.load("outputs.pt"), expected)
+
+
+def test_a_folder_that_does_not_fit_is_refused():
+    def refuses(message, **options):
+        with pytest.raises(prunelab.InputError, match=message):
+            prunelab.load("saved", **options)
+
+    text_models.bert().save_pretrained("saved")
+    refuses("Residual is none", model=Residual())
+    refuses("Leave arch out", arch="own.py:build")
+    file, config = Path("saved/model.safetensors"), Path("saved/config.json")
+    weights = safetensors.torch.load(file.read_bytes())
+    safetensors.torch.save_file(weights | {"classifier.weight": torch.zeros(2, 33)}, file)
+    refuses("wrong shape: classifier.weight")
+    del weights["classifier.bias"]
+    safetensors.torch.save_file(weights, file)
+    refuses("missing .*: classifier.bias")
+    file.write_bytes(b"damaged")
+    refuses("cannot be loaded")
+    config.write_text(config.read_text().replace("BertForSequenceClassification", "pipeline"))
+    refuses("never chooses code")
 
 
 def test_a_last_head_can_go_too():
