@@ -9,12 +9,13 @@ import torch
 from onnxscript import ir
 
 from models.export.editing import Nodes, made_by, only_reader, replace, sizes_of, stored_array
+from models.export.onnx_model import WITH_NORM
 from models.export.simplifying import drop_unread
 from models.quantized.dynamic import DynamicQuantization, encoded
 from models.quantized.layers import FULL_BITS
 
-# A BatchNorm that the exporter folds into a weight moves it off its grid by up to this much.
-MOST_STEPS_OFF = 0.01
+# A BatchNorm that the exporter folds into a weight moves it off its grid by up to this share.
+FOLDING_ERROR = 1e-4
 N_TRIED_CHANNELS = 4
 UNSIGNED_ZERO = 128
 
@@ -87,17 +88,20 @@ def _product(node: Any) -> Product | None:
 
 
 def _codes(weight: Any, axes: Collection[int], widths: list[int]) -> Codes | None:
-    """Find the grids on which a weight lies. The exporter may have renamed or transposed it."""
+    """Find the grids on which a weight lies. The exporter may have renamed or transposed it. A
+    constant that only comes near a grid, such as a mask of ones, has to keep its values.
+    """
     if weight.dtype != ir.DataType.FLOAT or len(weight.shape) < 2 or 0 in weight.shape:
         return None
     array = stored_array(weight)
     values = torch.from_numpy(array if array.flags.writeable else array.copy())
+    is_folded = any(str(node.name).endswith(WITH_NORM) for node in weight.consumers())
     for axis, bits in ((axis, bits) for axis in axes for bits in widths):
         if values.shape[axis] == values.numel():  # One step for each value would save nothing.
             continue
         for part in (values.narrow(axis, 0, min(N_TRIED_CHANNELS, values.shape[axis])), values):
             codes, steps = encoded(part, axis, bits)
-            if not (part / steps).sub_(codes).abs_().max() <= MOST_STEPS_OFF:
+            if not (codes * steps).allclose(part, FOLDING_ERROR if is_folded else 0, atol=0):
                 break
         else:
             return Codes(codes.to(torch.int8).numpy(), steps.numpy(), axis, bits)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from models.quantized.layers import FULL_BITS, quantized_class, round_through
 from models.structure.layers import EMBEDDINGS, is_transposed_linear, layer_weights
@@ -22,6 +23,7 @@ from utilities.tensors import Weights
 PLAN_ATTRIBUTE = "prunelab_quantization"
 # Without VNNI, an x86 processor adds two products in 16 bits, which wider weights would overflow.
 SAFE_BITS = 7
+INPUT_NAMES = ("input", "x", "query", "key", "value")  # of the layers that multiply in integers
 STEP_SUFFIX = "_step"  # In a file, the steps of a weight's grids have its key and this ending.
 
 
@@ -83,10 +85,16 @@ def rounded(matrix: Matrix, bits: int) -> Tensor:
     return codes.mul_(steps)
 
 
-def round_inputs(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def round_inputs_of(layer: nn.Module) -> RemovableHandle:
+    return layer.register_forward_pre_hook(_round_inputs, with_kwargs=True)
+
+
+def _round_inputs(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """This hook computes what ONNX's DynamicQuantizeLinear does. Attention has three inputs."""
-    done = {values: _on_own_grid(values) for values in dict.fromkeys(inputs[:3])}
-    return *(done[values] for values in inputs[:3]), *inputs[3:]
+    named = {name: keywords[name] for name in INPUT_NAMES if name in keywords}
+    done = {values: _on_own_grid(values) for values in {*inputs[:3], *named.values()}}
+    positional = (*(done[values] for values in inputs[:3]), *inputs[3:])
+    return positional, keywords | {name: done[values] for name, values in named.items()}
 
 
 def _on_own_grid(values: Tensor) -> Tensor:
@@ -110,7 +118,10 @@ def prepared(model: nn.Module, plan: DynamicQuantization) -> nn.Module:
             "Check that it is the model that these weights came from."
         )
     for name in plan.integer_layers:
-        model.get_submodule(name).register_forward_pre_hook(round_inputs)
+        round_inputs_of(model.get_submodule(name))
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # A nested tensor cannot tell its range.
     vars(model)[PLAN_ATTRIBUTE] = plan
     return model
 
@@ -124,7 +135,7 @@ def with_float_inputs(model: nn.Module) -> nn.Module:
     twin = copy_of(model, shared=tuple(model.parameters()))
     del vars(twin)[PLAN_ATTRIBUTE]
     for hooks in (layer._forward_pre_hooks for layer in twin.modules()):
-        for number in [number for number, hook in hooks.items() if hook is round_inputs]:
+        for number in [number for number, hook in hooks.items() if hook is _round_inputs]:
             del hooks[number]
     return twin
 

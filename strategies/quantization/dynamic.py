@@ -18,7 +18,7 @@ from models.quantized.dynamic import (
     linear_layers,
     matrices,
     prepared,
-    round_inputs,
+    round_inputs_of,
     rounded,
 )
 from models.quantized.layers import FLOAT_BITS, FULL_BITS
@@ -31,7 +31,7 @@ from strategies.quantization.repair import culprits, share_of_signal
 from strategies.quantization.settings import PTQSettings
 from utilities.calls import Arguments
 from utilities.errors import InputError
-from utilities.modes import evaluating
+from utilities.modes import evaluating, unfused_transformers
 from utilities.names import listing
 from utilities.snapshots import Snapshot, nested
 
@@ -193,6 +193,7 @@ class _Damage:
 
     def __init__(self, model: nn.Module, batches: list[Arguments]) -> None:
         self.model, self.matrices = model, matrices(model)
+        self.rounded: dict[str, tuple[int, Tensor]] = {}  # by key, at the latest width
         outputs = [(batch, self._rows(batch)) for batch in batches]
         if not any(rows for _, rows in outputs):
             raise InputError(
@@ -210,18 +211,20 @@ class _Damage:
     def of(self, plan: DynamicQuantization) -> float:
         with ExitStack() as restoring:
             for key, bits in plan.bits.items():
+                if self.rounded.get(key, (0,))[0] != bits:
+                    self.rounded[key] = bits, rounded(self.matrices[key], bits)
                 weight = self.matrices[key].weight
                 restoring.callback(setattr, weight, "data", weight.data)
-                weight.data = rounded(self.matrices[key], bits)
+                weight.data = self.rounded[key][1]
             for layer in map(self.model.get_submodule, plan.integer_layers):
-                restoring.enter_context(layer.register_forward_pre_hook(round_inputs))
+                restoring.enter_context(round_inputs_of(layer))
             found = [self._rows(batch) for batch, _ in self.wanted]
         own, wanted = (zip(*rows, strict=False) for rows in (found, [w for _, w in self.wanted]))
         return max(share_of_signal(a, b, b) for a, b in zip(own, wanted, strict=False))
 
     def _rows(self, batch: Arguments) -> list[Tensor]:
         """Return each float output without its padding, with a row for each sample or token."""
-        with evaluating(self.model):
+        with evaluating(self.model), unfused_transformers():
             output = batch.copy()(self.model)
         if isinstance(output, list) and all(
             isinstance(o, Mapping) and "scores" in o for o in output
