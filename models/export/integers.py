@@ -101,7 +101,8 @@ def _codes(weight: Any, axes: Collection[int], widths: list[int]) -> Codes | Non
             continue
         for part in (values.narrow(axis, 0, min(N_TRIED_CHANNELS, values.shape[axis])), values):
             codes, steps = encoded(part, axis, bits)
-            if not (codes * steps).allclose(part, FOLDING_ERROR if is_folded else 0, atol=0):
+            grid = codes * steps
+            if not (grid.allclose(part, FOLDING_ERROR, atol=0) if is_folded else grid.equal(part)):
                 break
         else:
             return Codes(codes.to(torch.int8).numpy(), steps.numpy(), axis, bits)

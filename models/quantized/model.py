@@ -248,7 +248,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 def stored_bytes(model: nn.Module) -> int:
     """Count the bytes of all tensors: each weight at its width, behind a bit mask where that is
-    smaller, and scales, offsets and biases as float32.
+    smaller, and scales, offsets and biases as float32. A tied one counts once, by its first key.
     """
     bits = dict.fromkeys(prunable_weights(model), FLOAT_BITS)
     if isinstance(model, QuantizedModel):
@@ -260,9 +260,7 @@ def stored_bytes(model: nn.Module) -> int:
         bits |= plan.bits
         grids = (matrix for key, matrix in matrices(model).items() if key in plan.bits)
         total = sum(weight.shape[axis] * weight.element_size() for weight, axis in grids)
-        firsts = {tensor: key for key, tensor in reversed(weights.items())}  # of tied ones
-        weights = {key: tensor for tensor, key in firsts.items()}
-    for key, tensor in weights.items():
+    for tensor, key in {tensor: key for key, tensor in reversed(weights.items())}.items():
         if key in bits:
             sparse = tensor.numel() + int(tensor.count_nonzero()) * bits[key]
             total += math.ceil(min(sparse, tensor.numel() * bits[key]) / 8)
