@@ -112,7 +112,7 @@ def _embedder(folder: Path) -> nn.Module:
                 f"{folder} has a transformer inside a {type(part).__name__}. Save this model with "
                 "result.export, and load that file."
             )
-        part.model = _model(folder / entry["path"], type(inner), config=inner.config)
+        part.model = _model(folder / entry["path"], type(inner), config=part.model.config)
     return model
 
 

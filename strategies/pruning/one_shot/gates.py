@@ -100,7 +100,8 @@ class Gates:
 
     def _measure(self, number: int, batch: Arguments) -> None:
         # Adding this zero gives each layer tensors of its own, whose gradients hooks can read.
-        probe, streams = torch.zeros((), requires_grad=True), {}
+        probe = torch.zeros((), requires_grad=True)
+        streams: dict[str, Tensor] = {}
 
         def at_input(name: str, layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             inputs = given[0] + probe

@@ -1,6 +1,7 @@
 """Refitting a narrowed model's layers in turn, so that its streams stay the dense model's."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,8 @@ class Refitting:
         """Fit the next layer, and keep the zeros outside its `support`. Return the squared error
         that is left, as a share of the targets' variance.
         """
-        layer, waiting = self.model.get_submodule(name), self.layers[self.layers.index(name) :]
+        layer: Any = self.model.get_submodule(name)
+        waiting = self.layers[self.layers.index(name) :]
         self.passes.stop_only_at(waiting)
         if isinstance(layer, Emptied) and layer.bias is None:
             return None
@@ -113,7 +115,7 @@ class _WeightedSums(Problem):
 
 
 def _solve(
-    layer: nn.Module, weight: LayerWeight | None, sums: _WeightedSums, support: Tensor | None
+    layer: Any, weight: LayerWeight | None, sums: _WeightedSums, support: Tensor | None
 ) -> float | None:
     if layer.bias is not None:
         sums.centre()

@@ -111,7 +111,8 @@ def test_each_weight_is_on_its_grid_and_the_rest_is_named():
         # A step has 16 significant bits, which may tip a near tie the other way.
         assert np.isclose(found, codes * steps, rtol=2e-5).mean() > 0.999
     assert figures["layers"]["hidden"]["n_masked"] == 128
-    assert figures["float_bytes"] == sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+    n_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    assert figures["float_bytes"] == n_bytes - 128 * 4 + 256 // 8  # a mask replaces the zeros
     assert torch.equal(small.mixing, model.mixing)
     assert figures["left_in_float"].keys() == {"mixing", "the input of convolution"}
 
