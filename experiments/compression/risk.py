@@ -21,7 +21,7 @@ from experiments.common import run_program
 from runners.compress.choose import PLANNED_RISK, Target
 from runners.compress.search import Search
 from runners.compress.settings import CompressSettings
-from runners.compress.trials import POINTS, Candidate, Comparison, Measurement
+from runners.compress.trials import POINTS, Candidate, Comparison, Measurement, Trial
 from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
@@ -94,7 +94,7 @@ class SimulatedSearch(Search):
         )
         return {"measured": measured}
 
-    def _artifact(self, candidate: Candidate) -> Any:
+    def _artifact(self, trial: Trial) -> Any:
         return None
 
     def _conclude(self) -> Any:

@@ -16,7 +16,7 @@ RISK = 0.05  # that any finalist of the whole search passes although it loses mo
 PLANNED_RISK = 0.7 * RISK  # about what one finalist gets, for planning
 LEAST_GAIN = 0.05  # as a share of the source's cost; a smaller one may be the timer's noise
 SAFE_SHARE = 0.5  # a candidate that is forecast to use less of the bound is tested at once
-MOST_AT_THE_END = 5
+MOST_AT_THE_END = 8
 
 
 def is_gain(cost: float) -> bool:
@@ -106,5 +106,6 @@ def finalists(target: Target, blinded: Sequence[Trial], is_at_end: bool) -> list
         chosen = chosen[:MOST_AT_THE_END]
     else:
         least = min((costs[n] for n in tested), default=math.inf)
-        chosen = [n for n in costs if costs[n] < least and shares[n] <= SAFE_SHARE]
+        # The first candidate is plain int8, which must not wait for the end.
+        chosen = [n for n in costs if costs[n] < least and shares[n] <= (SAFE_SHARE if n else 1)]
     return sorted(chosen, key=lambda n: (shares[n], -costs[n]))

@@ -48,11 +48,15 @@ def plan(candidate: Candidate, goal: str) -> str:
         parts.append(f"channels, to at most {candidate.kept:.0%} of the FLOPs")
     elif pattern:
         what = "blocks of weights" if pattern == BLOCK4 else "weights"
-        whole = "time" if goal == LATENCY else "nonzero ones"
-        parts.append(f"{what}, to {candidate.kept:.1%} of the source's {whole}")
+        whole = "FLOPs" if goal == LATENCY else "nonzero ones"
+        base = "narrowed model" if candidate.method.base else "source"
+        parts.append(f"{what}, to {candidate.kept:.1%} of the {base}'s {whole}")
     if pattern:
-        n_steps = candidate.n_steps
-        parts.append(f"{n_steps:,} steps of retraining" if n_steps else "in one shot")
+        n_steps, more = (
+            candidate.n_steps,
+            " more" * bool(candidate.start and candidate.start.n_steps),
+        )
+        parts.append(f"{n_steps:,}{more} steps of retraining" if n_steps else "in one shot")
     return ", ".join([*parts, f"{bits} bits"] if bits else parts)
 
 
@@ -140,12 +144,14 @@ def _before_and_after(report: Report) -> Table:
     smaller = change_by(report["size_ratio"], "smaller", "larger")
     faster = change_by(report["speedup"], "faster", "slower")
     latency = f"Latency at batch {report['batch_size']} (ms)"
+    sides = {"Before": before, "Plain int8": report.get("int8"), "After": after}
+    shown = [side for side in sides.values() if side]
     rows = [
-        [title, _score(before, report), _score(after, report), change],
-        ["Bytes", f"{before['bytes']:,}", f"{after['bytes']:,}", smaller],
-        [latency, f"{before['ms']:.4g}", f"{after['ms']:.4g}", faster],
+        [title, *(_score(side, report) for side in shown), change],
+        ["Bytes", *(f"{side['bytes']:,}" for side in shown), smaller],
+        [latency, *(f"{side['ms']:.4g}" for side in shown), faster],
     ]
-    return Table(["", "Before", "After", "Change"], rows)
+    return Table(["", *(name for name, side in sides.items() if side), "Change"], rows)
 
 
 def _sentences(report: Report) -> list[str]:
@@ -155,10 +161,12 @@ def _sentences(report: Report) -> list[str]:
     samples = f", from {counted(report['n_samples'], 'sample')}" if report["n_samples"] else ""
     samples += " outside the holdout" if report["holdout"] else ""
     has_intervals = report["drop_interval"] or report["before"]["interval"]
+    lead = report["winner"] and (report.get("int8") or {}).get("speedup_of_winner")
     is_claimed = report["is_met"] and any(c.get("risk") for c in report["candidates"])
     return [
         f"The search for {_target_text(report)} tried {tried} in {duration(report['seconds'])}.",
         *([f"The winner: {report['winner']}."] if report["winner"] else []),
+        *([f"It is {lead:.2f} times as fast as plain int8."] if lead and lead != 1 else []),
         *(["With a confidence of 95%, it keeps the bound on new data."] if is_claimed else []),
         *([f"In brackets are 95% intervals{samples}."] if has_intervals else []),
         f"Timed {runtimes}, on {hardware['name']} with {counted(hardware['threads'], 'thread')}.",

@@ -1,22 +1,19 @@
-"""Making a candidate: one or two ordinary runs, and then the file that the user would get."""
+"""Making a candidate: its flags, and the ordinary runs that prune, retrain and quantize."""
 
+import glob
 import logging
 import math
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import statistics
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-import torch
-from torch import nn
-
-from models.export.registry import FORMATS, ONNXRUNTIME, PRUNELAB, PYTORCH, Format
-from models.export.runtimes import Deployment
+from models.export.registry import PRUNELAB
 from models.kernels.build import sparse_library
-from models.runtime.acceleration import accelerate
-from models.structure.layers import prunable_weights
+from models.structure.layers import EMBEDDINGS, effective_weights
 from runners.api.calls import Live, finished, job_for
 from runners.api.result import Result
+from runners.compress.artifact import Artifact, MadeRun, Timer
 from runners.compress.settings import (
     FOR_EVERY_STEP,
     FOR_PRUNING,
@@ -25,18 +22,17 @@ from runners.compress.settings import (
     LATENCY,
     CompressSettings,
 )
-from runners.compress.trials import CHANNEL, UNSTRUCTURED, Candidate, TrainingSpeed
-from runners.deploy.exporting import written_and_checked
+from runners.compress.trials import CHANNEL, UNSTRUCTURED, Candidate, Method, TrainingSpeed
 from runners.resolve.jobs import Job
-from runners.resolve.stored_sources import named_source
+from runners.resolve.sources import LiveSource
+from runners.resolve.stored_sources import RunSource, named_source
 from runners.resolve.tasks import prepare_job
+from runners.resolve.teachers import NamedTeacher, live_teacher, load_teacher
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
 from utilities.data.splits import Samples, set_aside
 from utilities.errors import InputError
-from utilities.latency import Latency, compare_latency, take_turns
-from utilities.snapshots import lookup
-from utilities.store import MemoryStore
+from utilities.store import MemoryStore, Run
 from utilities.terminal.output import silenced
 
 logger = logging.getLogger("prunelab")
@@ -45,10 +41,12 @@ Flags = dict[str, Any]
 
 UNCHANGED = {"strategy": "IMP", "recipe": "paper", "goal_sparsity": 0, "n_epochs_per_phase": 0}
 # A fit of each layer to its bits would take as long as a retraining.
-QUANTIZING = {"strategy": "PTQ", "pipeline": "calibrate", "calibration_size": 256}
+STATIC = {"strategy": "PTQ", "pipeline": "calibrate", "calibration_size": 256}
+DYNAMIC = {"strategy": "PTQ", "pipeline": "dynamic"}
 BELOW_7_BITS = {"weight_observer": "mse", "bn_tuning_passes": 4}
 MOST_PINNED = 0.25  # of the weights, which the first and the last layer may keep at 8 bits
 NAMING_THE_SOURCE = ("checkpoint", "use_ema", "pretrained", "keep_head")
+CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
 # A pilot run times the training in two short epochs, of which the first warms up.
 PILOT = {
     "strategy": "IMP",
@@ -60,34 +58,13 @@ PILOT = {
     "retrain_schedule_init": 1e-6,
 }
 N_PILOT_STEPS = 3
-MUON_IS_WORTH = 2.0  # times the seconds of a step with AdamW
-TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # of the budget, for one timing
-
-
-class MadeRun(NamedTuple):
-    """One of a candidate's runs, with the flags that make it again."""
-
-    flags: Flags
-    result: Result
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """A candidate as it was made: its runs, in their order, and the last one's file."""
-
-    steps: list[MadeRun]
-    content: bytes
-    loaded: nn.Module  # the file, read back
-    module: nn.Module  # the same in its runtime
-    is_tuned: bool
-
-    @property
-    def result(self) -> Result:
-        return self.steps[-1].result
+CHEAP_FLOPS = 2e8  # Muon's products do not count below this, beside a step's overhead.
+RELATIVE_RATE = 0.003  # the share of a weight's size by which a step moves it
+EPOCHS_FOR_RECORDING = 1.0  # of one retraining, after which several more follow
 
 
 class Maker:
-    """A maker turns a candidate into flags, runs them, and hands the result to its exporter."""
+    """A maker turns a candidate into flags, and runs them."""
 
     def __init__(self, settings: CompressSettings, given: Flags, live: Live | None) -> None:
         """Check the flags, and run nothing."""
@@ -95,6 +72,7 @@ class Maker:
         self.job = self._source_job()
         self.task = prepare_job(self.job)
         self._steps_beside_aside = self.task.steps_per_epoch
+        self._teacher: NamedTeacher | None = None  # All runs share it, and its recorded answers.
         # A mistake in the flags for later steps would else pass for a method that does not suit.
         job_for(self._flags({"strategy": "IMP", "recipe": "fast"}, *HANDED_ON), live)
 
@@ -119,9 +97,26 @@ class Maker:
             sparse_library()  # so that a missing compiler shows at once
         logger.info("Measuring the source.")
         with silenced():
-            step = MadeRun(self._flags(UNCHANGED, "exclude"), finished(self.job))
-            self.exporter = Exporter(self.settings, step)
-        self.source = self.exporter.source
+            result = finished(self.job)
+            steps = [MadeRun(self._flags(UNCHANGED, "exclude"), result.run)]
+            self.source = self.artifact(steps, Method(), result)
+            self.timer = Timer(self.settings, self.source)
+        self.model = result.model.to(self.task.device)
+        self.source_bytes = len(self.source.content)
+        self.source.release()
+
+    def artifact(
+        self, steps: list[MadeRun], method: Method, result: Result | None = None
+    ) -> Artifact:
+        """Without the last run's `result`, the runs are from an earlier call."""
+        format = self.settings.format
+        if format == "sparse_onnx" and method.pattern in (None, CHANNEL):  # which leave no zeros
+            format = "onnx"
+        live = self.job.source if isinstance(self.job.source, LiveSource) else None
+        made = Artifact(steps, format, self.task, live, not result or result.metrics["reused"])
+        if result:
+            made.result = result
+        return made
 
     def set_aside(self, n_samples: int) -> Samples:
         """Return the training samples that a candidate with this `set_aside` never sees."""
@@ -129,86 +124,122 @@ class Maker:
         self._steps_beside_aside = rest.steps_per_epoch(self.job.settings.data.batch_size)
         return aside
 
-    def make(self, candidate: Candidate, timings: Mapping[str, Any]) -> Artifact:
-        steps: list[MadeRun] = []
-        if candidate.method.pattern:
-            flags = self._pruning_flags(candidate)
-            steps.append(
-                MadeRun(flags, finished(replace(job_for(flags, self.live), timings=timings)))
+    def make(self, candidate: Candidate, start: Artifact | None, base: Artifact | None) -> Artifact:
+        """Go on from the float model of `start`. The kept share counts from `base`."""
+        steps, method = _float_steps(start), candidate.method
+        if method.pattern:
+            flags = self._pruning_flags(
+                candidate, self._last(steps), self._last(_float_steps(base))
             )
-        if bits := candidate.method.bits:
-            flags, live = self._quantizing_flags(bits), self.live
-            if steps and live:
-                live = steps[0].result.model, live[1]
-            elif steps:
-                flags = {key: value for key, value in flags.items() if key not in NAMING_THE_SOURCE}
-                flags["checkpoint"] = steps[0].result.run.name
-            steps.append(MadeRun(flags, finished(job_for(flags, live))))
-        # Where only the size counts, tuning the kernels waits for the winner.
-        return self.exporter.export(steps, self.exporter.is_timing)
+            result = self._run(flags, steps)
+        if method.bits:
+            result = None  # A model's copies take much memory.
+            result = self._run(self._quantizing_flags(method.bits), steps)
+        return self.artifact(steps, method, result)
+
+    def _last(self, steps: list[MadeRun]) -> Run:
+        return steps[-1].run if steps else self.source.run
+
+    def _run(self, flags: Flags, steps: list[MadeRun]) -> Result:
+        """Run the flags on the model of the last of the steps, and add the run to them."""
+        live = self.live
+        if steps and live:
+            record = RunSource(steps[-1].run)
+            model = record.load(record.described(), self.task.device, LiveSource(live[0]).copy())
+            live = model.eval(), live[1]
+        elif steps:
+            flags = {key: value for key, value in flags.items() if key not in NAMING_THE_SOURCE}
+            flags["checkpoint"] = steps[-1].run.name
+        job = job_for(flags, live)
+        if job.settings.loss.teacher:
+            self._teacher = self._teacher or (
+                live_teacher(self.model, self.task.device)
+                if live
+                else load_teacher(job.settings, self.task)
+            )
+            job = replace(job, teacher=self._teacher)
+        result = finished(job)
+        steps.append(MadeRun(flags, result.run))
+        return result
 
     def training_speed(self) -> TrainingSpeed:
-        """Choose the optimizer by timing it. Muon gains more in a step than AdamW, but on wide
-        layers with small batches its own products take most of the time.
+        """Choose the optimizer, and time a few of its steps in a run that is not stored. Muon gains
+        more in a step than AdamW, but on wide layers its own products take most of the time.
         """
-        if chosen := self.given.get("retrain_optimizer"):
-            return self._pilot(str(chosen))
-        muon, adamw = self._pilot("muon"), self._pilot("adamw")
-        return muon if muon.step_seconds <= MUON_IS_WORTH * adamw.step_seconds else adamw
-
-    def _pilot(self, optimizer: str) -> TrainingSpeed:
-        """Time a few steps, in a run that is not stored."""
+        weights = [weight.detach() for weight in effective_weights(self.model).values()]
+        sides = (sorted((len(weight), weight[0].numel())) for weight in weights)
+        muon_flops = sum(2 * short**2 * (long + 9 * short) for short, long in sides)
+        step_flops = 4 * self.job.settings.data.batch_size * _flops(self.source.run)
+        optimizer = "muon" if muon_flops <= max(step_flops, CHEAP_FLOPS) else "adamw"
+        optimizer = str(self.given.get("retrain_optimizer") or optimizer)
+        size = statistics.median(float(weight.float().square().mean().sqrt()) for weight in weights)
+        rates = {"muon": RELATIVE_RATE, "adamw": float(f"{RELATIVE_RATE * size:.1g}")}
         share = min(1.0, N_PILOT_STEPS / self.task.steps_per_epoch)
-        own = PILOT | {"retrain_epoch_share": share, "retrain_optimizer": optimizer}
+        own = PILOT | self._retraining_flags | {"retrain_optimizer": optimizer}
+        own["retrain_epoch_share"] = share
         job = job_for(self._flags(own, *FOR_RETRAINING), self.live)
         last = finished(job.kept_in(MemoryStore())).run.snapshots()[-1]
-        seconds = lookup(last, "epoch_run_time") / round(share * self.task.steps_per_epoch)
-        return TrainingSpeed(optimizer=optimizer, step_seconds=seconds)
+        seconds = _seconds_of([last]) / round(share * self.task.steps_per_epoch)
+        return TrainingSpeed(optimizer=optimizer, step_seconds=seconds, rate=rates.get(optimizer))
 
-    def describe(self, candidate: Candidate, final: dict[str, Any]) -> str:
-        """Say what was made. `final` has the metrics of the candidate's first run."""
-        pattern, bits, parts = candidate.method.pattern, candidate.method.bits, []
-        if pattern == CHANNEL:
-            share = final["baseline_inference_flops"] / self._of_source("baseline_inference_flops")
-            parts.append(f"channels, {share:.0%} of the FLOPs")
-        elif pattern:
-            blocks = " in blocks" if pattern == BLOCK4 else ""
-            parts.append(f"{final['modular_sparsity']:.1%} sparse{blocks}")
+    def facts(self, candidate: Candidate, artifact: Artifact) -> dict[str, Any]:
+        """Return what the runs tell of a candidate, as fields of its measurement."""
+        last, facts = self._last(_float_steps(artifact)), dict[str, Any]()
         if candidate.n_steps:
-            parts.append(f"retrained for {self._n_epochs(candidate):.2g} epochs")
-        return ", ".join([*parts, f"{bits} bits"] if bits else parts)
+            facts["rate"] = last.result()["phases"][0].get("peak_learning_rate")
+            facts["step_seconds"] = _seconds_of(last.snapshots()) / candidate.n_steps
+        steps = [(step.run.name, step.flags) for step in artifact.steps]
+        description = self._described(candidate, last)
+        return facts | {"run": artifact.run.name, "steps": steps, "description": description}
 
-    def _of_source(self, key: str) -> Any:
-        return self.source.result.metrics["final"][key]
+    def _described(self, candidate: Candidate, run: Run) -> str:
+        method, parts, n_epochs = candidate.method, [], 0.0
+        if method.pattern == CHANNEL or method.base:
+            parts.append(f"channels, {_flops(run) / _flops(self.source.run):.0%} of the FLOPs")
+        if method.pattern not in (None, CHANNEL):
+            blocks = " in blocks" if method.pattern == BLOCK4 else ""
+            parts.append(f"{run.result()['final']['modular_sparsity']:.1%} sparse{blocks}")
+        link: Candidate | None = candidate
+        while link:
+            n_epochs, link = n_epochs + self._n_epochs(link), link.start
+        parts += [f"retrained for {n_epochs:.2g} epochs"] if n_epochs else []
+        return ", ".join([*parts, f"{method.bits} bits"] if method.bits else parts)
 
     def _n_epochs(self, candidate: Candidate) -> float:
         steps = self._steps_beside_aside if candidate.set_aside else self.task.steps_per_epoch
         return candidate.n_steps / steps
 
+    @cached_property
+    def has_static_ranges(self) -> bool:
+        return True
+
     def _quantizing_flags(self, bits: int) -> Flags:
-        own = QUANTIZING | {"weight_bits": bits}
+        if not self.has_static_ranges:
+            return self._flags(DYNAMIC | {"weight_bits": bits})
+        own = STATIC | {"weight_bits": bits}
         if bits == 7:  # which are for speed, and so for every layer
             own["pin_ends"] = False
         elif bits < 7:
-            sizes = [w.numel() for w in prunable_weights(self.source.result.model).values()]
+            sizes = [weight.numel() for weight in effective_weights(self.model).values()]
             is_pinned = sizes[0] + sizes[-1] <= MOST_PINNED * sum(sizes)
             own |= BELOW_7_BITS | ({} if is_pinned else {"pin_ends": False})
         return self._flags(own)
 
-    def _pruning_flags(self, candidate: Candidate) -> Flags:
-        pattern, kept = candidate.method.pattern, candidate.kept
+    def _pruning_flags(self, candidate: Candidate, start: Run, base: Run) -> Flags:
+        pattern, kept, final = candidate.method.pattern, candidate.kept, base.result()["final"]
         own: Flags = {} if pattern == UNSTRUCTURED else {"pattern": pattern}
         own |= {"set_aside": candidate.set_aside} if candidate.set_aside else {}
-        # The source may have been pruned before, and the flags count from the dense model.
+        size = max(LEAST_CALIBRATION, int(CALIBRATION_FLOPS / _flops(start)))
+        if size < USUAL_CALIBRATION and "calibration_size" not in self.given:
+            own["calibration_size"] = size
+        # The flags count from the dense model, or from the one that a call from Python is given.
+        stock = (not self.live and start.description().get("stock_flops")) or _flops(start)
         if pattern == CHANNEL:
-            flops = self._of_source("baseline_inference_flops")
-            stock = self.source.result.run.description().get("stock_flops") or flops
-            own["target_flops"] = round(kept * flops / stock, 4)
+            own["target_flops"] = min(1.0, round(kept * _flops(base) / stock, 4))
         elif self.settings.minimised == LATENCY:
-            own["target_speedup"] = round(1 / kept, 3)
-            own["speed_batch_size"] = self.settings.speed_batch_size
+            own["target_flops"] = round(kept * final["nonzero_inference_flops"] / stock, 4)
         else:
-            own["goal_sparsity"] = round(1 - kept * (1 - self._of_source("modular_sparsity")), 4)
+            own["goal_sparsity"] = round(1 - kept * (1 - final["modular_sparsity"]), 4)
         if not candidate.n_steps:
             return self._flags({"strategy": "OneShot", **own, "allocation": "error"}, *FOR_PRUNING)
         own["n_epochs_per_phase"] = n_epochs = math.ceil(self._n_epochs(candidate))
@@ -217,8 +248,26 @@ class Maker:
         own["retrain_optimizer"] = candidate.optimizer
         if candidate.rate and "retrain_schedule_init" not in self.given:
             own["retrain_schedule_init"] = candidate.rate
-        own = {"strategy": "IMP", "recipe": "fast", **own, "save_every": 0}
-        return self._flags(own, *FOR_PRUNING, *FOR_RETRAINING)
+        if self._distills:
+            own["teacher"] = self.job.source.name if self.live else self.source.run.name  # type: ignore[union-attr]
+            if not self.task.has_pixels and self._n_epochs(candidate) >= EPOCHS_FOR_RECORDING:
+                own["teacher_outputs"] = "recorded"
+        own = {"strategy": "IMP", "recipe": "fast", **own, **self._retraining_flags}
+        return self._flags(own | {"save_every": 0}, *FOR_PRUNING, *FOR_RETRAINING)
+
+    @cached_property
+    def _distills(self) -> bool:
+        flags = self._flags({"strategy": "IMP", "recipe": "fast"}, *FOR_RETRAINING)
+        return job_for(flags, self.live).settings.loss.distill
+
+    @cached_property
+    def _retraining_flags(self) -> Flags:
+        """A table of embeddings would take a third of a step, and most of its rows never occur."""
+        tables = (name for name, m in self.model.named_modules() if isinstance(m, EMBEDDINGS))
+        flags: Flags = {"frozen": frozen} if (frozen := list(map(glob.escape, tables))) else {}
+        if self._distills and not self.task.has_pixels:
+            flags |= {"distill_features": 1, "retrain_dropout": False}
+        return flags
 
     def _flags(self, own: Flags, *further: str) -> Flags:
         """Add the user's flags that every run takes, and those that `further` names."""
@@ -226,52 +275,14 @@ class Maker:
         return own | {k: v for k, v in self.given.items() if k in wanted} | {"scoring": False}
 
 
-class Exporter:
-    """An exporter writes a run's file, loads it in its runtime, and times it beside the baseline.
+def _float_steps(artifact: Artifact | None) -> list[MadeRun]:
+    steps = artifact.steps if artifact else []
+    return [step for step in steps if step.run.config()["strategy"] != "PTQ"]
 
-    The baseline is the source's ONNX file, or the source in PyTorch if it can have none.
-    """
 
-    def __init__(self, settings: CompressSettings, source: MadeRun) -> None:
-        self.runtime, self.format = settings.running_in, FORMATS[settings.format]
-        self.seconds = min(MOST_SECONDS, max(LEAST_SECONDS, TIMED_SHARE * settings.time_budget))
-        self.is_timing = settings.minimised == LATENCY
-        usual = FORMATS["onnx"] if self.format.is_graph else self.format  # The source stays exact.
-        subject, started = source.result.subject(usual), time.monotonic()
-        ((self.batch_size, self.arguments),) = subject.batches((settings.speed_batch_size,)).items()
-        self.source = self.export([source], False, usual)
-        export_seconds = time.monotonic() - started
-        self.baseline_runtime, self.baseline = ONNXRUNTIME, self.source.module
-        if not self.format.is_graph:
-            deployment = Deployment(subject.model, subject.inputs or self.arguments)
-            # Where only the size counts, the export to ONNX would be time lost.
-            runtimes = [ONNXRUNTIME, PYTORCH] if self.is_timing else [PYTORCH]
-            baselines = deployment.running_in_each(runtimes, self.batch_size)
-            self.baseline_runtime, self.baseline = next(baselines)
-        started = time.monotonic()
-        with torch.no_grad():
-            self.arguments(self.baseline)
-        # The last timing takes at least six rounds, of two calls for each of two models.
-        self.closing_seconds = max(2 * self.seconds, 24 * (time.monotonic() - started))
-        if not self.format.is_graph:  # the winner may not have been tuned yet
-            self.closing_seconds = 2 * self.closing_seconds + export_seconds
+def _flops(run: Run) -> int:
+    return max(1, int(run.result()["final"]["baseline_inference_flops"]))
 
-    def export(
-        self, steps: list[MadeRun], is_tuned: bool, format: Format | None = None
-    ) -> Artifact:
-        result, format = steps[-1].result, format or self.format
-        file = written_and_checked(result.subject(format), format, result.run.config())
-        running = self._running(file.module, is_tuned)
-        return Artifact(steps, file.content, file.module, running, is_tuned)
 
-    def _running(self, loaded: nn.Module, is_tuned: bool) -> nn.Module:
-        return loaded if self.format.is_graph else accelerate(loaded, self.arguments, is_tuned)
-
-    def latency(self, artifact: Artifact) -> Latency:
-        if artifact.module is self.baseline:
-            ms = take_turns({"": self.baseline}, self.arguments, self.seconds / 2).ms("")
-            return Latency(self.batch_size, ms, ms, 1.0, (1.0, 1.0))
-        tuned = artifact.module if artifact.is_tuned else self._running(artifact.loaded, True)
-        return compare_latency(
-            [self.baseline], [tuned], self.arguments, self.batch_size, self.seconds
-        )
+def _seconds_of(snapshots: list[Any]) -> float:
+    return sum(v for found in snapshots for k, v in found.items() if k.endswith("epoch_run_time"))

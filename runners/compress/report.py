@@ -12,9 +12,10 @@ from models.export.registry import ONNXRUNTIME
 from models.loading.user_code import is_from_file
 from models.registry import LIVE
 from runners.commands.parsing import program
+from runners.compress.artifact import SOURCE, Artifact
 from runners.compress.choose import LEAST_GAIN, PLANNED_RISK, Target, is_gain
 from runners.compress.display import Report, no_claim, plan
-from runners.compress.make import Artifact, Flags, Maker
+from runners.compress.make import Flags, Maker
 from runners.compress.score import NO_MARGIN, Scoring
 from runners.compress.settings import ACCURACY, LATENCY, METRIC
 from runners.compress.trials import POINTS, Comparison, History, Trial
@@ -32,19 +33,31 @@ VISIBLE_DIFFERENCE, USUAL_NOISE = 0.02, 0.2  # as shares of a speed-up
 
 
 def final_report(
-    scoring: Scoring, history: History, winner: Artifact, is_out_of_time: bool
+    scoring: Scoring,
+    history: History,
+    winner: Artifact,
+    int8: Artifact | None,
+    is_out_of_time: bool,
 ) -> Report:
-    """Time the winner once more, and score it on the test set, which nothing else does."""
-    target, exporter, trials = scoring.target, scoring.maker.exporter, history.trials
+    """Time the winner and plain int8 once more, and score them on the test set."""
+    target, timer, trials = scoring.target, scoring.maker.timer, history.trials
     best = target.winner(trials)
     measured = best.measured if best else None
-    before, measure = scoring.source, scoring.measure
-    after = chosen = measured.comparison if measured else before
-    if scoring.test:
-        if (name := winner.result.run.name) not in history.tested:
-            history.tested[name] = scoring.on_test_set(winner if best else None)
-        (before, after), measure = history.tested[name], scoring.test_measure
-    latency, n_bytes = exporter.latency(winner), len(winner.content)
+    measure = scoring.test_measure if scoring.test else scoring.measure
+
+    def scores(artifact: Artifact, trial: Trial | None) -> tuple[Comparison, Comparison]:
+        if not scoring.test:
+            found = trial and trial.measured
+            return scoring.source, found.comparison if found else scoring.source
+        if artifact.run.name not in history.tested:
+            history.tested[artifact.run.name] = scoring.on_test_set(artifact)
+        return history.tested[artifact.run.name]
+
+    chosen = measured.comparison if measured else scoring.source
+    (before, after), n_bytes = scores(winner, best), len(winner.content)
+    is_baseline = not best and winner.format == "onnx"
+    timings = timer.timings([a for a in (None if is_baseline else winner, int8) if a])
+    latency = timings.latency(SOURCE, SOURCE if is_baseline else winner, timer.batch_size)
     is_met = bool(measured and (target.max_drop or target.is_met(measured)))
     doubts = _doubts(scoring, trials, chosen, before) if best and target.max_drop else []
     report = {
@@ -52,7 +65,7 @@ def final_report(
         "holdout": scoring.holdout,
         "goal": target.goal,
         "max_drop": target.max_drop,
-        "runtime": exporter.runtime,
+        "runtime": scoring.settings.running_in,
         "winner": measured and measured.description,
         "is_met": (is_met and not doubts) or target.is_met_by_source,
         "is_out_of_time": is_out_of_time,
@@ -60,8 +73,11 @@ def final_report(
         "scored_on": "test" if scoring.test else "validation",
         "n_samples": after.n_samples,
         "before": _side(before, target.source_bytes, latency.source_ms)
-        | {"runtime": exporter.baseline_runtime},
+        | {"runtime": timer.baseline_runtime},
         "after": _side(after, n_bytes, latency.export_ms),
+        "int8": int8
+        and _side(scores(int8, history.plain_int8())[1], len(int8.content), timings.ms(int8))
+        | {"speedup_of_winner": timings.speedup(SOURCE if is_baseline else winner, int8).median},
         "drop": after.drop,
         "drop_interval": after.interval(USUAL_RISK) if best and after.n_samples else None,
         "speedup": latency.speedup,
@@ -76,9 +92,9 @@ def final_report(
         "candidates": [_entry(t, target, t == best, not doubts, latency.source_ms) for t in trials],
     }
     notes = [*map(no_claim, doubts), *_caveats(report, chosen), *scoring.notes]
-    for step in winner.steps if best else ():
-        notes += left_alone_lines(step.result.metrics)
-    if len(history.tested) > 1:
+    left_alone = (line for step in winner.steps for line in left_alone_lines(step.run.result()))
+    notes += dict.fromkeys(left_alone) if best else ()
+    if history.tested.keys() - {winner.run.name, int8 and int8.run.name}:
         notes.append("The test set has scored an earlier winner of this search too.")
     return report | {"notes": notes}
 
@@ -220,30 +236,31 @@ def with_instructions(report: Report, maker: Maker, winner: Artifact) -> Report:
         "notes": [with_keywords(note) if maker.live else note for note in report["notes"]],
         "output": settings.file and str(settings.file),
         "page": None,
-        "commands": again(winner, settings.format, output),
-        "loading": _loading(winner, maker.exporter.arguments, output),
+        "commands": again(winner, output),
+        "loading": _loading(winner, maker.timer.arguments, output),
     }
 
 
-def _commands(winner: Artifact, format: str, output: str) -> list[str]:
+def _commands(winner: Artifact, output: str) -> list[str]:
     """Return the commands that make the winner again."""
-    lines = [f"{program()} {_as_flags(step.flags)}" for step in winner.steps]
+    lines = [f"{program()} {_as_flags(step.flags)}" for step in winner.steps if step.flags]
     store = {key: value for key, value in winner.steps[-1].flags.items() if key == "out_dir"}
-    exporting = _as_flags(store | {"output": output, "format": format})
-    return [*lines, f"{program('export')} {winner.result.run.name} {exporting} --force"]
+    exporting = _as_flags(store | {"output": output, "format": winner.format})
+    return [*lines, f"{program('export')} {winner.run.name} {exporting} --force"]
 
 
-def _calls(winner: Artifact, format: str, output: str) -> list[str]:
+def _calls(winner: Artifact, output: str) -> list[str]:
     """Return the Python calls that make it again. `...` stands for the caller's data and loss."""
     lines = []
-    for number, (flags, _) in enumerate(winner.steps):
+    for number, flags in enumerate(step.flags for step in winner.steps if step.flags):
         function = "quantize" if flags["strategy"] == "PTQ" else "prune"
         model = "result.model" if number else "model"
+        shown = flags | ({"teacher": _Code("model")} if "teacher" in flags else {})
         keywords = ", ".join(
-            f"{k}={v!r}" for k, v in flags.items() if (k, v) != ("strategy", "PTQ")
+            f"{k}={v!r}" for k, v in shown.items() if (k, v) != ("strategy", "PTQ")
         )
         lines.append(f"result = prunelab.{function}({model}, ..., {keywords})")
-    return [*lines, f"result.export({output!r}, {format!r})"]
+    return [*lines, f"result.export({output!r}, {winner.format!r})"]
 
 
 def _as_flags(flags: Flags) -> str:
@@ -259,11 +276,11 @@ class _Code(str):
 
 def _loading(winner: Artifact, example: Arguments, output: str) -> list[str]:
     """Return a few lines of Python that run the file on zeros of the timed size."""
-    description = RunSource(winner.result.run).described()
+    description = RunSource(winner.run).described()
     scaling = f"  # (pixels in [0, 1] - {list(description.mean)}) / {list(description.std)}"
     scaling = scaling if description.mean else ""
-    if isinstance(winner.module, OnnxModel):
-        feed = winner.module.feeds(*example.positional, **example.keywords)[0]
+    if isinstance(winner.loaded, OnnxModel):
+        feed = winner.loaded.feeds(*example.positional, **example.keywords)[0]
         arrays = {name: _Code(f"np.zeros({a.shape}, np.{a.dtype})") for name, a in feed.items()}
         opening = [f"session = onnxruntime.InferenceSession({output!r})"]
         if has_sparse_layers(winner.content):

@@ -2,20 +2,22 @@
 
 Training samples that are set aside give a forecast, which steers the search. The validation data
 tests the finalists, and the source must not have been trained on it. The test set meets only the
-winner.
+winner and plain int8.
 """
 
 import logging
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from runners.compress import display
+from runners.compress.artifact import Artifact
 from runners.compress.choose import PLANNED_RISK, Target, risk_of_next
-from runners.compress.make import Artifact, Maker
+from runners.compress.make import Maker
 from runners.compress.scorers import (
     LEAST_LEAD,
     NEEDS_A_METRIC,
@@ -54,8 +56,8 @@ LEAST_ASIDE, MOST_ASIDE, MOST_ASIDE_SHARE = 2000, 5000, 0.2
 N_FOR_A_DISTANCE = 256  # which varies far less than a count of changed answers
 # Drawing the page and unloading the libraries take about this share of the time that starting took.
 LEAVING_SHARE, MOST_LEAVING_SECONDS = 0.35, 10.0
-# The final pass of the winner, beside the source's. Simulated quantizers may be slower than floats.
-CLOSING_PASSES = 2.5
+# The final passes of the source, the winner and int8, in passes of the source.
+CLOSING_PASSES = 3.0
 NO_MARGIN = (
     "the metric's calls of the model cannot be replayed, so there is no margin. Let it call the "
     "model on the same inputs each time, and get tensors back"
@@ -95,8 +97,8 @@ class Scoring:
         """Score the source, and warn of what weakens the bound. `began` is the call's start."""
         self.maker, self.settings, self.task = maker, maker.settings, maker.task
         leaving = min(MOST_LEAVING_SECONDS, LEAVING_SHARE * (time.monotonic() - began))
-        self.closing_seconds = maker.exporter.closing_seconds + leaving  # after the last candidate
-        self.model = self._in_pytorch(maker.source)
+        self.closing_seconds = maker.timer.closing_seconds + leaving  # after the last candidate
+        self.model = maker.model
         self.batch_size = maker.job.settings.data.forward_size
         self.test: Samples | None = None
         self.holdout = self.settings.holdout  # the test set's share that serves for validation
@@ -120,7 +122,9 @@ class Scoring:
     def validate(self, artifact: Artifact) -> Comparison:
         """Score the file in its runtime. A metric may need more, so it gets the PyTorch module."""
         is_metric = self.measure == METRIC
-        return self.scorer.compare(self._in_pytorch(artifact) if is_metric else artifact.module)
+        return self.scorer.compare(
+            self._in_pytorch(artifact) if is_metric else self._file(artifact)
+        )
 
     @property
     def test_measure(self) -> str:
@@ -129,18 +133,25 @@ class Scoring:
             return self.measure
         return ACCURACY if self.test.has_targets else AGREEMENT
 
-    def on_test_set(self, winner: Artifact | None) -> tuple[Comparison, Comparison]:
-        """Return the source's score and the winner's. Without a winner, both are the source's."""
+    def on_test_set(self, artifact: Artifact) -> tuple[Comparison, Comparison]:
+        """Return the source's score and the artifact's."""
+        scorer, is_source = self._test_scorer, artifact is self.maker.source
+        return scorer.source, scorer.source if is_source else scorer.compare(self._file(artifact))
+
+    @cached_property
+    def _test_scorer(self) -> OutputScorer:
         assert self.test
         logger.info("Scoring the file on the test set.")
-        scorer = self._output_scorer(self.test, self.test_measure)
-        return scorer.source, scorer.compare(winner.module) if winner else scorer.source
+        return self._output_scorer(self.test, self.test_measure)
+
+    def _file(self, artifact: Artifact) -> nn.Module:
+        return self.maker.timer.running(artifact)
 
     def _in_pytorch(self, artifact: Artifact) -> nn.Module:
         return artifact.result.model.to(self.task.device)
 
     def _target(self) -> Target:
-        settings, n_bytes = self.settings, len(self.maker.source.content)
+        settings, n_bytes = self.settings, self.maker.source_bytes
         if speedup := settings.target_speedup:
             return Target(settings.minimised, n_bytes, max_cost=1 / speedup)
         if size := settings.target_size:
@@ -149,7 +160,7 @@ class Scoring:
         return Target(settings.minimised, n_bytes, settings.bound, least_limit=least)
 
     def _output_scorer(self, samples: Samples, measure: str | None) -> OutputScorer:
-        baseline = self.maker.exporter.baseline
+        baseline = self.maker.timer.baseline
         return OutputScorer(self.task, self.model, baseline, samples, self.batch_size, measure)
 
     def _metric_scorer(self, metric: Metric) -> MetricScorer:
@@ -226,7 +237,7 @@ class Scoring:
                 "nothing shows that the outputs are class scores. If they are, say so with "
                 "--measure agreement, and else give a metric"
             )
-        return lambda artifact: scorer.compare(artifact.module).scaled_to(n_samples)
+        return lambda artifact: scorer.compare(self._file(artifact)).scaled_to(n_samples)
 
     def _forecaster_by_distance(
         self, aside: Samples, scorer: MetricScorer

@@ -12,13 +12,15 @@ from models.export.files import write_exported
 from runners.api.calls import Live
 from runners.api.result import Result, confirm_zeros
 from runners.compress import display
-from runners.compress.choose import LEAST_GAIN, RISK, finalists, risk_of_next
-from runners.compress.make import Artifact, Maker
-from runners.compress.propose import Proposer
+from runners.compress.artifact import SOURCE, Artifact, MadeRun
+from runners.compress.choose import finalists, risk_of_next
+from runners.compress.make import Maker
+from runners.compress.propose import AIMS, AIMS_OF_A_COSINE, Proposer
 from runners.compress.report import final_report, with_instructions
 from runners.compress.score import Scoring, check_scoring
 from runners.compress.settings import (
     ACCURACY,
+    COSINE,
     FOR_PRUNING,
     FOR_RETRAINING,
     METRIC,
@@ -36,7 +38,6 @@ from runners.compress.trials import (
 from runners.deploy.exporting import refuse_a_runs_file
 from runners.resolve.own_data import naming_users_line
 from runners.resolve.sources import LiveSource
-from strategies.pruning.speed import OutOfReach, for_any_target
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.files import hash_value, sha256
@@ -76,6 +77,7 @@ def compressed(
     scoring = Scoring(maker, began)
     with naming_users_line(maker.job.settings.data.dataset):
         winner, report = Search(maker, scoring, began, force).run()
+    winner.release()  # Loaded anew, its result compares with the model that was passed in.
     won = winner.result
     metrics = _with_scores(won.metrics, report) | {"compression": report}
     model = won.model.to(home).eval()  # the user's metric may have changed its mode
@@ -102,7 +104,6 @@ class Search:
         self.settings, self.target, self.store = maker.settings, scoring.target, maker.job.store
         self.path = self.store.path / SEARCHES / self._file_name() if self.store.is_stored else None
         self.history = History()
-        # Only those that may still win are kept, since each holds copies of the model.
         self._artifacts: dict[Candidate, Artifact] = {}
         self._state_of_output = "is as it was"
 
@@ -155,12 +156,14 @@ class Search:
     def _propose(self) -> Candidate | None:
         proposer = Proposer(
             target=self.target,
-            runtime=self.settings.running_in,
+            format=self.settings.format,
             allowed=self.settings.methods,
             budget=self.settings.time_budget,
             steps_per_epoch=self.maker.task.steps_per_epoch,
             training_speed=self._training_speed,
             trials=self.history.blinded_trials(),
+            aims=AIMS_OF_A_COSINE if self.scoring.measure == COSINE else AIMS,
+            has_static_ranges=self.maker.has_static_ranges,
         )
         candidate = proposer.next(self._seconds_left)
         return candidate and candidate.model_copy(update={"set_aside": self.scoring.n_aside})
@@ -188,40 +191,37 @@ class Search:
         try:
             with silenced():
                 return {"measured": self._measure(candidate)}
-        except OutOfReach as error:  # whose advice names flags that the user did not give
-            most = error.most_speedup
-            return {
-                "failure": f"This kind of pruning makes it at most {most:.2f} times as fast.",
-                "ends_method": most * (1 - LEAST_GAIN) < 1,
-            }
         except Exception as error:  # the user's own code and the runtimes can raise anything
             return {"failure": _failure_text(error)}
 
     def _measure(self, candidate: Candidate) -> Measurement:
-        artifact, exporter = self._artifact(candidate), self.maker.exporter
+        made = {trial.candidate: trial for trial in self.history.trials if trial.measured}
+        base, start = (
+            self._artifact(made[earlier]) if earlier else None
+            for earlier in (candidate.method.base, candidate.start or candidate.method.base)
+        )
+        artifact, timer = self.maker.make(candidate, start, base), self.maker.timer
+        n_bytes = len(artifact.content)
         comparison, forecast = self.scoring.validate(artifact), self.scoring.forecast(artifact)
         if not all(math.isfinite(found.drop) for found in (comparison, forecast) if found):
             raise RunError("Its score is not finite.")
-        pruning = artifact.steps[0].result.metrics
+        speedup = timer.is_timing and timer.timings([artifact]).speedup(artifact, SOURCE).median
+        self._artifacts[candidate] = artifact
         return Measurement(
-            run=artifact.result.run.name,
-            description=self.maker.describe(candidate, pruning["final"]),
+            **self.maker.facts(candidate, artifact),
             comparison=comparison,
             forecast=forecast,
-            n_bytes=len(artifact.content),
-            speedup=exporter.latency(artifact).speedup if exporter.is_timing else None,
-            rate=pruning["phases"][0].get("peak_learning_rate") if candidate.n_steps else None,
-            timings=for_any_target(pruning.get("timings", {})),
+            n_bytes=n_bytes,
+            speedup=speedup or None,
         )
 
-    def _artifact(self, candidate: Candidate) -> Artifact:
-        """Make the candidate unless it is at hand. After a resume, its runs are in the store."""
-        if candidate not in self._artifacts:
-            alike = (t for t in self.history.trials if t.candidate.method == candidate.method)
-            timings = next((trial.measured.timings for trial in alike if trial.measured), {})
-            with silenced():
-                self._artifacts[candidate] = self.maker.make(candidate, timings)
-        return self._artifacts[candidate]
+    def _artifact(self, trial: Trial) -> Artifact:
+        """After a resume, the runs of a candidate that was measured are in the store."""
+        assert trial.measured
+        if trial.candidate not in self._artifacts:
+            steps = [MadeRun(flags, self.store.run(name)) for name, flags in trial.measured.runs]
+            self._artifacts[trial.candidate] = self.maker.artifact(steps, trial.candidate.method)
+        return self._artifacts[trial.candidate]
 
     def _test_finalists(self, is_at_end: bool) -> None:
         """Each candidate was scored while its model was at hand. Only here is that score read."""
@@ -236,25 +236,24 @@ class Search:
 
     def _write_best(self, is_at_end: bool = False) -> Artifact:
         """Write the winner so far. Until the end, the source replaces no file that is there."""
-        trials = self.history.trials
-        best = self.target.winner(trials)
-        artifact = self._artifact(best.candidate) if best else self.maker.source
-        # No finalist gets more than the whole risk, and none is tested twice.
-        untested = [(t.candidate, t.measured) for t in trials if t.measured and t.risk is None]
-        may_win = {key for key, measured in untested if self.target.is_met(measured, RISK)}
-        may_win |= {best.candidate} if best else set()
-        self._artifacts = {key: kept for key, kept in self._artifacts.items() if key in may_win}
+        best = self.target.winner(self.history.trials)
+        artifact = self._artifact(best) if best else self.maker.source
         if (file := self.settings.file) and (best or is_at_end or not file.exists()):
-            self._write(file, artifact.content)
+            with silenced():
+                self._write(file, artifact.content)
             what = best.measured.description if best and best.measured else "the source"
             self._state_of_output = f"holds the best so far: {what}"
+        for made in self._artifacts.values():
+            made.release()
         self._save()
         return artifact
 
     def _conclude(self) -> tuple[Artifact, dict[str, Any]]:
         winner, history = self._write_best(is_at_end=True), self.history
         if not (history.report and self._has_ended()):
-            history.report = final_report(self.scoring, history, winner, self._seconds_left() <= 0)
+            int8 = (trial := history.plain_int8()) and self._artifact(trial)
+            is_out_of_time = self._seconds_left() <= 0
+            history.report = final_report(self.scoring, history, winner, int8, is_out_of_time)
             history.report["seconds"] = time.monotonic() - self.began
         report = with_instructions(history.report, self.maker, winner)
         if file := self.settings.file:
@@ -277,7 +276,7 @@ class Search:
         unnamed |= set() if settings.measure else {"measure"}  # which earlier searches lack
         asked = settings.model_dump(mode="json", exclude=unnamed) | {"max_drop": settings.bound}
         machine = device_name(CPU), self.maker.job.settings.machine.threads
-        facts = [self.maker.source.result.run.name, settings.minimised, settings.running_in]
+        facts = [self.maker.source.run.name, settings.minimised, settings.running_in]
         facts += [settings.format] * (settings.format == "sparse_onnx")
         return f"{hash_value([facts, asked, options, machine])[:16]}.json"
 
@@ -290,16 +289,18 @@ class Search:
             )
         # Deleted runs are forgotten. Made again, they might not be the models that were measured.
         trials = history.trials
-        if gone := [
-            t for t in trials if t.measured and not self.store.run(t.measured.run).finished
-        ]:
+        if gone := [t for t in trials if t.measured and not self._has_runs_of(t.measured)]:
             history.trials, history.report = [t for t in trials if t not in gone], None
             history.seconds -= sum(trial.seconds for trial in gone)
+            history.pending = None  # It may have started from one of them.
         if history.seconds:  # which include one measurement of the source already
             self.began = time.monotonic() - history.seconds
         if history.trials or history.pending:
             progress = len(history.trials), duration(history.seconds)
             logger.info("Going on after candidate %d; %s of the budget are used.", *progress)
+
+    def _has_runs_of(self, measured: Measurement) -> bool:
+        return all(self.store.run(name).finished for name, _ in measured.runs)
 
     def _has_ended(self) -> bool:
         report = self.history.report

@@ -15,7 +15,6 @@ SEARCHES = ".searches"  # in the store
 # These fields have other keys in a stored history.
 STORED_KEYS = {
     "method": "route",
-    "ends_method": "ends_route",
     "trials": "findings",
     "training_speed": "pace",
 }
@@ -39,6 +38,7 @@ class Method(Record):
 
     pattern: str | None = None
     bits: int | None = None
+    base: "Candidate | None" = None  # a narrowed model that is pruned in place of the source
 
 
 class TrainingSpeed(Record):
@@ -46,17 +46,19 @@ class TrainingSpeed(Record):
 
     optimizer: str
     step_seconds: float
+    rate: float | None = None  # the peak that usually suits it; None searches for one
 
 
 class Candidate(Record):
     """What is to be made of the source."""
 
     method: Method = Method()
-    kept: float = 1.0  # the source's share that pruning leaves: of weights, multiply-adds or time
+    kept: float = 1.0  # the share that pruning leaves of the base's weights or multiply-adds
     n_steps: int = 0  # of retraining
     optimizer: str | None = None
     rate: float | None = None  # the peak learning rate; None searches for one
     set_aside: int | None = None  # how many training samples are kept from it, for the forecast
+    start: "Candidate | None" = None  # whose weights it goes on from, in place of the base's
 
 
 class Uncertainty(Record):
@@ -122,8 +124,13 @@ class Measurement(Record):
     n_bytes: int
     speedup: float | None = None  # over the source; None if time is not the goal
     rate: float | None = None  # the retraining's peak learning rate
-    # The layers' timings for `--target_speedup`, which later candidates of the method reuse.
-    timings: dict[str, object] = {}
+    step_seconds: float | None = None  # of the retraining
+    steps: list[tuple[str, dict[str, Any]]] = []  # the name and the flags of each of its runs
+
+    @property
+    def runs(self) -> list[tuple[str, dict[str, Any]]]:
+        """A search of the last release has stored only the name of the last run."""
+        return self.steps or [(self.run, {})]
 
 
 class Trial(Record):
@@ -133,7 +140,6 @@ class Trial(Record):
     seconds: float
     measured: Measurement | None = None
     failure: str | None = None
-    ends_method: bool = False  # the failure showed that its method gains nothing at any share
     risk: float | None = None  # at which it was tested against the bound, if it was a finalist
     has_passed: bool = False
 
@@ -159,6 +165,10 @@ class History(Record):
     written: list[str] = []  # hashes of the files that this search may replace
     tested: dict[str, tuple[Comparison, Comparison]] = {}  # by run: the source's score, and its own
     report: dict[str, Any] | None = None  # once the search has ended
+
+    def plain_int8(self) -> Trial | None:
+        alone = (t for t in self.trials if t.measured and not t.candidate.method.pattern)
+        return next((trial for trial in alone if trial.candidate.method.bits in (7, 8)), None)
 
     def blinded_trials(self) -> list[Trial]:
         return [trial.blinded() for trial in self.trials]
