@@ -23,6 +23,7 @@ from utilities.calls import Arguments
 from utilities.devices import has_exact_int8
 
 Feeds = list[dict[str, np.ndarray]]
+IN_OPENVINO = "NNCF in OpenVINO"
 
 
 def dense_int8(
@@ -42,7 +43,7 @@ def dense_int8(
     }
     in_openvino = _FromFile(OnnxModel((folder / "ORT static.onnx").read_bytes()), openvino)
     in_openvino.path = folder / "openvino.xml"
-    return modules | {"NNCF in OpenVINO": in_openvino}
+    return modules | {IN_OPENVINO: in_openvino}
 
 
 class _FromFile(OpenVinoModel):

@@ -1,13 +1,17 @@
-"""The models on which `compress` meets its rivals, each with its data in three parts."""
+"""The models on which `compress` meets plain int8, each with data that chooses nothing."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import csv
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
+from scipy.stats import spearmanr
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 
@@ -17,35 +21,21 @@ from runners.compress.score import validation_and_test
 from runners.deploy.evaluation import named_or_hub, task_for
 from runners.resolve.precedence import resolve_settings
 from strategies.settings import EvaluateSettings
-from utilities.data.batch import Batch
+from utilities.calls import Arguments
 from utilities.data.splits import Split
 
-Batches = Iterable[tuple[Tensor, Tensor]]
-
 HOLDOUT = 0.5
+N_TIMED = 8  # batches of text, spread evenly from short to long
 
 
 @dataclass(frozen=True)
 class Case:
-    model: nn.Module
-    max_drop: float
-    train: Batches
-    validation: Batches
-    test: Batches
-    # Runs `compress` with these further settings.
-    compress: Callable[..., object]
-    # Layers whose outputs Torch-Pruning has to leave whole.
-    whole: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _Passes:
-    """Each pass calls the function anew."""
-
-    batches: Callable[[], Iterable[Batch]]
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((batch.images, batch.targets) for batch in self.batches())
+    model: nn.Module  # as the rivals export it
+    compress: Callable[..., object]  # which takes further settings
+    calibration: list[Arguments]  # the rivals'
+    timed: list[Arguments]
+    test: list[Arguments]
+    score: Callable[[Tensor], float]  # of the outputs on `test`, in points
 
 
 def resnet56(data_dir: Path) -> Case:
@@ -60,38 +50,188 @@ def resnet56(data_dir: Path) -> Case:
     }
     source = named_or_hub(flags)
     task = task_for(resolve_settings(EvaluateSettings, flags, source), source, False)
-    model, seeds = source.model(task).eval(), itertools.count()
-    validation, test = validation_and_test(task, HOLDOUT)
-    assert isinstance(validation, Split) and isinstance(test, Split)
+    _, split = validation_and_test(task, HOLDOUT)
+    assert isinstance(split, Split)
+    test = list(split.evaluation_batches(100))
 
     def compress(**settings: Any) -> None:
-        given = flags | settings | {"holdout": HOLDOUT, "weight_decay": 1e-4}
+        given = flags | settings | {"holdout": HOLDOUT, "max_drop": 1, "speed_batch_size": 16}
         if prunelab.launch(["compress", *(f"--{key}={value}" for key, value in given.items())]):
             raise SystemExit(1)
 
-    # Torch-Pruning cannot follow the shortcuts that pad with channels.
-    inner = (name for name, _ in model.named_modules() if name.endswith("conv2"))
+    calibration = task.data.train.balanced_subset(304, 0).evaluation_batches(16)
     return Case(
-        model,
-        1.0,
-        _Passes(lambda: task.data.train.training_batches(128, next(seeds))),
-        _Passes(lambda: validation.evaluation_batches(100)),
-        _Passes(lambda: test.evaluation_batches(100)),
+        source.model(task).eval(),
         compress,
-        whole=("conv1", *inner, "linear"),
+        [Arguments((batch.images.contiguous(),)) for batch in calibration],
+        [Arguments((test[0].images[:16],))],
+        [Arguments((batch.images,)) for batch in test],
+        partial(_accuracy, torch.cat([batch.targets for batch in test])),
     )
 
 
-def resnet18(data_dir: Path) -> Case:
-    """The even classes' images are for the search, a fifth to fit on and the rest to choose on."""
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    preprocessing = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    images = ImageFolder(data_folder(data_dir, "imagenet-sample"), preprocessing)
-    even, odd = (range(first, len(images), 2) for first in (0, 1))
-    parts = even[::5], [number for number in even if number not in even[::5]], odd
-    train, validation, test = (list(DataLoader(Subset(images, part), 20)) for part in parts)
+def on_photos(name: str, data_dir: Path) -> Case:
+    """The search fits on `photos`, and chooses on the even classes of `imagenet-sample`."""
+    model = timm.create_model(name, pretrained=True).eval()
+    return _image_case(model, timm.data.resolve_model_data_config(model), data_dir)
 
-    def compress(**settings: Any) -> None:
-        prunelab.compress(model, train, validation=validation, test=test, **settings)
 
-    return Case(model, 3.0, train, validation, test, compress, whole=("fc",))
+def vit(data_dir: Path) -> Case:
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return _image_case(model.eval(), {"mean": [0.5] * 3, "std": [0.5] * 3}, data_dir)
+
+
+def _image_case(model: nn.Module, preprocessing: dict[str, Any], data_dir: Path) -> Case:
+    transform = timm.data.create_transform(**preprocessing)
+    images = ImageFolder(data_folder(data_dir, "imagenet-sample"), transform)
+    photos = ImageFolder(data_folder(data_dir, "photos"), transform)
+    train = torch.stack([image for image, _ in photos])
+    validation, test = (
+        list(DataLoader(Subset(images, range(first, len(images), 2)), 20)) for first in (0, 1)
+    )
+    return Case(
+        model,
+        partial(prunelab.compress, model, train, validation=validation, max_drop=3),
+        [Arguments((batch,)) for batch in train[::4].split(10)],
+        [Arguments((train[:1],))],
+        [Arguments((batch,)) for batch, _ in test],
+        partial(_accuracy, torch.cat([labels for _, labels in test])),
+    )
+
+
+def distilbert(data_dir: Path) -> Case:
+    """The model has seen SST-2's `train`. The search chooses on `test`, and `dev` is reported."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = AutoModelForSequenceClassification.from_pretrained(name).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    train, validation, test = (_sst2(data_dir, part) for part in ("train", "test", "dev"))
+    texts, scored = [text for text, _ in train], _tokenized(tokenizer, [t for t, _ in test], 1)
+    return Case(
+        model,
+        partial(
+            prunelab.compress, model, texts, validation=validation, tokenizer=tokenizer, max_drop=2
+        ),
+        _tokenized(tokenizer, texts[:300], 2),
+        _spread(scored),
+        scored,
+        partial(_accuracy, torch.tensor([label for _, label in test])),
+    )
+
+
+def minilm(bounds_cosine: bool, data_dir: Path) -> Case:
+    """The search fits on the sentences of STS-B's `train`, less every third pair, which chooses."""
+    from sentence_transformers import SentenceTransformer
+
+    embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()
+    train, test = _stsb(data_dir, "train"), _stsb(data_dir, "dev")
+    chosen = train[::3]
+    unseen = {text for pair in chosen + test for text in pair[:2]}
+    texts = sorted({text for pair in train for text in pair[:2]} - unseen)
+
+    def metric(model: Any) -> float:
+        return _spearman(chosen, model.encode(_sentences(chosen), convert_to_tensor=True))
+
+    # `encode` sorts its texts by length too.
+    sentences = _sentences(test)
+    order = torch.tensor([len(text) for text in sentences]).argsort()
+    scored = _tokenized(embedder.tokenizer, [sentences[n] for n in order], 32)
+    model = _Pooled(embedder[0].auto_model).eval()
+
+    @torch.no_grad()
+    def score(vectors: Tensor) -> float:
+        if not bounds_cosine:
+            return _spearman(test, vectors[order.argsort()])
+        original = torch.cat([batch(model) for batch in scored])
+        return 100 * float(functional.cosine_similarity(vectors, original).mean())
+
+    bound = {"max_drop": 3} if bounds_cosine else {"max_drop": 1, "metric": metric}
+    compress = partial(prunelab.compress, embedder, texts, speed_batch_size=32, **bound)
+    calibration = _tokenized(embedder.tokenizer, texts[::20], 8)
+    return Case(model, compress, calibration, _spread(scored), scored, score)
+
+
+def cross_encoder(data_dir: Path) -> Case:
+    """The bound is one point of the scores' rank correlation with STS-B's ratings."""
+    from sentence_transformers import CrossEncoder
+
+    ranker = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu").eval()
+    train, test = _stsb(data_dir, "train"), _stsb(data_dir, "dev")
+    chosen, pairs = train[::3], [pair[:2] for n, pair in enumerate(train) if n % 3]
+
+    def metric(model: Any) -> float:
+        return _correlation(chosen, model.predict([pair[:2] for pair in chosen]))
+
+    scored = _tokenized(ranker.tokenizer, [pair[:2] for pair in test], 1)
+    return Case(
+        ranker.model,
+        partial(prunelab.compress, ranker, pairs, metric=metric, max_drop=1),
+        _tokenized(ranker.tokenizer, pairs[:300], 2),
+        _spread(scored),
+        scored,
+        lambda scores: _correlation(test, scores.flatten()),
+    )
+
+
+class _Pooled(nn.Module):
+    """This is the embedder as one would export it: the normalised mean of the tokens' states."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        states = self.encoder(input_ids, attention_mask, token_type_ids)[0]
+        return functional.normalize((states * attention_mask[..., None]).sum(1))
+
+
+def _sst2(data_dir: Path, part: str) -> list[tuple[str, int]]:
+    lines = (data_folder(data_dir, "text/sst2") / f"{part}.tsv").read_text("utf-8").splitlines()
+    return [(text, int(label)) for text, label in (line.split("\t") for line in lines)]
+
+
+def _stsb(data_dir: Path, part: str) -> list[tuple[str, str, float]]:
+    with (data_folder(data_dir, "text/stsb") / f"stsb-en-{part}.csv").open(
+        encoding="utf-8"
+    ) as file:
+        return [(first, second, float(rating)) for first, second, rating in csv.reader(file)]
+
+
+def _sentences(pairs: list[tuple[str, str, float]]) -> list[str]:
+    return [pair[0] for pair in pairs] + [pair[1] for pair in pairs]
+
+
+def _tokenized(tokenizer: Any, texts: list[Any], size: int) -> list[Arguments]:
+    batches = (texts[start : start + size] for start in range(0, len(texts), size))
+    return [Arguments((), dict(tokenizer(b, padding=True, return_tensors="pt"))) for b in batches]
+
+
+def _spread(batches: list[Arguments]) -> list[Arguments]:
+    step = len(batches) // N_TIMED
+    return sorted(batches, key=lambda batch: batch.tensors[0].numel())[step // 2 :: step][:N_TIMED]
+
+
+def _accuracy(labels: Tensor, logits: Tensor) -> float:
+    return 100 * float((logits.argmax(1) == labels).float().mean())
+
+
+def _spearman(pairs: list[tuple[str, str, float]], vectors: Tensor) -> float:
+    return _correlation(pairs, functional.cosine_similarity(*vectors.chunk(2)))
+
+
+def _correlation(pairs: list[tuple[str, str, float]], scores: Any) -> float:
+    return 100 * float(spearmanr(scores, [rating for *_, rating in pairs]).statistic)
+
+
+CASES: dict[str, Callable[[Path], Case]] = {
+    "distilbert": distilbert,
+    "minilm_spearman": partial(minilm, False),
+    "minilm_cosine": partial(minilm, True),
+    "resnet56": resnet56,
+    "resnet18": partial(on_photos, "resnet18.a1_in1k"),
+    "vit": vit,
+    "cross_encoder": cross_encoder,
+}

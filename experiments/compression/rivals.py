@@ -1,8 +1,9 @@
-"""`compress` beside other tools that get the same time, on an idle machine.
+"""`compress` against the fastest int8 of ONNX Runtime and NNCF, in turns. Use an idle machine.
 
-Each file is scored on images that no tool has seen, and timed at batch 1 beside the dense ONNX.
+Each file is scored on data that chose nothing. The files are kept, so a second call only measures.
 """
 
+import resource
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,76 +12,72 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import prunelab
 from experiments.common import run_program
-from experiments.compression import cases, other_tools
-from experiments.compression.other_tools import accuracy
+from experiments.compression.cases import CASES
+from experiments.dense_int8 import IN_OPENVINO, dense_int8
 from models.export.onnx_model import OnnxModel
-from models.export.runtimes import Deployment
 from utilities.calls import Arguments
 from utilities.latency import take_turns
+from utilities.nesting import tensors_in
 from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
-CASES = {"resnet56": cases.resnet56, "resnet18": cases.resnet18}
-# Each call of compress: its goal, and its output's ending, which chooses the runtime.
-OURS = {
-    "latency": ("latency", ".compact.safetensors"),
-    "latency_onnx": ("latency", ".onnx"),
-    "size": ("size", ".compact.safetensors"),
-}
-RIVALS = {
-    "quantize_static": other_tools.quantize_static,
-    "nncf": other_tools.nncf,
-    "torch_pruning": other_tools.torch_pruning,
-}
-HEADER = ("Tool", "Seconds", "Test accuracy", "Bytes", "Times smaller", "Times faster")
+ENDINGS = (".onnx", ".sparse.onnx")
+HEADER = ("File", "Seconds", "Peak GB", "Score", "ms", "Times int8", "Times OpenVINO's")
 
 
-def ours(case: cases.Case, name: str, image: Tensor, options: Any) -> tuple[nn.Module, int]:
-    goal, ending = OURS[name]
-    output = Path(f"reports/compress_rivals/{options.case}-{goal}{ending}")
-    settings = {"time_budget": options.seconds, "threads": options.threads, "output": output}
-    case.compress(goal=goal, max_drop=case.max_drop, out_dir=options.out_dir, **settings)
-    if ending == ".onnx":
-        return OnnxModel(output.read_bytes()), output.stat().st_size
-    model = prunelab.load(output, model=case.model)
-    return prunelab.accelerate(model, image, verbose=False), output.stat().st_size
+class EachBatch(nn.Module):
+    """It returns a model's first output for a list of batches."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    @torch.no_grad()
+    def forward(self, batches: list[Arguments]) -> Tensor:
+        return torch.cat([tensors_in(self._call(batch))[0] for batch in batches])
+
+    def _call(self, batch: Arguments) -> Any:
+        """Each exporter names a single input as it likes, and drops those that are not used."""
+        if batch.positional or not isinstance(self.model, OnnxModel):
+            return batch(self.model)
+        names = [value.name for value in self.model.session.get_inputs()]
+        feed = {name: batch.keywords[name].numpy() for name in names}
+        return torch.from_numpy(self.model.session.run(None, feed)[0])
 
 
 def rows(options: Any) -> Iterator[list[str]]:
-    case = CASES[options.case](options.data_dir)
     torch.set_num_threads(options.threads)
-    images = next(iter(case.validation))[0].contiguous()
-    dense = OnnxModel(Deployment(case.model, images).graph())
-    least, image = accuracy(dense, case.validation) - case.max_drop, images[:1]
-    yield ["the source", "", f"{accuracy(dense, case.test):.2f}", f"{len(dense.content):,}", "", ""]
-    for tool in options.only:
-        started = time.monotonic()
-        if tool in OURS:
-            (module, size), tool = ours(case, tool, image, options), f"compress, {tool}"
-        elif graph := RIVALS[tool](case, least, options.seconds):
-            module, size = OnnxModel(graph), len(graph)
-        else:
-            yield [tool, f"{time.monotonic() - started:.0f}", "beyond the bound", "", "", ""]
-            continue
-        seconds = time.monotonic() - started
-        timings = take_turns({"dense": dense, "file": module}, Arguments((image,)))
+    case, folder = CASES[options.case](options.data_dir), options.files / options.case
+    costs, ours = {}, {}
+    for ending in options.endings:
+        if not (output := folder / f"compressed{ending}").exists():
+            started = time.monotonic()
+            case.compress(time_budget=options.seconds, threads=options.threads, output=output)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            costs[ending] = [f"{time.monotonic() - started:.0f}", f"{peak:.1f}"]
+        ours[ending] = OnnxModel(output.read_bytes())
+    rivals = dense_int8(case.model, case.calibration, folder)
+    field = {name: EachBatch(module) for name, module in (rivals | ours).items()}
+    timings = take_turns(field, Arguments((case.timed,)), 4 * len(field))
+    int8 = timings.fastest(rivals.keys() - {IN_OPENVINO})
+    yield ["The source", "", "", f"{case.score(EachBatch(case.model)(case.test)):.2f}", "", "", ""]
+    for name in (int8, *ours):
         yield [
-            *(tool, f"{seconds:.0f}", f"{accuracy(module, case.test):.2f}", f"{size:,}"),
-            f"{len(dense.content) / size:.2f}",
-            f"{timings.speedup('file', over='dense').median:.2f}",
+            *(name, *costs.get(name, ["", ""]), f"{case.score(field[name](case.test)):.2f}"),
+            f"{timings.ms(name) / len(case.timed):.2f}",
+            *(f"{timings.speedup(name, over).median:.2f}" for over in (int8, IN_OPENVINO)),
         ]
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("experiments/compression/rivals.sh", __doc__)
     parser.add_argument("case", choices=list(CASES))
-    parser.add_argument("--only", nargs="+", choices=[*OURS, *RIVALS], default=[*OURS, *RIVALS])
-    parser.add_argument("--seconds", type=float, default=1800, help="For each tool.")
+    parser.add_argument("--endings", nargs="*", choices=ENDINGS, default=ENDINGS)
+    parser.add_argument("--seconds", type=float, default=1800, help="For each search.")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--data_dir", type=Path, default=Path("data"))
-    parser.add_argument("--out_dir", default="runs/compress_rivals", help="Use a new one to time.")
+    parser.add_argument("--files", type=Path, default=Path("reports/compress_rivals"))
     Table(HEADER, rows(parser.parse_args(arguments))).print_markdown()
 
 

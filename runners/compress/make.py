@@ -4,12 +4,16 @@ import glob
 import logging
 import math
 import statistics
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from torch import nn
+
 from models.export.registry import PRUNELAB
 from models.kernels.build import sparse_library
+from models.quantized.dynamic import linear_layers
 from models.structure.layers import EMBEDDINGS, effective_weights
 from runners.api.calls import Live, finished, job_for
 from runners.api.result import Result
@@ -30,8 +34,11 @@ from runners.resolve.tasks import prepare_job
 from runners.resolve.teachers import NamedTeacher, live_teacher, load_teacher
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
+from utilities.calls import Arguments
 from utilities.data.splits import Samples, set_aside
-from utilities.errors import InputError
+from utilities.errors import InputError, Unsuited
+from utilities.modes import evaluating
+from utilities.nesting import tensors_in
 from utilities.store import MemoryStore, Run
 from utilities.terminal.output import silenced
 
@@ -101,6 +108,8 @@ class Maker:
             steps = [MadeRun(self._flags(UNCHANGED, "exclude"), result.run)]
             self.source = self.artifact(steps, Method(), result)
             self.timer = Timer(self.settings, self.source)
+        # Outliers in the tokens' states would spoil a range that is fixed.
+        self.has_static_ranges = not _has_token_layers(result.model.cpu(), self.timer.arguments)
         self.model = result.model.to(self.task.device)
         self.source_bytes = len(self.source.content)
         self.source.release()
@@ -134,7 +143,7 @@ class Maker:
             result = self._run(flags, steps)
         if method.bits:
             result = None  # A model's copies take much memory.
-            result = self._run(self._quantizing_flags(method.bits), steps)
+            result = self._quantize(method.bits, steps)
         return self.artifact(steps, method, result)
 
     def _last(self, steps: list[MadeRun]) -> Run:
@@ -209,9 +218,12 @@ class Maker:
         steps = self._steps_beside_aside if candidate.set_aside else self.task.steps_per_epoch
         return candidate.n_steps / steps
 
-    @cached_property
-    def has_static_ranges(self) -> bool:
-        return True
+    def _quantize(self, bits: int, steps: list[MadeRun]) -> Result:
+        try:
+            return self._run(self._quantizing_flags(bits), steps)
+        except Unsuited:
+            self.has_static_ranges = False
+            return self._run(self._quantizing_flags(bits), steps)
 
     def _quantizing_flags(self, bits: int) -> Flags:
         if not self.has_static_ranges:
@@ -236,6 +248,7 @@ class Maker:
         stock = (not self.live and start.description().get("stock_flops")) or _flops(start)
         if pattern == CHANNEL:
             own["target_flops"] = min(1.0, round(kept * _flops(base) / stock, 4))
+            own["remove_branches"] = True
         elif self.settings.minimised == LATENCY:
             own["target_flops"] = round(kept * final["nonzero_inference_flops"] / stock, 4)
         else:
@@ -273,6 +286,19 @@ class Maker:
         """Add the user's flags that every run takes, and those that `further` names."""
         wanted = {*FOR_EVERY_STEP, *further} - own.keys()
         return own | {k: v for k, v in self.given.items() if k in wanted} | {"scoring": False}
+
+
+def _has_token_layers(model: nn.Module, example: Arguments) -> bool:
+    """Say whether any linear layer reads several rows of a sample, as a transformer's do."""
+    n_axes = [0]
+    with evaluating(model), ExitStack() as hooks:
+        for layer in map(model.get_submodule, linear_layers(model)):
+            hook = layer.register_forward_hook(
+                lambda _, __, y: n_axes.append(tensors_in(y)[0].dim())
+            )
+            hooks.enter_context(hook)
+        example.copy()(model)
+    return max(n_axes) > 2
 
 
 def _float_steps(artifact: Artifact | None) -> list[MadeRun]:

@@ -7,7 +7,7 @@ the model's, so the budget itself comes from timing whole models.
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -40,22 +40,6 @@ Shrunk = tuple[nn.Module, dict[str, float]]
 TIMED_SHARES = (1, 0.5, 0.25, 0.12, 0.06, 0.025)  # of the weights that a layer still has
 MOST_CANDIDATES = 5  # besides the smallest and the whole model
 CLOSE_ENOUGH, NOTABLE_MISS = 0.03, 0.1  # as shares of the goal
-
-
-class OutOfReach(InputError):
-    """No amount of pruning in this pattern gives the speed-up."""
-
-    def __init__(self, message: str, most_speedup: float = 0.0) -> None:
-        super().__init__(message)
-        self.most_speedup = most_speedup
-
-
-def for_any_target(timings: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick the timings of a one-phase run that hold for any target: those of the layers, of the
-    smallest model and of the whole one.
-    """
-    names = _layers_name(0), _candidate_name(0, 1), _candidate_name(0, 2)
-    return {name: timings[name] for name in names if name in timings}
 
 
 def _layers_name(phase: int) -> str:
@@ -150,11 +134,10 @@ class SpeedTarget:
         needed = goal if self.is_sparse else self.settings.target_speedup
         if tried[least] < (1 - CLOSE_ENOUGH) * needed:
             remedy = "Lower it, or try" if tried[least] > 1 else "Try"
-            raise OutOfReach(
+            raise InputError(
                 f"--target_speedup {self.settings.target_speedup:g} is out of reach here: at batch "
                 f"{self.settings.speed_batch_size}, the most that this pattern gives is "
-                f"{tried[least]:.2f}. {remedy} another --pattern or --speed_batch_size.",
-                tried[least],
+                f"{tried[least]:.2f}. {remedy} another --pattern or --speed_batch_size."
             )
         is_fast_already = meets_goal(slow := whole)
         for _ in range(0 if is_fast_already else MOST_CANDIDATES):

@@ -1,11 +1,11 @@
 import pytest
 
-from runners.compress import make, propose
+from runners.compress import artifact, propose
 
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr(make, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(artifact, "MOST_SECONDS", 0.01)
 
 
 @pytest.fixture
