@@ -194,9 +194,8 @@ def _sst2(data_dir: Path, part: str) -> list[tuple[str, int]]:
 
 
 def _stsb(data_dir: Path, part: str) -> list[tuple[str, str, float]]:
-    with (data_folder(data_dir, "text/stsb") / f"stsb-en-{part}.csv").open(
-        encoding="utf-8"
-    ) as file:
+    path = data_folder(data_dir, "text/stsb") / f"stsb-en-{part}.csv"
+    with path.open(encoding="utf-8") as file:
         return [(first, second, float(rating)) for first, second, rating in csv.reader(file)]
 
 

@@ -291,12 +291,13 @@ class Maker:
 def _has_token_layers(model: nn.Module, example: Arguments) -> bool:
     """Say whether any linear layer reads several rows of a sample, as a transformer's do."""
     n_axes = [0]
+
+    def note(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+        n_axes.append(tensors_in(output)[0].dim())
+
     with evaluating(model), ExitStack() as hooks:
-        for layer in map(model.get_submodule, linear_layers(model)):
-            hook = layer.register_forward_hook(
-                lambda _, __, y: n_axes.append(tensors_in(y)[0].dim())
-            )
-            hooks.enter_context(hook)
+        for name in linear_layers(model):
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(note))
         example.copy()(model)
     return max(n_axes) > 2
 

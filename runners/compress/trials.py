@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from utilities.errors import InputError
 from utilities.files import write_text
@@ -52,7 +52,7 @@ class TrainingSpeed(Record):
 class Candidate(Record):
     """What is to be made of the source."""
 
-    method: Method = Method()
+    method: Method = Field(default_factory=Method)
     kept: float = 1.0  # the share that pruning leaves of the base's weights or multiply-adds
     n_steps: int = 0  # of retraining
     optimizer: str | None = None

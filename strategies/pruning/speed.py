@@ -42,14 +42,6 @@ MOST_CANDIDATES = 5  # besides the smallest and the whole model
 CLOSE_ENOUGH, NOTABLE_MISS = 0.03, 0.1  # as shares of the goal
 
 
-def _layers_name(phase: int) -> str:
-    return f"phase {phase + 1}, layers"
-
-
-def _candidate_name(phase: int, number: int) -> str:
-    return f"phase {phase + 1}, speed-up of candidate {number}"
-
-
 class SpeedTarget:
     """Every measurement goes into the context's `timings`, and one that is there is not taken
     again. So `verify` arrives at the same model on any machine.
@@ -104,7 +96,7 @@ class SpeedTarget:
                 measured.append({key: [share, times[key]] for key, share in shares.items()})
             return measured
 
-        measured = self._recorded(_layers_name(phase), measure)
+        measured = self._recorded(f"phase {phase + 1}, layers", measure)
         curves: dict[str, Callable[[Any], Any]] = {}
         for key in measured[0]:
             shares, seconds = zip(*sorted(tuple(times[key]) for times in measured), strict=True)
@@ -122,7 +114,7 @@ class SpeedTarget:
         tried: dict[float, float] = {}  # the speed-up at each budget
 
         def meets_goal(budget: float) -> bool:
-            name = _candidate_name(phase, len(tried) + 1)
+            name = f"phase {phase + 1}, speed-up of candidate {len(tried) + 1}"
             tried[budget] = self._recorded(name, lambda: self._speedup(candidate(budget)))
             return bool(tried[budget] >= goal)
 

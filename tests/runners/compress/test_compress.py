@@ -13,15 +13,13 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
-from runners.compress import make
-from runners.compress.make import Maker
+from runners.compress.artifact import SOURCE, Timer
 from runners.compress.search import Search
 from runners.compress.trials import Candidate, Method
-from strategies.pruning.speed import OutOfReach
 from tests.support import own_task
 from tests.support.cli import interrupted
 from utilities.data.splits import Split
-from utilities.latency import Latency
+from utilities.latency import Timings
 from utilities.signals import TIME_UP
 
 DENSE = "--dataset digits --n_epochs 5"
@@ -150,16 +148,22 @@ def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, scr
     assert "No new candidate is likely to win within the" in cli.last.err
 
 
-def test_a_pattern_that_cannot_gain_is_tried_once_and_onnx_is_suggested(cli, command, monkeypatch):
-    def refuse(*_):
-        raise OutOfReach("Try another --pattern.", 0.83)
+def timed_as(monkeypatch, *timings):
+    """Each timing in turn is a pair: the source's milliseconds in each round, and any file's."""
+    remaining = iter(timings)
 
-    monkeypatch.setattr(Maker, "make", refuse)
-    monkeypatch.setattr(make.Exporter, "latency", lambda *_: Latency(1, 1.0, 2.0, 0.5, (0.5, 0.5)))
-    flags = "--max_drop 8 --methods sparsity --output a.safetensors"
-    report = cli.json(f"{command} {flags}")["compression"]
-    (tried,) = report["candidates"]
-    assert tried["failure"] == "This kind of pruning makes it at most 0.83 times as fast."
+    def following(_timer, artifacts):
+        source, file = next(remaining)
+        return Timings({SOURCE: source} | dict.fromkeys(artifacts, file))
+
+    monkeypatch.setattr(Timer, "timings", following)
+
+
+def test_where_the_kernels_are_slower_onnx_is_suggested(cli, command, script, monkeypatch):
+    script(MILD)
+    timed_as(monkeypatch, *[([1, 1], [2, 2])] * 2)
+    report = cli.json(f"{command} --max_drop 8 --output a.safetensors")["compression"]
+    assert report["winner"] is None
     assert "ends in .onnx may gain more" in " ".join(report["notes"])
 
 
@@ -183,17 +187,16 @@ def test_a_bound_that_looks_like_a_share_is_told_its_unit(cli, command, bound, i
 @pytest.mark.parametrize(
     ("last", "remarks"),
     [
-        (Latency(1, 1.9, 1.0, 1.9, (1.9, 1.9)), []),
-        (Latency(1, 2.2, 1.0, 1.9, (1.9, 1.9)), ["not the quotient"]),
-        (Latency(1, 1.3, 1.0, 1.3, (1.3, 1.3)), ["was 2.00 in the search, and 1.30 at the end"]),
+        (([1.9, 1.9], [1, 1]), []),
+        (([1.9, 2.2, 3.8], [1, 1, 2]), ["not the quotient"]),
+        (([1.3, 1.3], [1, 1]), ["was 2.00 in the search, and 1.30 at the end"]),
     ],
 )
 def test_speed_ups_that_seem_to_disagree_are_explained(
     cli, command, script, monkeypatch, last, remarks
 ):
     script(Candidate(method=Method(bits=8)))
-    timings = iter([Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)), last])
-    monkeypatch.setattr(make.Exporter, "latency", lambda *_: next(timings))
+    timed_as(monkeypatch, ([2, 2], [1, 1]), last)
     notes = cli.json(f"{command} --max_drop 20")["compression"]["notes"]
     about_speed = [note for note in notes if "speed-up" in note]
     assert all(remark in note for remark, note in zip(remarks, about_speed, strict=True))

@@ -20,7 +20,7 @@ def true_drop(candidate, int8_drop=0.02):
 
 def searched(
     target,
-    runtime,
+    format,
     int8_cost=0.5,
     budget=1800,
     fails=lambda candidate: False,
@@ -29,7 +29,7 @@ def searched(
 ):
     trials, left = [], budget
     speed = TrainingSpeed(optimizer="muon", step_seconds=STEP_SECONDS)
-    proposer = Proposer(target, runtime, METHODS, budget, 300, lambda: speed, trials)
+    proposer = Proposer(target, format, METHODS, budget, 300, lambda: speed, trials)
     while candidate := proposer.next(lambda: left):  # noqa: B023
         searching = (
             max(0.3 * candidate.n_steps, 60) if candidate.n_steps and not candidate.rate else 0
@@ -59,7 +59,7 @@ def searched(
 
 def test_it_ends_near_the_bound_with_a_retrained_candidate():
     target = Target("latency", SOURCE_BYTES, max_drop=1.0)
-    trials = searched(target, "prunelab")
+    trials = searched(target, "compact")
     best = target.best(trials).candidate
     assert best.method == Method(pattern="block4", bits=8) and best.n_steps
     assert 0.5 < true_drop(best) < 1
@@ -68,7 +68,7 @@ def test_it_ends_near_the_bound_with_a_retrained_candidate():
 
 @pytest.mark.parametrize(("int8_cost", "bits"), [(0.5, 7), (1.3, None)])
 def test_bits_are_used_only_where_they_were_faster(int8_cost, bits):
-    trials = searched(Target("latency", SOURCE_BYTES, max_drop=1.0), "onnxruntime", int8_cost)
+    trials = searched(Target("latency", SOURCE_BYTES, max_drop=1.0), "onnx", int8_cost)
     assert {trial.candidate.method for trial in trials[1:]} == {
         Method(pattern="channel", bits=bits)
     }
@@ -76,14 +76,14 @@ def test_bits_are_used_only_where_they_were_faster(int8_cost, bits):
 
 def test_a_compact_file_gets_the_fewest_bits_that_leave_room_for_pruning():
     target = Target("size", SOURCE_BYTES, max_drop=1.0)
-    trials = searched(target, "prunelab")
+    trials = searched(target, "compact")
     assert [t.candidate.method.bits for t in trials if not t.candidate.method.pattern] == [8, 6, 5]
     assert target.best(trials).candidate.method == Method(pattern="unstructured", bits=6)
 
 
 def test_a_target_is_reached_narrowly_and_with_the_longest_retraining():
     target = Target("latency", SOURCE_BYTES, max_cost=1 / 3)
-    trials = searched(target, "onnxruntime", int8_cost=1.3)
+    trials = searched(target, "onnx", int8_cost=1.3)
     best = target.best(trials)
     assert 3 <= best.measured.speedup < 3.3
     assert best.candidate.n_steps == max(trial.candidate.n_steps for trial in trials) > 1000
@@ -91,17 +91,17 @@ def test_a_target_is_reached_narrowly_and_with_the_longest_retraining():
 
 def test_what_fails_is_left_and_the_rest_goes_on():
     target = Target("latency", SOURCE_BYTES, max_drop=5.0)
-    trials = searched(target, "onnxruntime", fails=lambda a: a.method.bits or a.kept < 0.4)
+    trials = searched(target, "onnx", fails=lambda a: a.method.bits or a.kept < 0.4)
     assert [trial.candidate.method.bits for trial in trials].count(7) == 1
     assert 0.4 <= target.best(trials).candidate.kept < 0.6
-    assert len(searched(target, "onnxruntime", fails=lambda candidate: True)) == 3
+    assert len(searched(target, "onnx", fails=lambda candidate: True)) == 3
 
 
 @pytest.mark.parametrize("int8_drop", [0.0, 0.2, 0.4, 0.5, 0.6, 0.9])
-@pytest.mark.parametrize("runtime", ["prunelab", "onnxruntime"])
-def test_near_the_margin_no_winner_is_lost_again_and_pruning_goes_on(int8_drop, runtime):
+@pytest.mark.parametrize("format", ["compact", "onnx"])
+def test_near_the_margin_no_winner_is_lost_again_and_pruning_goes_on(int8_drop, format):
     target = Target("latency", SOURCE_BYTES, max_drop=1.0)
-    trials = searched(target, runtime, int8_drop=int8_drop, n_samples=5000)
+    trials = searched(target, format, int8_drop=int8_drop, n_samples=5000)
     winners = filter(None, (target.best(trials[:n]) for n in range(len(trials) + 1)))
     speedups = [winner.measured.speedup for winner in winners]
     assert speedups == sorted(speedups) and any(trial.candidate.n_steps for trial in trials)
@@ -109,16 +109,14 @@ def test_near_the_margin_no_winner_is_lost_again_and_pruning_goes_on(int8_drop, 
 
 def test_floats_stand_in_for_bits_that_ruin_the_model_or_fail_after_pruning():
     target = Target("latency", SOURCE_BYTES, max_cost=0.4)
-    assert target.best(searched(target, "onnxruntime", int8_drop=40)).candidate.method.bits is None
+    assert target.best(searched(target, "onnx", int8_drop=40)).candidate.method.bits is None
     target = Target("latency", SOURCE_BYTES, max_drop=1.0)
-    trials = searched(
-        target, "onnxruntime", 0.85, fails=lambda a: a.method.bits and a.method.pattern
-    )
+    trials = searched(target, "onnx", 0.85, fails=lambda a: a.method.bits and a.method.pattern)
     assert target.best(trials).candidate.method == Method(pattern="channel")
 
 
 def test_a_target_that_the_source_meets_needs_no_search():
-    assert searched(Target("size", SOURCE_BYTES, max_cost=1.5), "prunelab") == []
+    assert searched(Target("size", SOURCE_BYTES, max_cost=1.5), "compact") == []
 
 
 def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
@@ -139,12 +137,12 @@ def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
         Target("latency", SOURCE_BYTES, max_drop=1.0),
         TrainingSpeed(optimizer="muon", step_seconds=1),
     )
-    proposer = Proposer(target, "onnxruntime", METHODS, 1800, 352, lambda: speed, trials)
+    proposer = Proposer(target, "onnx", METHODS, 1800, 352, lambda: speed, trials)
     following = proposer.next(lambda: 1230)
     assert following.method == method and following.n_steps and 0.65 < following.kept < 0.9
 
 
 def test_the_retrained_candidates_range_from_safe_to_beyond_the_forecast_bound():
     target = Target("size", SOURCE_BYTES, max_drop=1.0)
-    drops = [true_drop(f.candidate) for f in searched(target, "prunelab") if f.candidate.n_steps]
+    drops = [true_drop(f.candidate) for f in searched(target, "compact") if f.candidate.n_steps]
     assert min(drops) < 0.75 and max(drops) > 1
