@@ -64,9 +64,9 @@ def checked_output(place: str, run: Run, format_name: str, overwrite: bool) -> P
     if place.endswith("/") or path.is_dir():
         path /= "-".join(filter(None, (run.name, run.variant))) + format.suffix
     ending, own_ending = path.suffix.lower(), Path(f"name{format.suffix}").suffix
-    is_other = ending != own_ending or path.name.lower().endswith(SPARSE_ONNX.suffix) != (
-        format is SPARSE_ONNX
-    )
+    # An ordinary graph runs wherever a sparse one does, but not the reverse.
+    hides_kernels = format is SPARSE_ONNX and not path.name.lower().endswith(format.suffix)
+    is_other = ending != own_ending or hides_kernels
     if is_other and (format.is_graph or ending in (".onnx", ".safetensors")):
         name = path.stem.removesuffix(".sparse") + format.suffix
         raise InputError(f"{path} would be taken for another format. Try {name}.")

@@ -15,10 +15,11 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import prunelab
-from runners.compress import make, search
+from runners.compress import search
+from runners.compress.artifact import SOURCE, Timer
 from runners.compress.trials import Candidate, History, Method
 from tests.support import stored_search
-from utilities.latency import Latency
+from utilities.latency import Timings
 
 SPARSE = Method(pattern="unstructured")
 MILD, RUINOUS = Candidate(method=SPARSE, kept=0.5), Candidate(method=SPARSE, kept=0.002)
@@ -265,7 +266,10 @@ def test_only_force_replaces_a_page_that_the_search_did_not_write(script):
 
 
 def test_the_fast_onnx_file_has_no_weight_that_could_overflow_without_vnni(monkeypatch):
-    monkeypatch.setattr(make.Exporter, "latency", lambda *_: Latency(1, 2.0, 1.0, 2.0, (2.0, 2.0)))
+    def twice_as_fast(_timer, artifacts):
+        return Timings({SOURCE: [2, 2]} | {artifact: [1, 1] for artifact in artifacts})
+
+    monkeypatch.setattr(Timer, "timings", twice_as_fast)
     model, settings = classifier(), {"methods": "bits", "goal": "latency", "output": "a.onnx"}
     report_of(model, labelled(model, 300), validation=labelled(model, 300), max_drop=30, **settings)
     tensors = map(onnx.numpy_helper.to_array, onnx.load("a.onnx").graph.initializer)
@@ -290,7 +294,8 @@ def test_a_history_is_written_under_the_keys_that_were_stored():
     (path,) = (stored_search.STORE / ".searches").iterdir()
     stored, written = json.loads(path.read_text()), History.read(path).model_dump()
     (old, *_), (new, *_) = stored["findings"], written["findings"]
-    assert stored.keys() <= written.keys() and old.keys() <= new.keys()
+    assert stored.keys() <= written.keys() and old.keys() - new.keys() == {"ends_route"}
+    assert old["candidate"].pop("route").items() <= new["candidate"]["route"].items()
     assert old["candidate"].items() <= new["candidate"].items()
 
 
