@@ -4,6 +4,7 @@ They start from PyTorch's own export, so nothing of prunelab's helps or hinders 
 OpenVINO come from `pip install nncf openvino`.
 """
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from torch import nn
 
 from models.export.onnx_model import OnnxModel
-from models.export.runtimes import OpenVinoModel
+from models.export.runtimes import OPENVINO_TELEMETRY, OpenVinoModel
 from utilities.calls import Arguments
 from utilities.devices import has_exact_int8
 
@@ -30,6 +31,8 @@ def dense_int8(
     model: nn.Module, batches: Sequence[Arguments], folder: Path
 ) -> dict[str, nn.Module]:
     """Return each tool's file in its runtime, by name. The files are kept in the folder."""
+    # With this package, both tools would report their use over the network.
+    sys.modules[OPENVINO_TELEMETRY] = None  # type: ignore[assignment]
     import openvino
 
     folder = folder / ("vnni" if has_exact_int8() else "avx2")

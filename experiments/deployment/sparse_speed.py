@@ -15,9 +15,10 @@ from torch import nn
 
 import prunelab
 from experiments.common import run_program
-from experiments.dense_int8 import dense_int8
+from experiments.dense_int8 import IN_OPENVINO, dense_int8
 from models.cifar10 import ARCHITECTURES
 from models.export.onnx_model import OnnxModel
+from models.runtime.accelerated import Accelerated
 from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.latency import take_turns
@@ -54,15 +55,22 @@ def drawn(shape: Sequence[int]) -> Arguments:
 
 
 @torch.no_grad()
+def randomly_pruned(model: nn.Module, sparsity: float) -> nn.Module:
+    model = copy_of(model)
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer in layers[isinstance(layers[0], nn.Conv2d) :]:
+        layer.weight *= torch.rand_like(layer.weight) >= sparsity
+    return model
+
+
+def in_16_bits(model: nn.Module, batches: list[Arguments]) -> Accelerated:
+    inputs = [batch.positional or batch.keywords for batch in batches]
+    return prunelab.accelerate(model, inputs[0], calibration=inputs, tune=False, verbose=False)
+
+
 def sparse_file(model: nn.Module, sparsity: float, batches: list[Arguments], path: Path) -> bytes:
     if not path.exists():
-        model = copy_of(model)
-        layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-        for layer in layers[isinstance(layers[0], nn.Conv2d) :]:
-            layer.weight *= torch.rand_like(layer.weight) >= sparsity
-        inputs = [batch.positional or batch.keywords for batch in batches]
-        fast = prunelab.accelerate(model, inputs[0], calibration=inputs, tune=False, verbose=False)
-        fast.export(path)
+        in_16_bits(randomly_pruned(model, sparsity), batches).export(path)
     return path.read_bytes()
 
 
@@ -78,6 +86,8 @@ def rows(options: Any) -> Iterator[list[str]]:
         for shape, n_threads in itertools.product(SHAPES[name], options.threads):
             torch.set_num_threads(n_threads)
             rivals = dense_int8(model, batches, folder)
+            if options.no_openvino:
+                del rivals[IN_OPENVINO]
             field: dict[Any, nn.Module] = {share: OnnxModel(file) for share, file in files.items()}
             timings = take_turns(field | rivals, drawn(shape), options.seconds)
             rival = timings.fastest(rivals)
@@ -94,6 +104,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--sparsities", type=float, nargs="+", default=[0.7, 0.8, 0.9])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=10, help="For each row.")
+    parser.add_argument("--no_openvino", action="store_true", help="Time ONNX Runtime alone.")
     parser.add_argument("--files", type=Path, default=Path("reports/sparse_speed"))
     options = parser.parse_args(arguments)
     zeros = (f"At {share:.0%}" for share in options.sparsities)
