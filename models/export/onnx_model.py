@@ -1,6 +1,8 @@
 """Running an ONNX graph in ONNX Runtime, as a module that is called like the exported model."""
 
+import ctypes
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -24,6 +26,8 @@ from utilities.nesting import TENSOR, filled, leaves, named_tensors, tensors_in
 from utilities.seeding import CPU
 from utilities.snapshots import Snapshot
 
+logger = logging.getLogger("prunelab")
+
 # The keys of the metadata that says how to call the graph. An image classifier needs none.
 LAYOUT_KEY = "prunelab_outputs"  # the tuples and dicts around its outputs
 CONSTANTS_KEY = "prunelab_arguments"  # for each parameter, the plain values that it was traced with
@@ -36,6 +40,10 @@ WITH_NORM = "_with_norm"  # This ends the name of a layer's node that a BatchNor
 SPARSE_DOMAIN, SPARSE_OPERATOR = "prunelab", "SparseLayers"
 WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPERATORS = ("LSTM", "GRU", "RNN")
+SATURATED = (
+    "An input lies beyond the calibration of the 16-bit layers, or far below it. Such inputs are "
+    "computed again in float, which is slower; n_saturated counts them."
+)
 QUANTIZING_OPERATORS = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")
 
 # A program that imported ONNX Runtime before prunelab has started it without the variable.
@@ -70,6 +78,10 @@ class OnnxModel(nn.Module):
         super().__init__()
         self.content, self.path, self.digest = content, path, sha256(content)
         self.session = open_session(content, path)
+        self.n_saturated = 0  # the calls in which float took over from 16 bits
+        library = has_sparse_layers(content) and ctypes.PyDLL(str(sparse_library()))
+        self._count_saturated = library.prunelab_n_saturated if library else int
+        self.input_names = [value.name for value in self.session.get_inputs()]
         self.input = self.session.get_inputs()[0]
         metadata = self.session.get_modelmeta().custom_metadata_map
         # Without a layout, the model is a classifier, whose logits come first.
@@ -91,7 +103,10 @@ class OnnxModel(nn.Module):
         return f"{self.path}, {self.digest}"
 
     def forward(self, *positional: Any, **keywords: Any) -> Any:
-        results = [self._run(feed) for feed in self.feeds(*positional, **keywords)]
+        n_earlier = self.n_saturated
+        results = [self.run(feed) for feed in self.feeds(*positional, **keywords)]
+        if self.n_saturated and not n_earlier:
+            logger.warning(SATURATED)
         return self.joined(results, tensors_in((positional, keywords))[0].device)
 
     def feeds(self, *positional: Any, **keywords: Any) -> list[dict[str, np.ndarray]]:
@@ -150,9 +165,11 @@ class OnnxModel(nn.Module):
         noted = self.session.get_modelmeta().custom_metadata_map.get(COUNTS_KEY)
         return json.loads(noted) if noted else weight_counts(self.whole_graph().graph)
 
-    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
-            return list(self.session.run(None, feed))
+            n_earlier, outputs = self._count_saturated(), self.session.run(None, feed)
+            self.n_saturated += self._count_saturated() != n_earlier
+            return list(outputs)
         except Exception as error:  # its errors share no other base
             demand = re.search(f"(?<='){REFUSAL}[^']*", str(error))
             if not demand and self._fits(feed):
@@ -188,7 +205,7 @@ class OnnxModel(nn.Module):
 
     def _by_input(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Tensor]:
         """An input's name starts with its argument's. A batch's labels are passed over."""
-        names = [value.name for value in self.session.get_inputs()]
+        names = self.input_names
         given = [value for value in positional if named_tensors(value)]
         parameters = list(dict.fromkeys(name.partition(".")[0] for name in names))
         if len(names) == 1 and len(given) == 1 and isinstance(given[0], Tensor):

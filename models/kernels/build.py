@@ -59,7 +59,7 @@ def build_name(kind: str, flags: Sequence[str]) -> str:
         path.read_text()
         for path in (SOURCES / "vectors.h", *sorted(SOURCES.glob(f"{kind}/*.[ch]")))
     ]
-    facts = [texts, FLAGS, list(flags), platform.machine(), os.environ.get("CC")]
+    facts = [texts, FLAGS, INSTRUCTION_SETS, list(flags), platform.machine(), os.environ.get("CC")]
     return f"{kind}-{hash_value(facts)[:16]}"
 
 

@@ -3,7 +3,9 @@
 import copy
 import inspect
 import logging
+import operator
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,20 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from models.export.files import BLANK_CHECKSUM, with_checksum, write_exported
-from models.export.onnx_model import OnnxModel
+from models.export.onnx_model import SATURATED, OnnxModel
 from models.export.registry import SPARSE_ONNX
 from models.runtime.layerwise import LayerCall, is_traced
 from models.runtime.rewriting import REPORTS, SparseGraph
 from models.runtime.watching import Watch, guard
 from models.structure.inputs import ModelInputs
 from utilities.calls import Arguments, takes_one_dict
-from utilities.errors import InputError
+from utilities.errors import InputError, RunError
 from utilities.files import expanded_path
 from utilities.nesting import compared, mapped
+from utilities.seeding import generator_for
 
 logger = logging.getLogger("prunelab")
 
@@ -45,15 +48,46 @@ class GraphCall(nn.Module):
     ) -> None:
         super().__init__()
         vars(self)["model"] = model  # It is no submodule, so nothing changes it by way of this one.
-        self.inputs, self.tolerance = inputs, tolerance
-        self.content, self.layers = graph.content(with_reports=True), graph.layers()
+        self.inputs = inputs
+        self.use(graph, tolerance)
         self.signature = inspect.signature(model.forward)
         self.form = self._form_of(inputs.arguments)
         self.template = mapped(lambda tensor: tensor.new_empty(0), self._expected(inputs.arguments))
-        self.n_saturated, self.least_seconds = 0, np.full(graph.n_reported, np.inf)
-        self.flags = graph.flags
         self.holds: dict[tuple[bool, ...], bool] = {}  # by which of the inputs' sizes are 1
+        self.fault = ""  # It names sizes at which the graph is not the model.
+
+    def use(self, graph: SparseGraph, tolerance: float) -> None:
+        self.content, self.layers = graph.content(with_reports=True), graph.layers()
+        self.tolerance, self.flags = tolerance, graph.flags
+        self.n_saturated, self.least_seconds = 0, np.full(graph.n_reported, np.inf)
         self.sessions: dict[int, OnnxModel] = {}  # by their number of threads
+
+    def check(self, like: "GraphCall | None") -> None:
+        """Compare with the model at several sizes, unless a graph `like` this one has been.
+
+        Raises:
+            RunError: The graph is wrong for sizes that `forward` could not tell from right ones.
+        """
+        try:
+            is_right = self._agrees_on(self.inputs.arguments)
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            raise RunError(f"ONNX Runtime fails on its graph ({error})") from None
+        if not is_right:
+            raise RunError("its graph gives other outputs")
+        if like:
+            self.holds, self.fault = dict(like.holds), like.fault
+            return
+        usual = _ones(self.inputs.batch(2).arguments)
+        for case, call, may_fail in self.inputs.variations(self.runtime.takes):
+            try:
+                is_right = self._agrees_on(call)
+            except Exception:  # The graph refuses this size, or the model does.
+                self.fault = self.fault if may_fail else case
+                continue
+            if not is_right and _ones(call) == usual:
+                raise RunError(f"its graph gives other outputs {case}")
+            self.holds[_ones(call)] = is_right
+            self.fault = self.fault if is_right else case
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sessions": {}}
@@ -66,21 +100,19 @@ class GraphCall(nn.Module):
 
     def forward(self, *positional: Any, **keywords: Any) -> Any:
         call = Arguments(positional, keywords)
-        # The exporter assumes that no free size is 1, so the first such call is checked.
-        ones = tuple(size == 1 for tensor in call.tensors for size in tensor.shape)
+        ones = _ones(call)
         if self._form_of(call) != self.form or not self.holds.get(ones, True):
             return NotImplemented
         try:
-            output = self.run(call)
+            # The exporter assumes that no free size is 1, so the first such call is checked.
+            if ones not in self.holds:
+                self.holds[ones] = self._agrees_on(call)
+            return self.run(call) if self.holds[ones] else NotImplemented
         except Exception:  # ONNX Runtime's errors share no base. PyTorch answers or explains.
             return NotImplemented
-        if ones not in self.holds:
-            self.holds[ones] = self._agrees(call, output)
-        return output if self.holds[ones] else NotImplemented
 
     def run(self, call: Arguments) -> Any:
-        runtime = self.runtime
-        arrays = runtime.session.run(None, self.feed(call))
+        arrays = self.runtime.session.run(None, self.feed(call))
         if self.flags:
             reports = arrays.pop()
             self.n_saturated += bool(reports[self.flags].any())
@@ -91,18 +123,10 @@ class GraphCall(nn.Module):
     def feed(self, call: Arguments) -> dict[str, np.ndarray]:
         return self.runtime.feeds(*call.positional, **call.keywords)[0]
 
-    def agrees_on(self, call: Arguments) -> bool:
-        return self._agrees(call, self.run(call))
-
     def file(self, path: Path) -> bytes:
-        """Return the graph without its reports, once it has been right at other sizes too."""
-        for case, call, may_fail in self.inputs.variations(self.runtime.takes):
-            try:
-                is_right = self.agrees_on(call)
-            except Exception:  # ONNX Runtime's errors share no base.
-                is_right = may_fail
-            if not is_right:
-                raise InputError(f"The graph is not the model {case}, so {path} was not written.")
+        """Return the graph without its reports."""
+        if self.fault:
+            raise InputError(f"The graph is not the model {self.fault}, so {path} was not written.")
         proto = onnx.load_from_string(self.content)
         if proto.graph.output[-1].name == REPORTS:
             del proto.graph.output[-1], proto.graph.node[-1]
@@ -126,10 +150,25 @@ class GraphCall(nn.Module):
         with torch.inference_mode(False), torch.enable_grad():  # So no layer goes to the kernels.
             return call.mapped(lambda tensor: tensor.detach().clone())(self.model)
 
-    def _agrees(self, call: Arguments, output: Any) -> bool:
-        expected = self._expected(call)
-        types = (mapped(lambda tensor: tensor.dtype, value) for value in (output, expected))
-        return next(types) == next(types) and compared(output, expected, self.tolerance)[1]
+    def _agrees_on(self, call: Arguments) -> bool:
+        """Compare on noise in place of a constant tensor too, since zeros hide most differences."""
+        n_saturated, noise = self.n_saturated, generator_for("check")
+
+        def varied(tensor: Tensor) -> Tensor:
+            is_constant = tensor.is_floating_point() and tensor.unique().numel() == 1
+            return torch.rand(tensor.shape, generator=noise).to(tensor) if is_constant else tensor
+
+        pairs, noisy = [(self.run(call), self._expected(call))], call.mapped(varied)
+        if any(map(operator.is_not, noisy.tensors, call.tensors)):
+            with suppress(Exception):  # The model's own code may refuse noise in any way.
+                pairs.append((self.run(noisy), self._expected(noisy)))
+        self.n_saturated = n_saturated
+        found, expected = (mapped(lambda tensor: tensor.dtype, value) for value in pairs[0])
+        return found == expected and all(compared(*pair, self.tolerance)[1] for pair in pairs)
+
+
+def _ones(call: Arguments) -> tuple[bool, ...]:
+    return tuple(size == 1 for tensor in call.tensors for size in tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -176,7 +215,7 @@ class Accelerated(nn.Module):
 
     @property
     def n_saturated(self) -> int:
-        """How often an input lay beyond the calibration, so that float took over from 16 bits."""
+        """How often an input was unlike the calibration, so that float took over from 16 bits."""
         return sum(
             getattr(call, "n_saturated", 0) for call in (self._graph, *self._layers.values())
         )
@@ -190,14 +229,12 @@ class Accelerated(nn.Module):
             vars(self)["_graph"] = "fast.model has changed"
         call = Arguments(positional, keywords).by_name(self._model)
         output = call(self._graph) if self._uses_graph and not is_traced() else NotImplemented
+        counter = self if output is NotImplemented else self._graph  # The sum takes long.
         if output is NotImplemented:
             output = self._in_pytorch(call)
-        if not self._has_warned and self.n_saturated:
+        if not self._has_warned and counter.n_saturated:
             self._has_warned = True
-            logger.warning(
-                "An input lies beyond the calibration of the 16-bit layers. Such inputs are "
-                "computed again in float, which is slower; fast.n_saturated counts them."
-            )
+            logger.warning(SATURATED)
         return output
 
     @torch.no_grad()

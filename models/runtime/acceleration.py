@@ -20,7 +20,7 @@ from models.runtime.accelerated import Accelerated, GraphCall, Placement, layer_
 from models.runtime.attention import expose_projections
 from models.runtime.layerwise import LayerCall
 from models.runtime.program import Step
-from models.runtime.rewriting import INT16_TOLERANCE, TOO_COARSE, SparseGraph
+from models.runtime.rewriting import INT16_TOLERANCE, SparseGraph, are_close, is_checked
 from models.runtime.watching import Watch
 from models.structure.inputs import ModelInputs
 from models.structure.layers import is_transposed_linear, layer_weights
@@ -103,16 +103,6 @@ def _graphs(
     """Return the graph with all layers on the kernels, and with `tune` those with fewer."""
     from models.export.onnx_export import to_onnx  # It is slow to import.
 
-    def checked(graph: SparseGraph, inputs: ModelInputs) -> GraphCall:
-        call = GraphCall(model, inputs, graph, tolerance)
-        try:
-            is_right = call.agrees_on(example)
-        except Exception as error:  # ONNX Runtime's errors share no base.
-            raise RunError(f"ONNX Runtime fails on its graph ({error})") from None
-        if not is_right:
-            raise RunError("its graph gives other outputs")
-        return call
-
     def variants(dense: onnx.ModelProto, inputs: ModelInputs) -> list[GraphCall]:
         found: list[GraphCall] = []
         rules: list[Callable[[Step], bool]] = [lambda _: True]
@@ -122,9 +112,10 @@ def _graphs(
             graph = SparseGraph(dense, is_wanted)
             if found and graph.layers().keys() == found[-1].layers.keys():
                 continue
-            call = checked(graph, inputs)
+            call = GraphCall(model, inputs, graph, tolerance)
+            call.check(like=found[0] if found else None)
             if calibration and graph.calibrate(list(map(call.feed, calibration))):
-                call = GraphCall(model, inputs, graph, max(tolerance, INT16_TOLERANCE))
+                call.use(graph, max(tolerance, INT16_TOLERANCE))
             found.append(call)
         return found
 
@@ -190,12 +181,11 @@ def _layer_by_layer(
     if calibration:
         for call in calls.values():
             call.is_calibrating = True
-        for batch in calibration:
-            in_float = _fresh(batch)(prepared)
+        outputs = (_fresh(batch)(prepared) for batch in calibration)
+        expected = {n: old for n, old in enumerate(outputs) if is_checked(n, len(calibration))}
         for call in calls.values():
             call.is_calibrating = False
-        if not compared(_fresh(calibration[-1])(prepared), in_float, INT16_TOLERANCE)[1]:
-            logger.warning(TOO_COARSE)
+        if not are_close((_fresh(calibration[n])(prepared), old) for n, old in expected.items()):
             for call in calls.values():
                 call.ranges, call.loaded = {}, {}
     _fresh(example)(prepared)

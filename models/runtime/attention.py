@@ -65,6 +65,9 @@ class SelfAttention(nn.MultiheadAttention):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, *rest, **options
             )
+        for name in ("weight", "bias"):  # A user may have replaced them.
+            if getattr(self.in_proj, name) is not (own := getattr(self, f"in_proj_{name}")):
+                setattr(self.in_proj, name, own)
         projected = self.in_proj(query if self.batch_first else query.transpose(0, 1))
         query, key, value = projected.unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         mask = None

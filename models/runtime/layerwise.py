@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from ctypes import c_char_p, c_float, c_int64, c_void_p
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,8 +43,10 @@ class _Loaded:
         self.error = library.prunelab_load(content, len(content), ctypes.byref(self.address))
         weakref.finalize(self, library.prunelab_free, self.address).atexit = False
 
-    def __call__(self, inputs: Tensor) -> tuple[Tensor, float] | None:
-        """Return the output and the kernel's seconds, or None if PyTorch has to take the call."""
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, float] | Literal[False] | None:
+        """Return the output and the kernel's seconds, None for an input that the kernels do not
+        take, or False for one that saturates.
+        """
         (step,), n_axes = self.program.steps, self.program.n_axes
         axis = inputs.dim() - 1 - n_axes
         if self.error or axis < 0 or (n_axes and axis != 1) or not inputs.numel():
@@ -61,7 +63,7 @@ class _Loaded:
             *(inputs.data_ptr(), output.data_ptr(), ctypes.byref(seconds)),
             *(share, torch.get_num_threads()),
         )
-        return (output, seconds.value) if is_done else None
+        return (output, seconds.value) if is_done else False
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
@@ -174,7 +176,7 @@ class LayerCall:
         if loaded.source.has_changed():
             return None
         if not (done := loaded(inputs)):
-            self.n_saturated += bool(self.ranges)
+            self.n_saturated += done is False
             return None
         self.seconds = min(self.seconds, done[1])
         return done[0]

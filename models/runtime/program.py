@@ -133,9 +133,9 @@ class Program:
                 bias = torch.tensor(_for_each(step.bias, step.n_channels)).view(1, -1, 1, 1)
                 total = _convolved(step, source)
                 result = total + bias + (values[step.residual] if step.residual else 0)
-                for part in (total, bias, result):
-                    widen(step.result, part)
                 values[step.result] = step.activation(result)
+                for part in (total, bias, result, values[step.result]):
+                    widen(step.result, part)
             needed = {name for later in self.steps[number + 1 :] for name in later.reads}
             values = {name: value for name, value in values.items() if name in needed}
 
@@ -165,15 +165,16 @@ class Program:
             yield _integers(step.weight is None, *reads, *step.axes[0], *step.axes[1])
             yield struct.pack("<2i5f", step.rounds_up, curve, low, high, own[0], *own[2:])
             if step.weight is not None:
-                yield from _matrix(step, arithmetic, sizes[step.source], sizes[step.result])
+                yield from _matrix(step, arithmetic, sizes[step.source][0])
 
     def _level_sizes(self) -> dict[str, np.ndarray]:
         """Give each channel a 16-bit level of its own size, which folds into the weights."""
 
         def by_range(name: str) -> np.ndarray:
             # A channel that was quiet in the calibration may not stay so.
-            floor = max(float(np.median(self.ranges[name])), 1e-20)
-            return np.maximum(self.ranges[name], floor).astype(np.float32) / LARGEST_LEVEL
+            ranges = self.ranges[name]
+            floor = max(float(np.median(ranges[ranges > 0])) if ranges.any() else 0, 1e-20)
+            return np.maximum(ranges, floor).astype(np.float32) / LARGEST_LEVEL
 
         sizes = {name: by_range(name) for name in self.inputs}
         for step in self.steps:
@@ -214,20 +215,18 @@ def _per_source_level(step: Step, source_sizes: np.ndarray) -> np.ndarray:
     return step.weight * by_output[:, :, None, None]
 
 
-def _matrix(
-    step: Step, arithmetic: Arithmetic, source_sizes: np.ndarray, result_sizes: np.ndarray
-) -> Iterator[bytes]:
+def _matrix(step: Step, arithmetic: Arithmetic, source_level: float) -> Iterator[bytes]:
     """Yield a layer's part of the file: a bit for each of its weights, and those that are set."""
     assert step.weight is not None
     n_outputs, n_inputs = step.weight.shape[:2]
     first_planes = np.arange(n_outputs) // (n_outputs // step.groups) * n_inputs
-    weight, scales = step.weight, result_sizes
-    if arithmetic is Arithmetic.INT16:
-        weight = _per_source_level(step, source_sizes) * (2**15 / scales[:, None, None, None])
-        weight = weight.round().clip(-LARGEST_LEVEL, LARGEST_LEVEL).astype(np.int16)
+    weight, scales = step.weight, np.ones(n_outputs, np.float32)
+    if arithmetic is Arithmetic.INT16:  # Each row fills the range of float16.
+        scales = np.maximum(abs(weight).max((1, 2, 3)), 1e-30) / LARGEST_LEVEL
+        weight = (weight / scales[:, None, None, None]).astype(np.float16)
     elif arithmetic is Arithmetic.INT8:
         first_planes, places = np.divmod(first_planes, 4)
-        weight, scales = _in_words(weight, places), step.weight_steps * source_sizes[0]
+        weight, scales = _in_words(weight, places), step.weight_steps * source_level
     rows = weight.reshape(n_outputs, -1)
     is_set = rows != 0
     bits = np.packbits(np.pad(is_set, ((0, 0), (0, -rows.shape[1] % 64))), 1, "little")

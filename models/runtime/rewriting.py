@@ -2,8 +2,9 @@
 
 import json
 import logging
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ from models.export.onnx_model import (
     SPARSE_DOMAIN,
     SPARSE_OPERATOR,
     OnnxModel,
-    open_session,
     weight_counts,
 )
 from models.export.transformers import fuse_attention, halve_embeddings, keep_sums_from_norms
@@ -34,7 +34,7 @@ from utilities.nesting import compared
 logger = logging.getLogger("prunelab")
 
 INT16_TOLERANCE = 0.1  # of the largest output
-TOO_COARSE = "16 bits are too coarse for this model, so it stays in float."
+N_CHECKED = 4  # of the calibration's batches
 REPORTS = "prunelab_reports"
 
 
@@ -75,7 +75,8 @@ class SparseGraph:
 
     def calibrate(self, feeds: Sequence[dict[str, np.ndarray]]) -> bool:
         """Go over to 16 bits, with room for what the graph computes from these inputs. Return
-        whether it did, for it stays in float if the outputs would be too far off.
+        False if the outputs are then too far off, or if nothing changes. The caller keeps its float
+        graph in that case.
         """
         graph = self.model.graph
         programs = {node: one for node, one in self.programs.items() if not one.input_grids}
@@ -83,26 +84,19 @@ class SparseGraph:
             return False
         read = dict.fromkeys(value for node in programs for value in node.inputs[1:])
         added = [value for value in read if not (value.is_graph_input() or value.is_graph_output())]
-        session, names = (
-            open_session(self._serialised(added)),
-            [v.name for v in (*graph.outputs, *added)],
-        )
-        for feed in feeds:
-            found = session.run(names, feed)
+        in_float, n_outputs = OnnxModel(self._serialised(added)), len(graph.outputs)
+        names, expected = [value.name for value in (*graph.outputs, *added)], []
+        for number, feed in enumerate(feeds):
+            found = in_float.run(feed)
             arrays = feed | dict(zip(names, found, strict=True))
             for node, program in programs.items():
                 program.calibrate([torch.tensor(arrays[value.name]) for value in node.inputs[1:]])
+            if is_checked(number, len(feeds)):
+                expected.append((feed, list(map(torch.from_numpy, found[:n_outputs]))))
         self._pack()
-        in_16_bits = list(map(torch.from_numpy, open_session(self.content()).run(None, feed)))
-        in_float = list(map(torch.from_numpy, found[: len(in_16_bits)]))
-        if is_close := compared(in_16_bits, in_float, INT16_TOLERANCE)[1]:
-            halve_embeddings(graph)
-        else:
-            logger.warning(TOO_COARSE)
-            for program in programs.values():
-                program.ranges.clear()
-            self._pack()
-        return is_close
+        halve_embeddings(graph)
+        run = OnnxModel(self.content()).run
+        return are_close((list(map(torch.from_numpy, run(feed))), old) for feed, old in expected)
 
     def content(self, with_reports: bool = False) -> bytes:
         """Return the file. `with_reports` adds a last output, with every node's report in a row."""
@@ -138,6 +132,18 @@ class SparseGraph:
         return bytes(proto.SerializeToString())
 
 
+def is_checked(number: int, n_batches: int) -> bool:
+    """Choose a few calibration batches from all over, since outputs may take much memory."""
+    return number % math.ceil(n_batches / N_CHECKED) == 0
+
+
+def are_close(outputs: Iterable[tuple[Any, Any]]) -> bool:
+    """Compare each batch's outputs in 16 bits with those in float, and warn if they differ."""
+    if not (is_close := all(compared(*pair, INT16_TOLERANCE)[1] for pair in outputs)):
+        logger.warning("16 bits are too coarse for this model, so it stays in float.")
+    return is_close
+
+
 def write_sparse_onnx(
     model: nn.Module,
     metadata: dict[str, str],
@@ -149,15 +155,15 @@ def write_sparse_onnx(
     from models.export.onnx_export import to_onnx  # It is slow to import.
 
     graph = SparseGraph(to_onnx(with_float_inputs(model), inputs, metadata))
+    content, layers = graph.content(), graph.layers()
     if calibration:
-        feeds = OnnxModel(graph.content()).feeds
-        graph.calibrate(
-            [f for call in calibration for f in feeds(*call.positional, **call.keywords)]
-        )
-    kinds = Counter(covered.arithmetic for covered in graph.layers().values())
+        feeds = OnnxModel(content).feeds
+        if graph.calibrate([f for c in calibration for f in feeds(*c.positional, **c.keywords)]):
+            content, layers = graph.content(), graph.layers()
+    kinds = Counter(covered.arithmetic for covered in layers.values())
     counts = ", ".join(f"{count} in {kind}" for kind, count in kinds.items())
     logger.info("Layers on the sparse kernels: %s.", counts or "none")
-    return graph.content()
+    return content
 
 
 def _runs(graph: ir.Graph, chains: list[Chain]) -> list[list[Chain]]:

@@ -49,8 +49,20 @@ def guard(model: nn.Module) -> None:
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    return [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, attributes)]
+    return [value for value in _held_by(model) if isinstance(value, Tensor)]
+
+
+def _held_by(model: nn.Module) -> list[Any]:
+    """List the modules' attributes, and all that lies in their containers."""
+    found: dict[int, Any] = {}
+    waiting: list[Any] = [vars(module) for module in model.modules()]
+    while waiting:
+        if id(value := waiting.pop()) in found:
+            continue
+        found[id(value)] = value
+        if isinstance(value, dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else value
+    return list(found.values())
 
 
 def _lazy_copy(tensor: Tensor) -> Tensor:
@@ -69,8 +81,8 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         attributes = [value for module in model.modules() for value in vars(module).values()]
         records = [v for v in attributes if hasattr(v, "__dict__") and not callable(v)]
-        self.holders: list[Any] = [vars(holder) for holder in (*model.modules(), *records)]
-        self.holders += [value for value in attributes if isinstance(value, dict | list)]
+        self.holders: list[Any] = [v for v in _held_by(model) if isinstance(v, dict | list)]
+        self.holders += map(vars, records)
         self.copies = [list(h) if isinstance(h, list) else dict(h) for h in self.holders]
         tensors = _tensors_of(model)
         self.snapshot = Snapshot(t for t in tensors if t.layout == torch.strided)

@@ -11,6 +11,7 @@ from torch import nn
 
 from models.export.registry import FORMATS, ONNXRUNTIME, PYTORCH, Format
 from models.export.runtimes import Deployment
+from models.quantized.model import QuantizedModel
 from models.runtime.acceleration import accelerate
 from runners.api.result import Result
 from runners.compress.settings import LATENCY, CompressSettings
@@ -70,8 +71,8 @@ class Artifact:
         return known or self._format.read(content, RunSource(self.run).described(), stock)
 
     def running(self, example: Arguments, is_tuned: bool) -> nn.Module:
-        """Return the file in its runtime."""
-        if self._format.is_graph:
+        """Return the file in its runtime. In float, untuned kernels would only cost an export."""
+        if self._format.is_graph or not (is_tuned or isinstance(self.loaded, QuantizedModel)):
             return self.loaded
         if is_tuned not in (accelerated := vars(self).setdefault("accelerated", {})):
             accelerated[is_tuned] = accelerate(self.loaded, example, is_tuned)

@@ -76,10 +76,16 @@ static int16_t in_levels(float value) {
   return value > 32767 ? 32767 : value >= -32767 ? (int16_t)(value + copysignf(0.5f, value)) : -32767;
 }
 
+static float from_half(uint16_t half) {
+  const uint32_t bits = (uint32_t)(half & 0x8000) << 16 | (half & 0x7fff) << 13;
+  return ELEMENT(float, (const uint8_t *)&bits, 0) * 0x1p112f; /* The two exponents' offsets differ by 112. */
+}
+
 /* A layer's matrix as the file has it. Each channel has a bit for each column from its first on, and
-   the weights of the set bits follow in order. */
+   the weights of the set bits follow in order. For 16 bits they are float16, times the channel's scale.
+   So they do not depend on the calibration, and the float fallback is right for any input. */
 typedef struct {
-  const uint8_t *first_columns, *bits, *weights;
+  const uint8_t *scales, *first_columns, *bits, *weights;
   int64_t n_words, *cursors; /* A cursor is the number of a channel's next weight. */
   int stored_as;
 } Matrix;
@@ -103,6 +109,8 @@ static void read_row(const Program *program, const Step *step, Matrix *matrix, i
   const int64_t start = block * step->block_size, first = greater(start - own_first, 0);
   const int64_t end = smaller(smaller(start + step->block_size, step->n_columns) - own_first, 64 * matrix->n_words);
   const Value *source = program->values + step->is.source;
+  const int32_t n_taps = step->is.axes[0].window * step->is.axes[1].window;
+  const float per_level = 32768 / step->channels[channel].scale;
   int n = 0;
   for (int64_t at = first; at < end; at = (at | 63) + 1) {
     uint64_t bits = ELEMENT(uint64_t, matrix->bits, channel * matrix->n_words + at / 64) >> at % 64;
@@ -110,12 +118,12 @@ static void read_row(const Program *program, const Step *step, Matrix *matrix, i
     for (; bits; bits &= bits - 1) {
       const int64_t column = own_first + at + __builtin_ctzll(bits), number = matrix->cursors[channel]++;
       const uint16_t offset = (1 + column - start) * TILE_BYTES; /* The tile at offset 0 is zeros. */
-      uint32_t weight = matrix->stored_as == INT16 ? (uint32_t)ELEMENT(int16_t, matrix->weights, number)
+      uint32_t weight = matrix->stored_as == INT16 ? ELEMENT(uint16_t, matrix->weights, number)
                                                    : ELEMENT(uint32_t, matrix->weights, number);
-      if (matrix->stored_as != program->arithmetic) {
-        const float source_step = source->steps[column / (step->n_columns / source->n_planes)];
-        const float real = (int32_t)weight / 32768.0f * step->channels[channel].scale / source_step;
-        memcpy(&weight, &real, 4);
+      if (matrix->stored_as == INT16) {
+        const float real = from_half(weight) * ELEMENT(float, matrix->scales, channel);
+        if (program->arithmetic == FLOAT) memcpy(&weight, &real, 4);
+        else if (!(weight = in_levels(real * source->steps[(int32_t)column / n_taps] * per_level))) continue;
       } else if (program->arithmetic == INT8) {
         int32_t total = 0;
         for (int byte = 0; byte < 4; byte++) total += (int8_t)(weight >> 8 * byte);
@@ -217,17 +225,19 @@ static const char *read_layer(Program *program, Reader *reader, int stored_as, S
   const Value *residual = step->is.residual < 0 ? NULL : program->values + step->is.residual;
   int32_t n_words;
   REQUIRE(copy_from(reader, &n_words, 4) && is_within(n_words, 1, MOST_CHANNELS / 64));
-  const uint8_t *biases = take(reader, 4 * n_channels), *scales = take(reader, 4 * n_channels);
-  Matrix matrix = {.first_columns = take(reader, 4 * n_channels), .n_words = n_words, .stored_as = stored_as};
+  const uint8_t *biases = take(reader, 4 * n_channels);
+  Matrix matrix = {.scales = take(reader, 4 * n_channels), .n_words = n_words, .stored_as = stored_as};
+  matrix.first_columns = take(reader, 4 * n_channels);
   matrix.bits = take(reader, 8 * n_channels * n_words);
-  REQUIRE(biases && scales && matrix.first_columns && matrix.bits);
+  REQUIRE(biases && matrix.scales && matrix.first_columns && matrix.bits);
 
   step->n_columns = (int64_t)program->values[step->is.source].n_planes * step->is.axes[0].window * step->is.axes[1].window;
   step->n_blocks = divided_up(step->n_columns, columns_in_cache());
   step->block_size = divided_up(step->n_columns, step->n_blocks);
   step->group_size = n_channels < 4 * MOST_GROUP_SIZE ? MOST_GROUP_SIZE / 2 : MOST_GROUP_SIZE;
   step->n_groups = divided_up(n_channels, step->group_size);
-  REQUIRE(step->n_columns <= MOST_CHANNELS && step->n_blocks * step->n_groups <= MOST_CHANNELS);
+  /* A short file must not take much memory. Only a depthwise layer has far more columns than bits. */
+  REQUIRE(step->n_columns <= MOST_CHANNELS && step->n_blocks * step->n_groups <= 256 * n_channels * n_words);
   step->starts = allocate(&program->memory, (step->n_blocks * step->n_groups + 1) * sizeof(int64_t));
   step->channels = allocate(&program->memory, (n_channels + 3) * sizeof(Channel));
   matrix.cursors = allocate(&program->memory, n_channels * sizeof(int64_t));
@@ -239,7 +249,8 @@ static const char *read_layer(Program *program, Reader *reader, int stored_as, S
     matrix.cursors[c] = n_weights;
     for (int64_t w = 0; w < n_words; w++) n_weights += __builtin_popcountll(ELEMENT(uint64_t, matrix.bits, c * n_words + w));
     Channel *channel = step->channels + c;
-    channel->bias = ELEMENT(float, biases, c), channel->scale = ELEMENT(float, scales, c);
+    channel->bias = ELEMENT(float, biases, c);
+    channel->scale = stored_as == INT8 ? ELEMENT(float, matrix.scales, c) : result->steps[c];
     channel->shift = in_levels(channel->bias / result->steps[c]);
     channel->low = in_levels(step->is.low / result->steps[c]);
     channel->high = in_levels(step->is.high / result->steps[c]);

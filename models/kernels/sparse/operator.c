@@ -12,6 +12,10 @@
 
 static const Functions *ort;
 
+/* A session runs its nodes on the caller's thread, so this tells a caller about its own calls. */
+static _Thread_local int n_saturated;
+EXPORTED int prunelab_n_saturated(void) { return n_saturated; }
+
 typedef struct {
   Program *program;
   Program *_Atomic in_float; /* It is loaded when 16 bits first saturate. */
@@ -116,8 +120,8 @@ static const char *load_in_float(Node *node, void *context) {
   const void *logger;
   if (!atomic_compare_exchange_strong(&node->in_float, &none, loaded)) free_program(loaded);
   else if (!failed(ort->KernelContext_GetLogger(context, &logger)))
-    failed(ort->Logger_LogMessage(logger, WARNING, "An input lies beyond the calibration of the 16-bit layers. "
-                                  "Such inputs are computed again in float, which is slower.", "prunelab", 0, "SparseLayers"));
+    failed(ort->Logger_LogMessage(logger, WARNING, "An input lies beyond the calibration of the 16-bit layers, or far "
+                                  "below it. Such inputs are computed again in float, which is slower.", "prunelab", 0, "SparseLayers"));
   return NULL;
 }
 
@@ -129,7 +133,7 @@ static void *compute(void *kernel, void *context) {
   for (int n = 0; n < n_reported; n++) report[n] = 0;
   const char *error = compute_once(node->program, context, report);
   if (!error && report[0] && !node->in_float) error = load_in_float(node, context);
-  if (!error && report[0]) error = compute_once(node->in_float, context, report);
+  if (!error && report[0]) n_saturated++, error = compute_once(node->in_float, context, report);
   return error ? ort->CreateStatus(INVALID_ARGUMENT, error) : NULL;
 }
 

@@ -15,11 +15,13 @@
 #define MOVED_CHANNELS 16 /* One work item converts this many channels from or to a tensor. */
 #define MOVED_PLANES 2    /* One gathers or pools this many planes. */
 #define INT16_LIMIT 24576 /* A 16-bit value beyond this counts as saturated. */
+#define INT16_FAINT 256   /* An input that stays below this would be lost in the rounding. */
 
 #define EXPORTED __attribute__((visibility("default")))
 
 enum { FLOAT, INT16, INT8 };
 enum { CONVOLVE, MAX_POOL };
+enum { NONZERO = 1, DISTINCT = 2 }; /* What a 16-bit input has shown. DISTINCT is more than faint. */
 enum { CLAMP, LEAKY, HARD_SWISH, SILU, GELU, GELU_TANH };
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -121,7 +123,7 @@ typedef struct Work {
   const Step *step;
   const Reading *reading;
   float *tensor; /* It points at the chunk's first image. */
-  _Atomic int *has_saturated;
+  _Atomic int *has_saturated, *shown;
 } Work;
 
 typedef void Kernel(const Work *work, int64_t item);
@@ -151,12 +153,12 @@ typedef struct Call {
   float *seconds;  /* It gets the time of each step. */
   Share *share;
   void *pool;
-  _Atomic int has_saturated;
+  _Atomic int has_saturated; /* It is also set if the inputs are too faint for 16 bits. */
   /* The rest is the plan. */
   Reading *readings;
   struct Mask *masks;
   int64_t chunk_size, n_threads, n_workspace_bytes;
-  _Atomic int n_active, has_failed;
+  _Atomic int n_active, has_failed, shown;
   Allocation *memory;
 } Call;
 

@@ -14,6 +14,7 @@
 #define CACHED_BYTES (1 << 17)  /* A few values of this size fit the second-level cache. */
 #define MOST_PIXELS (1 << 28)
 #define MOST_BYTES 1e11
+#define MOST_KEPT_BYTES (1 << 26) /* A larger workspace is freed, since its call outlasts the faults. */
 #define MOST_THREADS 64
 #define COUNT_THREADS_EVERY 256 /* calls */
 
@@ -59,7 +60,8 @@ static Workspace *borrow_workspace(int64_t n_bytes) {
 }
 
 static void return_workspace(Workspace *workspace) {
-  for (int n = 0; n < MOST_THREADS && workspace; n++) workspace = atomic_exchange(spare + n, workspace);
+  for (int n = 0; n < MOST_THREADS && workspace && workspace->n_bytes <= MOST_KEPT_BYTES; n++)
+    workspace = atomic_exchange(spare + n, workspace);
   free(workspace);
 }
 
@@ -254,7 +256,7 @@ static void run_chunk(Call *call, int64_t chunk, int is_shared) {
   }
   const int64_t first_image = chunk * call->chunk_size;
   Work work = {program, call->places, workspace->content + -(uintptr_t)workspace->content % LINE,
-               smaller(call->chunk_size, call->n_images - first_image), .has_saturated = &call->has_saturated};
+               smaller(call->chunk_size, call->n_images - first_image), .has_saturated = &call->has_saturated, &call->shown};
   for (int n = 0; n < program->n_inputs; n++) exchange(call, is_shared, work, n, first_image);
   for (int n = 0; n < program->n_steps && !call->has_saturated; n++) {
     const double started = now();
@@ -281,5 +283,6 @@ const char *run_call(Call *call) {
   const int64_t n_whole = n_chunks > 1 ? n_chunks / call->n_threads * call->n_threads : 0;
   if (n_whole) call->share(call->pool, do_item, n_whole, &(Shared){call});
   for (int64_t chunk = n_whole; chunk < n_chunks; chunk++) run_chunk(call, chunk, 1);
+  if (call->shown == NONZERO) call->has_saturated = 1;
   return call->has_failed ? NO_MEMORY : NULL;
 }

@@ -8,7 +8,7 @@ EXPORTED const char *prunelab_load(const void *content, int64_t n_bytes, Program
 
 EXPORTED void prunelab_free(Program *program) { free_program(program); }
 
-/* Returns 0 if the output is not set, because 16 bits saturated or the size does not fit. */
+/* Returns 0 if the output is not set, because 16 bits saturated or the size is too large. */
 EXPORTED int prunelab_run_layer(Program *program, int64_t n_images, int64_t height, int64_t width,
                                 float *input, float *output, float *seconds, Share *share, void *pool) {
   Place places[2] = {{{height, width}}};
@@ -18,5 +18,3 @@ EXPORTED int prunelab_run_layer(Program *program, int64_t n_images, int64_t heig
   release(call.memory);
   return !error && !call.has_saturated;
 }
-
-EXPORTED const char *prunelab_instructions(void) { return kernels->name; }

@@ -23,14 +23,16 @@ INLINE void transpose(Words rows[LANES]) {
 #undef ROUND
 }
 
-/* Writes a whole vector, so the pixels of a plane have to come in order. In 16 bits it returns the
-   lanes that lie beyond the limit, or are not numbers. */
-INLINE Words encode(const Work *work, Floats values, int64_t channel, int64_t pixel, const int arithmetic) {
+/* Writes a whole vector, so the pixels of a plane have to come in order. In 16 bits it raises
+   `largest` to the values' sizes, as a float's bits, which puts NaN above all numbers. */
+INLINE void encode(const Work *work, Floats values, int64_t channel, int64_t pixel, Words *largest, const int arithmetic) {
   const Value *value = work->program->values + work->value;
   if (arithmetic == INT16) {
     values *= 1 / value->steps[channel];
     *(Narrow *)(plane_of(work, work->value, channel) + 2 * pixel) = __builtin_convertvector(rounded(values), Narrow);
-    return ((Words)values & 0x7fffffff) > (Words)all(INT16_LIMIT);
+    const Words sizes = (Words)values & 0x7fffffff;
+    *largest = either(sizes > *largest, sizes, *largest);
+    return;
   }
   Word *to = (Word *)plane_of(work, work->value, arithmetic == INT8 ? channel / 4 : channel) + pixel;
   if (arithmetic == FLOAT) {
@@ -40,7 +42,6 @@ INLINE Words encode(const Work *work, Floats values, int64_t channel, int64_t pi
     const Unsigned codes = (Unsigned)((rounded(values) + value->is.zero_point) & 255) << 8 * (channel % 4);
     store(to, (Words)codes | (load(to) & (Word)~(255u << 8 * (channel % 4))));
   }
-  return (Words){0};
 }
 
 INLINE Floats decoded(const Work *work, int64_t channel, int64_t pixel, const int arithmetic) {
@@ -55,13 +56,13 @@ INLINE void exchange(const Work *shared, int64_t item, const int is_input, const
   const Work copy = *shared, *work = &copy;
   const int64_t n_channels = work->program->values[work->value].is.n_channels, n_pixels = pixels_of(work, work->value);
   const int64_t first = item * MOVED_CHANNELS, end = least(first + MOVED_CHANNELS, n_channels);
-  Words is_beyond = {0};
+  Words largest = {0};
   for (int64_t channel = first; n_pixels > 1 && channel < end; channel++)
     for (int64_t image = 0; image < work->n_images; image++)
       for (int64_t pixel = 0; pixel < n_pixels; pixel += LANES) {
         float *values = work->tensor + (image * n_channels + channel) * n_pixels + pixel;
         const int n = least(LANES, n_pixels - pixel);
-        if (is_input) is_beyond |= encode(work, load_some(values, n), channel, image * n_pixels + pixel, arithmetic);
+        if (is_input) encode(work, load_some(values, n), channel, image * n_pixels + pixel, &largest, arithmetic);
         else store_some(values, decoded(work, channel, image * n_pixels + pixel, arithmetic), n);
       }
   /* With one pixel an image, the tensor is the planes transposed. */
@@ -76,11 +77,13 @@ INLINE void exchange(const Work *shared, int64_t item, const int is_input, const
       }
       transpose(square);
       FOR_VECTORS(r, LANES) {
-        if (is_input && r < n_columns) is_beyond |= encode(work, (Floats)square[r], channel + r, image, arithmetic);
+        if (is_input && r < n_columns) encode(work, (Floats)square[r], channel + r, image, &largest, arithmetic);
         if (!is_input && r < n_rows) store_some(corner + r * n_channels, (Floats)square[r], n_columns);
       }
     }
-  if (is_any(is_beyond)) *work->has_saturated = 1;
+  if (is_any(largest > (Words)all(INT16_LIMIT))) *work->has_saturated = 1;
+  const int shown = NONZERO * is_any(largest > 0) | DISTINCT * is_any(largest > (Words)all(INT16_FAINT));
+  if (shown & ~*work->shown) *work->shown |= shown;
 }
 
 #define EXCHANGE(is_input)                                            \

@@ -1,6 +1,7 @@
 """An accelerated model gives its model's outputs of today, or an error."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,10 +16,11 @@ class Small(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.head, self.doubles = nn.Linear(6, 12), nn.Linear(12, 3), False
-        self.offset = nn.Buffer(torch.zeros(3))
+        self.offset, self.held = nn.Buffer(torch.zeros(3)), {"inner": [1.0, torch.ones(3)]}
 
     def forward(self, x):
-        return self.head(self.body(x).relu()) * (1 + self.doubles) + self.offset
+        number, tensor = self.held["inner"]
+        return self.head(self.body(x).relu()) * (number * tensor + self.doubles) + self.offset
 
 
 class Branching(Small):
@@ -51,6 +53,8 @@ CHANGES = {
     "new data": lambda model: setattr(model.head.bias, "data", torch.ones(3)),
     "buffer's data": lambda model: model.offset.data.add_(1),
     "numpy": lambda model: model.body.weight.detach().numpy().fill(0.5),
+    "nested number": lambda model: model.held["inner"].__setitem__(0, 2.0),
+    "nested tensor": lambda model: model.held["inner"][1].mul_(2),
 }
 HEAD = {"weight": torch.ones(3, 12), "bias": torch.zeros(3)}
 
@@ -171,9 +175,39 @@ def test_what_an_example_of_zeros_and_one_size_hides_is_still_right(kind):
         assert_agrees(fast, model, torch.randn(shape))
 
 
-def test_a_file_that_would_be_wrong_for_one_sample_is_not_written():
-    with pytest.raises(prunelab.InputError, match="at batch size 1"):
-        on_kernels(sparse(AloneApart(), 0.5), ROWS).export("a.sparse.onnx")
+@pytest.mark.parametrize(
+    ("example", "cause"), [(ROWS, "at batch size 1"), (torch.zeros(1, 6), "gives other outputs")]
+)
+def test_a_file_that_would_be_wrong_for_one_sample_is_not_written(example, cause):
+    model = sparse(AloneApart(), 0.5)
+    (fast := on_kernels(model, example))(example)
+    assert_agrees(fast, model, ROWS[:1])
+    with pytest.raises(prunelab.InputError, match=cause):
+        fast.export("a.sparse.onnx")
+
+
+def test_a_graph_that_is_wrong_at_other_sizes_serves_only_the_examples():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveMaxPool2d(2))
+    fast = on_kernels(model, torch.randn(2, 3, 8, 8))
+    for size in (8, 9, 16):
+        assert_agrees(fast, model, torch.randn(2, 3, size, size))
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(6, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x, x, need_weights=False)[0]
+
+
+def test_an_attentions_new_projection_is_used():
+    model, tokens, weight = Attending().eval(), torch.randn(2, 5, 6), torch.randn(18, 6)
+    fast = on_kernels(model, tokens)
+    for one in (fast.model, model):
+        one.attention.in_proj_weight = nn.Parameter(weight.clone())
+    assert_agrees(fast, model, tokens)
 
 
 def test_a_model_with_state_keeps_it():
@@ -279,3 +313,67 @@ def test_a_model_that_16_bits_would_ruin_stays_in_float(caplog):
     rows = 1e5 + torch.randn(50, 6)
     assert places(on_kernels(model, ROWS, calibration=rows)) == {"0": "float kernel"}
     assert "too coarse" in caplog.text
+
+
+def quiet_features():
+    usual = torch.randn(256, 20)
+    return nn.Linear(20, 8), usual * (torch.arange(20) < 8), usual[:4]
+
+
+def unseen_categories():
+    return nn.Linear(1000, 8), torch.eye(1000)[:256], torch.eye(1000)[-50:]
+
+
+def faint_input():
+    return nn.Linear(64, 8, bias=False), torch.randn(256, 64), torch.randn(4, 64) / 255
+
+
+def outlier_in_the_calibration():
+    calibration = torch.randn(256, 64)
+    calibration[-1] *= 1000
+    return nn.Linear(64, 8), calibration, torch.randn(50, 64)
+
+
+def limit_beyond_the_range():
+    model, rows = nn.Sequential(nn.Linear(6, 8), nn.Hardtanh(0.1, 50)), torch.randn(256, 6)
+    for parameter in model.parameters():
+        parameter.data[1:] *= 0.002
+    return model, rows, rows
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        quiet_features,
+        unseen_categories,
+        faint_input,
+        outlier_in_the_calibration,
+        limit_beyond_the_range,
+    ],
+)
+def test_an_input_unlike_the_calibration_gets_the_models_output(case):
+    model, calibration, rows = case()
+    fast = on_kernels(nn.Sequential(model), calibration[:2], calibration=calibration)
+    assert set(places(fast).values()) == {"int16 kernel"}
+    fast.export("a.sparse.onnx")
+    for one in (fast, prunelab.load("a.sparse.onnx")):
+        assert_agrees(one, model, rows, tolerance=5e-3)
+
+
+def test_a_loaded_file_counts_and_says_its_saturation(caplog):
+    on_kernels(Small(), ROWS, calibration=ROWS).export("a.sparse.onnx")
+    loaded = prunelab.load("a.sparse.onnx")
+    loaded(ROWS)
+    assert not loaded.n_saturated and "beyond the calibration" not in caplog.text
+    for _ in range(2):
+        loaded(1000 * ROWS)
+    assert loaded.n_saturated == 2 and caplog.text.count("beyond the calibration") == 1
+
+
+def test_threads_that_saturate_at_once_get_the_same_bits(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    on_kernels(Small(), ROWS, calibration=ROWS).export("a.sparse.onnx")
+    batches = [scale * torch.rand(600, 6) for scale in (1, 1000) * 10]
+    with ThreadPoolExecutor(3) as pool:
+        at_once = list(pool.map(prunelab.load("a.sparse.onnx"), batches))
+    assert all(map(torch.equal, at_once, map(prunelab.load("a.sparse.onnx"), batches)))
