@@ -145,7 +145,7 @@ class Runner:
         return None
 
     def _source_records(self) -> tuple[dict[str, str] | None, dict[str, Any]]:
-        """Return the provenance's entry on the source, and its part of the unseeded identity."""
+        """Return how the provenance names the source, and what identifies it for any seed."""
         return None, {}
 
     def _check_fit(self, model: nn.Module) -> None:

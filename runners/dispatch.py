@@ -100,8 +100,8 @@ def _run_after_source(job: Job, training: Runner, force: bool, wait: bool) -> di
 
 
 def _announce(job: Job, task: Task, source: Source | None = None) -> Progress:
-    """Print what will happen, and return the progress display for all of it. Without a `source`,
-    any that the job has is trained first.
+    """Print what will happen, and return the progress display for all of it. If the job needs a
+    source and none is given, the plan includes that source's training.
     """
     settings, data, dataset = job.settings, task.data, job.settings.data.dataset
     sizes = (

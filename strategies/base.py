@@ -41,7 +41,7 @@ class PlannedStage(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceFacts:
-    """This is known about the trained model that a strategy starts from."""
+    """What a strategy is told about the trained model that it starts from."""
 
     masks: dict[str, Tensor] = field(default_factory=dict)
     history: RateHistory | None = None

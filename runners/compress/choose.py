@@ -2,7 +2,8 @@
 
 The tests follow Wiens's fallback procedure (Pharmaceutical Statistics 2, 2003), as in Learn then
 Test (Angelopoulos et al., arXiv 2110.01052). It keeps the total risk only if the validation data
-has no say in which candidates are made or tested. So whatever decides that gets blinded trials.
+has no say in which candidates are made or tested. So those choices see only blinded trials,
+in which a forecast from training samples stands in for the validation score.
 """
 
 import math

@@ -2,8 +2,8 @@
 
 Plain int8 comes first. Then each method prunes once in one shot, and the most promising one goes
 into a training that prunes further and further: each retraining starts from an earlier candidate,
-and is a candidate itself. Under a bound the trials are blinded: they hold forecasts, not validation
-scores.
+and is a candidate itself. Under a bound, the drops that it sees are forecasts from training samples
+that were set aside, and never validation scores.
 
 A method's drop is close to a power of the odds (1 - kept) / kept, so its few trials predict the
 drop at other shares. The logarithm of those odds is called the strength here.

@@ -114,6 +114,8 @@ def file_accuracy(run: Run, file: Path, arch: str | None) -> dict[str, float] | 
         return {"run": recorded, "file": recorded}
     try:
         settings, task = task_of_run(run, arch)
+        if not task.data.test:
+            return None  # The run has tested on the validation data, which `--set_aside` freed.
         logger.info("Scoring the file on the test data. --no_accuracy skips that.")
         scores = task.evaluator(settings).scores(OnnxSource(file).runnable(task), "test")
     except InputError as error:

@@ -168,8 +168,8 @@ def _norm_of(parameters: list[nn.Parameter]) -> Tensor:
 
 
 class Wrapped(Relay):
-    """A stage's module over several processes and on faster kernels. This is only for the forward
-    pass: checkpoints and measurements keep using the module itself.
+    """This runs a stage's module on faster kernels, and in step with other processes. Only training
+    goes through it: checkpoints and measurements use the module itself.
     """
 
     def __init__(

@@ -35,9 +35,11 @@ MOST_SOUP_BATCHES = 100
 
 
 class InPhases(Strategy[S]):
-    """Each stage retrains after a pruning step, or with a soup it retrains one copy. Phases count
-    from 0 here, and from 1 in what people read. `summary["trained"]` must describe the dense model
-    before the first phase begins.
+    """This strategy prunes in steps, and retrains after each. A phase is usually one stage. In a
+    model soup it is several, each of which retrains a copy, and the copies are then averaged.
+
+    Phases count from 0 here, and from 1 in what people read. `summary["trained"]` must describe the
+    dense model before the first phase begins.
 
     A pruned weight is set to 0 along with its momentum, and its gradient is masked from then on.
     No update can move it, so the model stays a plain module that needs no mask to run.
@@ -169,7 +171,7 @@ class InPhases(Strategy[S]):
         )
 
     def _ends_with_test(self, phase: int) -> bool:
-        """A rewound phase is a training of its own, so each has a result."""
+        """Test after the last phase, or with rewinding after each, since each is then a ticket."""
         return phase == len(self.epochs) - 1 or bool(self.context.source.early_weights)
 
     def after_backward(self, step: int) -> None:

@@ -42,8 +42,8 @@ Reading = tuple[float, float]
 
 
 class BatchRoles:
-    """Remembers what trials have shown about each form of call. A `call` still has the labels, if
-    the model takes them.
+    """This finds out which tensors of a batch are its labels and its padding, by calling the model,
+    and remembers the answer. A `call` still has the labels, if the model takes them.
     """
 
     def __init__(self) -> None:
@@ -97,8 +97,8 @@ class BatchRoles:
         return {**content, "labels": labels.masked_fill(~tokens, IGNORED_LABEL)}
 
     def _padding(self, model: nn.Module, call: Arguments) -> list[Tensor | None]:
-        """Return the masks of the tokens and of the decoder's. A trial overrules a name, except in
-        a Hugging Face model, which keeps to its names.
+        """Return the padding masks of the encoder's tokens and of the decoder's. A Hugging Face
+        model's are known by name. For any other, an argument's effect decides.
         """
         given, masks = _by_name(model, call), []
         is_known = hasattr(type(model), "can_generate") or is_sentence_transformer(model)
@@ -287,7 +287,7 @@ def _mask(marker: Tensor, hiding: float, tensors: list[Tensor]) -> Tensor | None
 
 
 def _marks_padding(model: nn.Module, call: Arguments, marker: Tensor, reading: Reading) -> bool:
-    """Padding is what the argument keeps from the outputs, or at least from all other positions.
+    """Say whether no other position's output depends on the positions that `marker` marks.
 
     Segments, prefixes and the masked tokens of an autoencoder fail this: other positions read them.
     """

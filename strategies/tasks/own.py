@@ -80,7 +80,7 @@ class OwnTask(Task):
 
     @cached_property
     def _batch_for_loss(self) -> OwnBatch:
-        """The first batch with targets, if there is one: the loss is then not meant for others."""
+        """Prefer a batch with targets, since a loss that expects them fails on any other."""
         labelled = (batch for batch in self._first_batches() if batch.targets is not None)
         return next(labelled, self.data.train.first_batch)
 
@@ -266,7 +266,7 @@ class OwnEvaluator(Evaluator):
         return snapshot
 
     def _training_pass(self, model: nn.Module) -> Snapshot:
-        """In place of a test, the training data has to show the model as it will be used."""
+        """If training data is all there is, score it in evaluation mode, in place of a test."""
         if not self._has_only_training_data:
             return super()._training_pass(model)
         return self._evaluation_pass(model, self.data.train.balanced_subset(TRAINING_SAMPLE_SIZE))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, wraps
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 import torch
 from torch import Tensor, nn
@@ -209,6 +209,7 @@ class Averages:
             self.places[average] = self._places_in(zeros.model)
         AveragedModel.update_parameters = _reporting_update  # type: ignore[method-assign]
         _watching.add(self)
+        finalize(self, _restore_update)
 
     def add(self, average: nn.Module, source: nn.Module) -> None:
         """Follow an average of `source`, which is the model, a part of it or a module around it."""
@@ -228,8 +229,7 @@ class Averages:
     def finish(self) -> None:
         self.zero()
         _watching.discard(self)
-        if not _watching:
-            AveragedModel.update_parameters = _UPDATE  # type: ignore[method-assign]
+        _restore_update()
 
     def _places_in(self, source: nn.Module) -> dict[str, int]:
         keys = {id(weight): key for key, weight in self.zeros.weights.items()}
@@ -238,6 +238,11 @@ class Averages:
 
 _watching = WeakSet[Averages]()
 _UPDATE = AveragedModel.update_parameters
+
+
+def _restore_update() -> None:
+    if not list(_watching):  # Its length may still count an object that is being freed.
+        AveragedModel.update_parameters = _UPDATE  # type: ignore[method-assign]
 
 
 @wraps(_UPDATE)

@@ -159,9 +159,8 @@ def test_export_evaluate_and_benchmark_take_the_ending(cli):
     assert "Try b.sparse.onnx" in cli.refusal(
         f"export {run['run_dir']} --format sparse_onnx --output b.onnx"
     )
-    assert "Try b.onnx" in cli.refusal(
-        f"export {run['run_dir']} --format onnx --output b.sparse.onnx"
-    )
+    cli.json(f"export {run['run_dir']} --format onnx --output b.sparse.onnx --no_latency")
+    assert {node.domain for node in onnx.load("b.sparse.onnx").graph.node} == {""}
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])

@@ -242,3 +242,23 @@ def test_an_exported_teacher_teaches_like_its_run(cli):
     cli.json(f"export {run} --output t.safetensors --no_latency")
     cli.json(f"{TINY} --distill --teacher {run}")
     assert cli.json(f"{TINY} --distill --teacher t.safetensors")["reused"]
+
+
+WITHOUT_TEST_DATA = """
+import torch
+
+def net():
+    return torch.nn.Linear(8, 3)
+
+def data():
+    inputs = torch.randn(160, 8, generator=torch.Generator().manual_seed(0))
+    pairs = list(zip(inputs, inputs[:, :3].argmax(1)))
+    return {"train": pairs[:120], "validation": pairs[120:]}
+"""
+
+
+def test_a_run_that_tested_on_its_validation_data_is_exported_without_a_score(cli):
+    Path("own.py").write_text(WITHOUT_TEST_DATA)
+    source = cli.json("--dataset own.py:data --arch own.py:net --n_epochs 1")["run_dir"]
+    run = cli.json(f"--strategy IMP --checkpoint {source} --set_aside 20 --n_epochs_per_phase 1")
+    assert cli.json(f"export {run['run_dir']} --output a.onnx --no_latency")["accuracy"] is None

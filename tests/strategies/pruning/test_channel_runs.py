@@ -108,7 +108,7 @@ def test_the_floor_and_exclusions_hold(cli):
         (f"{CHANNEL} --goal_sparsity 0.5", "takes --target_flops"),
         (f"{CHANNEL} --allocation erk", "defined for weights"),
         (f"{CHANNEL} --rewind_epoch 0", "has none"),
-        (f"{TINY} --target_flops 0.5", "without --pattern channel"),
+        (f"{TINY} --channel_multiple 2", "without --pattern channel"),
     ],
 )
 def test_refusals_come_before_the_source_trains(cli, flags, cause):

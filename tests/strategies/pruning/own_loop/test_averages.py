@@ -1,6 +1,8 @@
 """The averages of a model that a Pruner prunes."""
 
 import copy
+import gc
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -59,4 +61,13 @@ def test_a_finished_pruner_leaves_pytorchs_class_as_it_was(monkeypatch):
     for _ in range(2):
         optimizer.step()
     pruner.finish()
+    assert not hasattr(AveragedModel.update_parameters, "__wrapped__")
+
+
+def test_an_abandoned_pruner_leaves_pytorchs_class_as_it_was(monkeypatch):
+    monkeypatch.setattr("strategies.pruning.own_loop.zeros._watching", WeakSet())
+    model = network()
+    Pruner(model, torch.optim.SGD(model.parameters(), 0.1), n_steps=2)
+    del model
+    gc.collect()
     assert not hasattr(AveragedModel.update_parameters, "__wrapped__")
