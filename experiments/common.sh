@@ -13,6 +13,15 @@ if [[ -z ${PYTHON:-} ]]; then
   fi
 fi
 
+# With ONLY_AVX2=1, Python finds a processor without AVX-512 and VNNI, but programs that it starts do
+# not. It needs x86 Linux.
+if [[ -n ${ONLY_AVX2:-} ]]; then
+  preloaded=${XDG_CACHE_HOME:-$HOME/.cache}/prunelab/only_avx2.so
+  mkdir -p "${preloaded%/*}"
+  "${CC:-cc}" -shared -fPIC -O2 -o "$preloaded" "$experiments/only_avx2.c"
+  export LD_PRELOAD=$preloaded
+fi
+
 # run_grid NAME [FLAG ...]: run NAME.yaml, from whichever folder here has it, and report on it.
 run_grid() {
   local name=$1 grids=("$experiments"/*/"$1.yaml")
