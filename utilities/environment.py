@@ -32,3 +32,13 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Hand the holes in glibc's heap back to the system. After many tensors they hold gigabytes."""
+    import ctypes
+    import gc
+
+    gc.collect()  # An exporter's graph refers to itself, and to a copy of the model.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

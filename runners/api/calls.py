@@ -215,7 +215,7 @@ def _call(
         force, given = keywords.pop("force", False), _as_flags(keywords)
         if live:
             live = live[0], with_tokenized_texts(live[1], _checked(live[0]), tokenizer)
-        result = work(read_config(given.pop("config", None)) | given, live, force)
+        result = work(read_config(given.pop("config", None)) | given, live, force).with_own_stock()
         if are_notices_shown() and not is_in_notebook():  # which shows the returned value itself
             print(result, file=sys.stderr, flush=True)
         return result

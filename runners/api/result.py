@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -81,7 +81,15 @@ class Result:
         keys = sorted(stored, key=lambda key: (places.get(key, len(places)), key))
         masks = {key: stored[key].to(device) for key in keys}
         confirm_zeros(model.to(device), masks, metrics["final"])
-        return cls(model, masks, metrics, run, inputs, live.copy().cpu() if live else None, task)
+        return cls(model, masks, metrics, run, inputs, live.original if live else None, task)
+
+    def with_own_stock(self) -> Self:
+        """Copy the model that was passed in, which its owner may change once the call returns."""
+        return (
+            self
+            if self._stock is None
+            else replace(self, _stock=LiveSource(self._stock).copy().cpu())
+        )
 
     def export(
         self,
@@ -123,11 +131,11 @@ class Result:
         with borrowed_process(verbose):
             if FORMATS[name].is_graph:
                 refuse_if_too_large_for_onnx(self.model)  # before it is copied
-            return export(self.subject(FORMATS[name]), self.run, name, output, timed, int8_weights)
+            subject = self.subject(FORMATS[name], LiveSource(self.model).copy().cpu().eval())
+            return export(subject, self.run, name, output, timed, int8_weights)
 
-    def subject(self, format: Format) -> Subject:
-        """Copy `model` as it is now, for an export."""
-        model = LiveSource(self.model).copy().cpu().eval()
+    def subject(self, format: Format, model: nn.Module) -> Subject:
+        """Prepare the export of `model`, which is this result's on the CPU, or a copy of that."""
         described = RunSource(self.run).described()
         subject = Subject(self.run.name, described, model, self._inputs, self._stock)
         return subject.calibrated_for(format, self._task)

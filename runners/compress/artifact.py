@@ -20,6 +20,7 @@ from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from strategies.tasks.base import Task
 from utilities.calls import Arguments
+from utilities.environment import return_freed_memory
 from utilities.files import Spilled, spilled
 from utilities.latency import Timings, take_turns
 from utilities.store import MemoryRun, Run
@@ -58,7 +59,9 @@ class Artifact:
     @property
     def content(self) -> bytes:
         if self._content is None:
-            subject = self.result.subject(self._format)
+            result = self.result if self._format.is_graph else self.result.with_own_stock()
+            del self.result  # The export gets its model, and may leave traces in it.
+            subject = result.subject(self._format, result.model.cpu().eval())
             file = written_and_checked(subject, self._format, self.run.config())
             self._content, vars(self)["loaded"] = file.content, file.module
         return bytes(self._content)
@@ -66,9 +69,11 @@ class Artifact:
     @cached_property
     def loaded(self) -> nn.Module:
         """The file, read back."""
-        content, stock = self.content, self.live and self.live.original
-        known = vars(self).get("loaded")
-        return known or self._format.read(content, RunSource(self.run).described(), stock)
+        content = self.content
+        if known := vars(self).get("loaded"):
+            return known
+        stock = self.live.copy() if self.live and not self._format.is_graph else None
+        return self._format.read(content, RunSource(self.run).described(), stock)
 
     def running(self, example: Arguments, is_tuned: bool) -> nn.Module:
         """Return the file in its runtime. In float, untuned kernels would only cost an export."""
@@ -86,6 +91,7 @@ class Artifact:
         for step in self.steps:
             if isinstance(step.run, MemoryRun):
                 step.run.spill()
+        return_freed_memory()
 
     @property
     def _format(self) -> Format:
@@ -104,13 +110,14 @@ class Timer:
         inputs = source.task.inputs(result.model)
         self.batch_size = settings.speed_batch_size if inputs.has_batch else 1
         self.arguments = inputs.batch(self.batch_size).arguments
-        self.baseline_runtime, self.baseline = ONNXRUNTIME, source.loaded
+        self.baseline_runtime, self._converted = ONNXRUNTIME, None
+        self.source_bytes = len(source.content)
         export_seconds = time.monotonic() - started
         if not (is_graph := FORMATS[source.format].is_graph):
             # Where only the size counts, the export to ONNX would be time lost.
             runtimes = [ONNXRUNTIME, PYTORCH] if self.is_timing else [PYTORCH]
             baselines = Deployment(result.model, inputs).running_in_each(runtimes, self.batch_size)
-            self.baseline_runtime, self.baseline = next(baselines)
+            self.baseline_runtime, self._converted = next(baselines)
         started = time.monotonic()
         with torch.no_grad():
             self.arguments(self.baseline)
@@ -118,6 +125,11 @@ class Timer:
         self.closing_seconds = max(3 * self.seconds, 30 * (time.monotonic() - started))
         if not is_graph:  # the winner may not have been tuned yet
             self.closing_seconds = 2 * self.closing_seconds + export_seconds
+
+    @property
+    def baseline(self) -> nn.Module:
+        """The source's own file is opened anew after each `release`, since it takes much memory."""
+        return self._converted or self.source.loaded
 
     def running(self, artifact: Artifact) -> nn.Module:
         """Where only the size counts, tuning the kernels waits for the last timing."""

@@ -34,8 +34,10 @@ from runners.resolve.tasks import prepare_job
 from runners.resolve.teachers import NamedTeacher, live_teacher, load_teacher
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
+from strategies.training.teachers import LiveTeacher
 from utilities.calls import Arguments
 from utilities.data.splits import Samples, set_aside
+from utilities.environment import return_freed_memory
 from utilities.errors import InputError, Unsuited
 from utilities.modes import evaluating
 from utilities.nesting import tensors_in
@@ -108,11 +110,11 @@ class Maker:
             steps = [MadeRun(self._flags(UNCHANGED, "exclude"), result.run)]
             self.source = self.artifact(steps, Method(), result)
             self.timer = Timer(self.settings, self.source)
+        del result
+        self.model = self.source.result.model.cpu()
         # Outliers in the tokens' states would spoil a range that is fixed.
-        self.has_static_ranges = not _has_token_layers(result.model.cpu(), self.timer.arguments)
-        self.model = result.model.to(self.task.device)
-        self.source_bytes = len(self.source.content)
-        self.source.release()
+        self.has_static_ranges = not _has_token_layers(self.model, self.timer.arguments)
+        self.model.to(self.task.device)
 
     def artifact(
         self, steps: list[MadeRun], method: Method, result: Result | None = None
@@ -136,6 +138,7 @@ class Maker:
     def make(self, candidate: Candidate, start: Artifact | None, base: Artifact | None) -> Artifact:
         """Go on from the float model of `start`. The kept share counts from `base`."""
         steps, method = _float_steps(start), candidate.method
+        self.source.release()
         if method.pattern:
             flags = self._pruning_flags(
                 candidate, self._last(steps), self._last(_float_steps(base))
@@ -161,15 +164,20 @@ class Maker:
             flags["checkpoint"] = steps[-1].run.name
         job = job_for(flags, live)
         if job.settings.loss.teacher:
-            self._teacher = self._teacher or (
-                live_teacher(self.model, self.task.device)
-                if live
-                else load_teacher(job.settings, self.task)
-            )
-            job = replace(job, teacher=self._teacher)
+            job = replace(job, teacher=self._teacher or self._first_teacher(job))
+        return_freed_memory()
         result = finished(job)
         steps.append(MadeRun(flags, result.run))
         return result
+
+    def _first_teacher(self, job: Job) -> NamedTeacher | None:
+        if not self.live:
+            self._teacher = load_teacher(job.settings, self.task)
+            return self._teacher
+        self._teacher = live_teacher(self.model, self.task.device)
+        assert isinstance(teacher := self._teacher.teacher, LiveTeacher)
+        teacher.model.load_state_dict(self.model.state_dict(), assign=True)  # One copy serves both.
+        return self._teacher
 
     def training_speed(self) -> TrainingSpeed:
         """Choose the optimizer, and time a few of its steps in a run that is not stored. Muon gains
@@ -186,6 +194,7 @@ class Maker:
         share = min(1.0, N_PILOT_STEPS / self.task.steps_per_epoch)
         own = PILOT | self._retraining_flags | {"retrain_optimizer": optimizer}
         own["retrain_epoch_share"] = share
+        self.source.release()
         job = job_for(self._flags(own, *FOR_RETRAINING), self.live)
         last = finished(job.kept_in(MemoryStore())).run.snapshots()[-1]
         seconds = _seconds_of([last]) / round(share * self.task.steps_per_epoch)

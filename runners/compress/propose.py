@@ -84,7 +84,9 @@ class Proposer:
             return candidate
         if not working:
             return None
-        method = min(working, key=lambda method: self._guess(method, SAFE_AIM, RECOVERY)[0])
+        # A cost has to be reached, in however many steps, so all methods are compared there.
+        reach = LONGEST_STEP if self.target.max_drop else math.inf
+        method = min(working, key=lambda m: self._guess(m, SAFE_AIM, RECOVERY, reach=reach)[0])
         if retrained := [trial.candidate for trial in self.trials if trial.candidate.n_steps]:
             method = retrained[0].method
         if self._overhead(method) < seconds_left:
@@ -242,7 +244,12 @@ class Proposer:
         return np.asarray(np.interp(SHARES, known, slopes) * (SHARES + FIXED_COST))
 
     def _guess(
-        self, method: Method, aim: float, recovery: float = 1.0, is_retrained: bool = False
+        self,
+        method: Method,
+        aim: float,
+        recovery: float = 1.0,
+        is_retrained: bool = False,
+        reach: float = LONGEST_STEP,
     ) -> tuple[tuple[float, float], float]:
         """Guess the share that just meets the target, or that uses `aim` of a bound's room, if
         retraining divides the drop by `recovery`.
@@ -254,7 +261,7 @@ class Proposer:
         one_shot = {c.kept: self._excess(m) / recovery for c, m in measured if not c.n_steps}
         drops = _drops(retrained or one_shot, RETRAINED_POWER if retrained else ONE_SHOT_POWER)
         costs, known = self._costs(method), [_strength(c.kept) for c, _ in measured]
-        is_open = (min(known) - LONGEST_STEP < STRENGTHS) & (max(known) + LONGEST_STEP > STRENGTHS)
+        is_open = (min(known) - reach < STRENGTHS) & (max(known) + reach > STRENGTHS)
         is_open &= self._least_kept(method) <= SHARES
         is_open[0] |= not is_open.any()
         if target.max_drop:

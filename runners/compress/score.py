@@ -151,7 +151,7 @@ class Scoring:
         return artifact.result.model.to(self.task.device)
 
     def _target(self) -> Target:
-        settings, n_bytes = self.settings, self.maker.source_bytes
+        settings, n_bytes = self.settings, self.maker.timer.source_bytes
         if speedup := settings.target_speedup:
             return Target(settings.minimised, n_bytes, max_cost=1 / speedup)
         if size := settings.target_size:

@@ -15,7 +15,12 @@ def true_drop(candidate, int8_drop=0.02):
         0.15 * (1 / candidate.kept - 1) ** 1.7 * (4 if candidate.method.pattern == "channel" else 1)
     )
     rounding = {None: 0, 8: int8_drop, 7: int8_drop, 6: 0.1, 5: 0.9, 4: 3}[candidate.method.bits]
-    return min(80, pruning / (1 + candidate.n_steps / 200) + rounding)
+    return min(80, pruning / (1 + all_steps(candidate) / 200) + rounding)
+
+
+def all_steps(candidate):
+    """Half of what earlier retrainings have gained survives further pruning."""
+    return candidate.n_steps + all_steps(candidate.start) / 2 if candidate else 0
 
 
 def searched(
@@ -49,6 +54,8 @@ def searched(
             n_bytes=round(SOURCE_BYTES * share * (bits or 32) / 32),
             speedup=1 / (share * (int8_cost if bits else 1)),
             rate=0.01 if candidate.n_steps else None,
+            step_seconds=STEP_SECONDS if candidate.n_steps else None,
+            steps=[("", {})],
         )
         outcome = {"failure": "No."} if fails(candidate) else {"measured": measured}
         trials.append(Trial(candidate=candidate, seconds=seconds, **outcome))
@@ -86,7 +93,7 @@ def test_a_target_is_reached_narrowly_and_with_the_longest_retraining():
     trials = searched(target, "onnx", int8_cost=1.3)
     best = target.best(trials)
     assert 3 <= best.measured.speedup < 3.3
-    assert best.candidate.n_steps == max(trial.candidate.n_steps for trial in trials) > 1000
+    assert all_steps(best.candidate) == max(all_steps(trial.candidate) for trial in trials) > 1000
 
 
 def test_what_fails_is_left_and_the_rest_goes_on():
@@ -146,3 +153,11 @@ def test_the_retrained_candidates_range_from_safe_to_beyond_the_forecast_bound()
     target = Target("size", SOURCE_BYTES, max_drop=1.0)
     drops = [true_drop(f.candidate) for f in searched(target, "compact") if f.candidate.n_steps]
     assert min(drops) < 0.75 and max(drops) > 1
+
+
+def test_each_retraining_goes_on_from_the_one_before_and_the_budget_is_used():
+    trials = searched(Target("latency", SOURCE_BYTES, max_drop=1.0), "onnx")
+    retrained = [trial.candidate for trial in trials if trial.candidate.n_steps]
+    assert len(retrained) > 2 and [c.start for c in retrained[1:]] == retrained[:-1]
+    assert trials[0].candidate == Candidate(method=Method(bits=7))
+    assert sum(trial.seconds for trial in trials) > 0.9 * 1800
