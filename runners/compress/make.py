@@ -175,7 +175,8 @@ class Maker:
             self._teacher = load_teacher(job.settings, self.task)
             return self._teacher
         self._teacher = live_teacher(self.model, self.task.device)
-        assert isinstance(teacher := self._teacher.teacher, LiveTeacher)
+        teacher = self._teacher.teacher
+        assert isinstance(teacher, LiveTeacher)
         teacher.model.load_state_dict(self.model.state_dict(), assign=True)  # One copy serves both.
         return self._teacher
 
