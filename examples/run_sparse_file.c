@@ -2,7 +2,8 @@
 
    It needs ONNX Runtime's C library, which conda-forge's package onnxruntime-cpp has:
 
-       cc run_sparse_file.c -I INCLUDE_FOLDER -L LIBRARY_FOLDER -lonnxruntime -o run_sparse_file
+       cc run_sparse_file.c -I INCLUDE_FOLDER -L LIBRARY_FOLDER -Wl,-rpath,LIBRARY_FOLDER \
+         -lonnxruntime -o run_sparse_file
        ./run_sparse_file small.sparse.onnx ./libprunelab.so 1 3 224 224
 */
 

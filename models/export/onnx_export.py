@@ -9,7 +9,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,7 +22,9 @@ from onnx_ir.passes.common import NameFixPass
 from onnxscript import ir
 from torch import Tensor, nn
 from torch.fx.experimental.sym_node import SymNode
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from models.export.editing import sizes_of
 from models.export.files import refuse_if_too_large_for_onnx
@@ -197,17 +199,41 @@ def _by_parameter(arguments: Arguments, parameters: list[inspect.Parameter]) -> 
     return {**dict(zip(names, arguments.positional, strict=False)), **arguments.keywords}
 
 
+class _PoolingInTwoAxes(TorchFunctionMode):
+    """PyTorch's 1-D max pooling fixes the length that it is traced with. Its 2-D one does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_pooling = func in (functional.max_pool1d, torch.max_pool1d)
+        return (_max_pool1d if is_pooling else func)(*args, **(kwargs or {}))
+
+
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """These are the names of PyTorch's parameters. With indices, it calls another function."""
+    parts = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    pairs = ((row, part if isinstance(part, int) else part[0]) for row, part in parts)
+    return functional.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
+
+
 class _Flat(nn.Module):
     """It takes and returns the model's tensors in flat tuples, as a graph does."""
 
     def __init__(self, model: nn.Module, inputs: ModelInputs) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.has_free_axes = model, bool(inputs.free)
         # In a function, the examples are out of the exporter's sight, which would store them.
         self.arguments = lambda tensors: inputs.with_tensors(tensors).arguments
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(named_tensors(self.arguments(list(tensors))(self.model)).values())
+        with _PoolingInTwoAxes() if self.has_free_axes else nullcontext():
+            return tuple(named_tensors(self.arguments(list(tensors))(self.model)).values())
 
 
 def _traced(

@@ -14,6 +14,7 @@ import onnx
 import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch import Tensor, nn
 
 from models.export.files import refuse_if_damaged
@@ -173,12 +174,14 @@ class OnnxModel(nn.Module):
         except Exception as error:  # its errors share no other base
             demand = re.search(f"(?<='){REFUSAL}[^']*", str(error))
             if not demand and self._fits(feed):
+                if isinstance(error, InvalidArgument):  # such as a wrong type, or an unknown token
+                    raise InputError(f"This input does not fit the graph: {error}") from None
                 raise
             shapes = listing([f"{value.name} {value.shape}" for value in self.session.get_inputs()])
             sizes = listing([f"{name} is {list(array.shape)}" for name, array in feed.items()])
             raise InputError(
-                f"{demand[0] if demand else f'The graph takes {shapes}.'} Here {sizes}. Export the "
-                "model with data of this size."
+                f"{demand[0] if demand else f'The graph takes {shapes}.'} Here {sizes}. If the "
+                "model takes that, export it with data of this size."
             ) from None
 
     def _refuse_other_constants(self, arguments: dict[str, Any]) -> None:

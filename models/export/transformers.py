@@ -116,12 +116,13 @@ def _fuse(
         inputs.append(nodes.add("Reshape", by_token, nodes.integers(0, 0, n_heads * width)))
         inputs[-1].shape = ir.Shape([batch, tensor.shape[order[1]], n_heads * width])
     if mask:
-        wanted = (mask, *(sizes_of(tensor)[1] for tensor in inputs[:2]))
-        if len(sizes_of(mask)) == 4 and sizes_of(mask)[2:] == list(wanted[1:]):
+        # ONNX Runtime 1.20 misreads a mask that the heads share, and earlier versions refuse it.
+        wanted = (mask, n_heads, *(sizes_of(tensor)[1] for tensor in inputs[:2]))
+        if len(sizes_of(mask)) == 4 and sizes_of(mask)[1:] == list(wanted[1:]):
             biases[wanted] = mask
         if wanted not in biases:
             lengths = [nodes.add("Shape", tensor, start=1, end=2) for tensor in inputs[:2]]
-            shape = nodes.add("Concat", nodes.integers(1, 1), *lengths, axis=0)
+            shape = nodes.add("Concat", nodes.integers(1, n_heads), *lengths, axis=0)
             biases[wanted] = nodes.add("Expand", mask, shape)
         inputs += [None, None, biases[wanted]]
     result = nodes.add(

@@ -82,10 +82,11 @@ class GraphCall(nn.Module):
             try:
                 is_right = self._agrees_on(call)
             except Exception:  # The graph refuses this size, or the model does.
-                self.fault = self.fault if may_fail else case
-                continue
+                if may_fail:
+                    continue
+                is_right = False
             if not is_right and _ones(call) == usual:
-                raise RunError(f"its graph gives other outputs {case}")
+                raise RunError(f"its graph is not the model {case}")
             self.holds[_ones(call)] = is_right
             self.fault = self.fault if is_right else case
 
@@ -101,9 +102,9 @@ class GraphCall(nn.Module):
     def forward(self, *positional: Any, **keywords: Any) -> Any:
         call = Arguments(positional, keywords)
         ones = _ones(call)
-        if self._form_of(call) != self.form or not self.holds.get(ones, True):
-            return NotImplemented
         try:
+            if self._form_of(call) != self.form:
+                return NotImplemented
             # The exporter assumes that no free size is 1, so the first such call is checked.
             if ones not in self.holds:
                 self.holds[ones] = self._agrees_on(call)
@@ -241,9 +242,11 @@ class Accelerated(nn.Module):
     def _in_pytorch(self, call: Arguments) -> Any:
         try:
             return call(self._model)
-        except (RuntimeError, ValueError, IndexError) as error:
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
             shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in call.tensors)
-            raise InputError(f"This input ({shapes}) does not fit the model: {error}") from error
+            raise InputError(
+                f"This input ({shapes or 'no tensor'}) does not fit the model: {error}"
+            ) from error
 
     @torch.no_grad()
     def generate(self, *positional: Any, **keywords: Any) -> Any:

@@ -7,7 +7,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ LARGEST_LEVEL = 2**15 - 1
 # A channel's 16 bits reach this many times as far as its calibration. The kernels take a value
 # beyond three quarters of that for saturated.
 HEADROOM = 4
+N_PARTIAL_SUMS = 24  # of a layer, at which the calibration looks too
 N_CALIBRATION_SAMPLES, CALIBRATION_BATCH_SIZE = 256, 16
 
 
@@ -122,6 +123,7 @@ class Program:
             largest = HEADROOM * values.abs().amax((0, 2, 3)).numpy()
             self.ranges[name] = np.maximum(largest, self.ranges.get(name, 0))
 
+        is_first = not self.ranges
         values = dict(zip(self.inputs, map(self._as_images, tensors), strict=True))
         for name, value in values.items():
             widen(name, value)
@@ -136,6 +138,8 @@ class Program:
                 values[step.result] = step.activation(result)
                 for part in (total, bias, result, values[step.result]):
                     widen(step.result, part)
+                for part in _partial_sums(step, source) if is_first else ():
+                    widen(step.result, part / 2)
             needed = {name for later in self.steps[number + 1 :] for name in later.reads}
             values = {name: value for name, value in values.items() if name in needed}
 
@@ -194,6 +198,17 @@ def _convolved(step: Step, images: Tensor) -> Tensor:
     return functional.conv2d(
         padded, torch.tensor(step.weight), None, stride, 0, dilation, step.groups
     )
+
+
+def _partial_sums(step: Step, images: Tensor) -> Iterator[Tensor]:
+    """Yield the sums over the first few channels, and then over more. Where large terms cancel,
+    these exceed the total. That lies in the weights, so one batch and half the headroom suffice.
+    """
+    assert step.weight is not None
+    size, total = math.ceil(step.weight.shape[1] / N_PARTIAL_SUMS), torch.zeros(())
+    for first in range(0, images.shape[1] - size, size) if step.groups == 1 else ():
+        part = replace(step, weight=step.weight[:, first : first + size])
+        yield (total := total + _convolved(part, images[:, first : first + size]))
 
 
 def _pooled(step: Step, images: Tensor) -> Tensor:

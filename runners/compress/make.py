@@ -69,7 +69,8 @@ PILOT = {
 N_PILOT_STEPS = 3
 CHEAP_FLOPS = 2e8  # Muon's products do not count below this, beside a step's overhead.
 RELATIVE_RATE = 0.003  # the share of a weight's size by which a step moves it
-EPOCHS_FOR_RECORDING = 1.0  # of one retraining, after which several more follow
+STEP_FLOPS, LEAST_BATCH, TOKENS_BATCH = 5e10, 8, 32  # A step's forward pass has at most so many.
+EPOCHS_FOR_RECORDING = 0.3  # of one retraining, after which several more follow
 
 
 class Maker:
@@ -80,7 +81,8 @@ class Maker:
         self.settings, self.given, self.live = settings, given, live
         self.job = self._source_job()
         self.task = prepare_job(self.job)
-        self._steps_beside_aside = self.task.steps_per_epoch
+        self.batch_size = self.job.settings.data.batch_size
+        self._smaller_batches: Flags = {}
         self._teacher: NamedTeacher | None = None  # All runs share it, and its recorded answers.
         # A mistake in the flags for later steps would else pass for a method that does not suit.
         job_for(self._flags({"strategy": "IMP", "recipe": "fast"}, *HANDED_ON), live)
@@ -115,6 +117,24 @@ class Maker:
         # Outliers in the tokens' states would spoil a range that is fixed.
         self.has_static_ranges = not _has_token_layers(self.model, self.timer.arguments)
         self.model.to(self.task.device)
+        self._choose_batch_size()
+        self.steps_per_epoch = self._steps_beside_aside = self._n_steps(self.task.data.train)
+
+    def _choose_batch_size(self) -> None:
+        """In a short retraining, many small steps gain more than a few, and take less memory."""
+        affordable = 2 ** math.floor(math.log2(STEP_FLOPS / _flops(self.source.run)))
+        size = max(
+            LEAST_BATCH, min(affordable, math.inf if self.has_static_ranges else TOKENS_BATCH)
+        )
+        is_batched = getattr(self.task.data.train, "is_batched", False)
+        if size < self.batch_size and not (is_batched or "batch_size" in self.given):
+            self.batch_size = int(size)
+            self._smaller_batches = {"batch_size": self.batch_size}
+
+    def _n_steps(self, samples: Samples) -> int:
+        if self._smaller_batches:
+            return math.ceil(len(samples) / self.batch_size)
+        return samples.steps_per_epoch(self.batch_size)
 
     def artifact(
         self, steps: list[MadeRun], method: Method, result: Result | None = None
@@ -132,7 +152,7 @@ class Maker:
     def set_aside(self, n_samples: int) -> Samples:
         """Return the training samples that a candidate with this `set_aside` never sees."""
         aside, rest = set_aside(self.task.data.train, n_samples)
-        self._steps_beside_aside = rest.steps_per_epoch(self.job.settings.data.batch_size)
+        self._steps_beside_aside = self._n_steps(rest)
         return aside
 
     def make(self, candidate: Candidate, start: Artifact | None, base: Artifact | None) -> Artifact:
@@ -187,18 +207,18 @@ class Maker:
         weights = [weight.detach() for weight in effective_weights(self.model).values()]
         sides = (sorted((len(weight), weight[0].numel())) for weight in weights)
         muon_flops = sum(2 * short**2 * (long + 9 * short) for short, long in sides)
-        step_flops = 4 * self.job.settings.data.batch_size * _flops(self.source.run)
+        step_flops = 4 * self.batch_size * _flops(self.source.run)
         optimizer = "muon" if muon_flops <= max(step_flops, CHEAP_FLOPS) else "adamw"
         optimizer = str(self.given.get("retrain_optimizer") or optimizer)
         size = statistics.median(float(weight.float().square().mean().sqrt()) for weight in weights)
         rates = {"muon": RELATIVE_RATE, "adamw": float(f"{RELATIVE_RATE * size:.1g}")}
-        share = min(1.0, N_PILOT_STEPS / self.task.steps_per_epoch)
+        share = min(1.0, N_PILOT_STEPS / self.steps_per_epoch)
         own = PILOT | self._retraining_flags | {"retrain_optimizer": optimizer}
         own["retrain_epoch_share"] = share
         self.source.release()
         job = job_for(self._flags(own, *FOR_RETRAINING), self.live)
         last = finished(job.kept_in(MemoryStore())).run.snapshots()[-1]
-        seconds = _seconds_of([last]) / round(share * self.task.steps_per_epoch)
+        seconds = _seconds_of([last]) / round(share * self.steps_per_epoch)
         return TrainingSpeed(optimizer=optimizer, step_seconds=seconds, rate=rates.get(optimizer))
 
     def facts(self, candidate: Candidate, artifact: Artifact) -> dict[str, Any]:
@@ -212,20 +232,18 @@ class Maker:
         return facts | {"run": artifact.run.name, "steps": steps, "description": description}
 
     def _described(self, candidate: Candidate, run: Run) -> str:
-        method, parts, n_epochs = candidate.method, [], 0.0
+        method, parts = candidate.method, []
         if method.pattern == CHANNEL or method.base:
             parts.append(f"channels, {_flops(run) / _flops(self.source.run):.0%} of the FLOPs")
         if method.pattern not in (None, CHANNEL):
             blocks = " in blocks" if method.pattern == BLOCK4 else ""
             parts.append(f"{run.result()['final']['modular_sparsity']:.1%} sparse{blocks}")
-        link: Candidate | None = candidate
-        while link:
-            n_epochs, link = n_epochs + self._n_epochs(link), link.start
+        n_epochs = sum(map(self._n_epochs, candidate.chain))
         parts += [f"retrained for {n_epochs:.2g} epochs"] if n_epochs else []
         return ", ".join([*parts, f"{method.bits} bits"] if method.bits else parts)
 
     def _n_epochs(self, candidate: Candidate) -> float:
-        steps = self._steps_beside_aside if candidate.set_aside else self.task.steps_per_epoch
+        steps = self._steps_beside_aside if candidate.set_aside else self.steps_per_epoch
         return candidate.n_steps / steps
 
     def _quantize(self, bits: int, steps: list[MadeRun]) -> Result:
@@ -269,6 +287,8 @@ class Maker:
         if (share := round(self._n_epochs(candidate) / n_epochs, 4)) < 1:
             own["retrain_epoch_share"] = share
         own["retrain_optimizer"] = candidate.optimizer
+        if n_earlier := sum(bool(link.n_steps) for link in candidate.chain[1:]):
+            own["seed"] = self.job.settings.seed + n_earlier  # Or it would see the same batches.
         if candidate.rate and "retrain_schedule_init" not in self.given:
             own["retrain_schedule_init"] = candidate.rate
         if self._distills:
@@ -295,7 +315,8 @@ class Maker:
     def _flags(self, own: Flags, *further: str) -> Flags:
         """Add the user's flags that every run takes, and those that `further` names."""
         wanted = {*FOR_EVERY_STEP, *further} - own.keys()
-        return own | {k: v for k, v in self.given.items() if k in wanted} | {"scoring": False}
+        given = {key: value for key, value in self.given.items() if key in wanted}
+        return own | self._smaller_batches | given | {"scoring": False}
 
 
 def _has_token_layers(model: nn.Module, example: Arguments) -> bool:

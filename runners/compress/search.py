@@ -159,7 +159,7 @@ class Search:
             format=self.settings.format,
             allowed=self.settings.methods,
             budget=self.settings.time_budget,
-            steps_per_epoch=self.maker.task.steps_per_epoch,
+            steps_per_epoch=self.maker.steps_per_epoch,
             training_speed=self._training_speed,
             trials=self.history.blinded_trials(),
             aims=AIMS_OF_A_COSINE if self.scoring.measure == COSINE else AIMS,

@@ -60,6 +60,11 @@ class Candidate(Record):
     set_aside: int | None = None  # how many training samples are kept from it, for the forecast
     start: "Candidate | None" = None  # whose weights it goes on from, in place of the base's
 
+    @property
+    def chain(self) -> list["Candidate"]:
+        """This candidate, and those that it has gone on from."""
+        return [self, *(self.start.chain if self.start else ())]
+
 
 class Uncertainty(Record):
     """How uncertain a drop is that is a mean over samples."""

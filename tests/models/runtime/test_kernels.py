@@ -66,6 +66,13 @@ def test_saturation_is_reported_and_the_call_is_repeated_in_float(case):
     )
 
 
+def test_large_terms_that_cancel_in_the_calibration_do_not_saturate():
+    weight, rows = [[1.0] * 200 + [-1.0] * 200], 1 + 0.01 * torch.randn(8, 400)
+    has_saturated, (output,) = in_onnx_runtime(linear(weight, rows), rows)
+    assert not has_saturated
+    torch.testing.assert_close(output, rows @ torch.tensor(weight).T, rtol=0, atol=0.5)
+
+
 @pytest.mark.parametrize("shape", [(2, 39), (), (2, 40, 1)])
 def test_an_input_of_another_form_is_refused(shape):
     with pytest.raises(Exception, match="another number of axes or channels"):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import prunelab
+from models.export.onnx_model import open_session
 from tests.support import ROOT
 from tests.support.sparse_models import assert_agrees, on_kernels, places, resnet, sparse
 
@@ -128,10 +129,15 @@ def test_attention_is_one_node_that_gives_zeros_where_all_is_hidden(is_calibrate
     on_kernels(model, (tokens[2:4, :5], mask[2:4, :5]), calibration=calibration).export(
         "a.sparse.onnx"
     )
-    graph = onnx.load("a.sparse.onnx").graph
+    graph = (proto := onnx.load("a.sparse.onnx")).graph
     assert {"MultiHeadAttention", "Softmax"} & {node.op_type for node in graph.node} == {
         "MultiHeadAttention"
     }
+    (bias,) = (node.input[5] for node in graph.node if node.op_type == "MultiHeadAttention")
+    graph.output.add(name=bias)
+    session = open_session(proto.SerializeToString())
+    feed = {"tokens": tokens.numpy(), "mask": mask.numpy()}
+    assert session.run([bias], feed)[0].shape == (30, 2, 9, 9)  # as ONNX Runtime 1.20 needs it
     assert any(t.data_type == onnx.TensorProto.FLOAT16 for t in graph.initializer) == is_calibrated
     assert_agrees(
         prunelab.load("a.sparse.onnx"),
@@ -197,3 +203,19 @@ def test_compress_writes_it_with_lines_that_run_it():
         torch.zeros(1, 64),
         tolerance=0.02,
     )
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.MaxPool1d((3,), 2, 1, ceil_mode=True)])
+def test_a_pooled_signal_may_have_any_length(pool):
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), pool, nn.Conv1d(4, 4, 3))
+    on_kernels(model, torch.randn(1, 4, 32)).export("a.sparse.onnx")
+    for length in (20, 51):
+        assert_agrees(prunelab.load("a.sparse.onnx"), model, torch.randn(2, 4, length))
+
+
+def test_an_array_or_another_type_is_refused_by_name(exported):
+    fast = on_kernels(nn.Sequential(nn.Linear(4, 2)), torch.ones(2, 4))
+    with pytest.raises(prunelab.InputError, match="no tensor"):
+        fast(np.ones((2, 4), np.float32))
+    with pytest.raises(prunelab.InputError, match="double"):
+        prunelab.load(exported[1] / "a.sparse.onnx")(torch.ones(1, 3, 8, 8).double())
