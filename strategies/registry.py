@@ -52,7 +52,7 @@ PLUGIN_CODE: dict[tuple[str, str], str] = {}
 # strategy is imported for its settings.
 _LIGHT_SETTINGS = {
     "Dense": "strategies.settings:ScratchSettings",
-    "IMP": "strategies.pruning.rivals.settings:TicketSettings",
+    "IMP": "strategies.pruning.options:TicketSettings",
     "BIMP": "strategies.pruning.options:BIMPSettings",
     "GMP": "strategies.pruning.rivals.settings:GMPSettings",
     "DPF": "strategies.pruning.rivals.settings:GradualSettings",

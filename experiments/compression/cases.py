@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -139,7 +139,7 @@ def minilm(bounds_cosine: bool, data_dir: Path) -> Case:
     sentences = _sentences(test)
     order = torch.tensor([len(text) for text in sentences]).argsort()
     scored = _tokenized(embedder.tokenizer, [sentences[n] for n in order], 32)
-    model = _Pooled(embedder[0].auto_model).eval()
+    model = _Pooled(cast(nn.Module, embedder[0].auto_model)).eval()
 
     @torch.no_grad()
     def score(vectors: Tensor) -> float:
@@ -218,7 +218,8 @@ def _accuracy(labels: Tensor, logits: Tensor) -> float:
 
 
 def _spearman(pairs: list[tuple[str, str, float]], vectors: Tensor) -> float:
-    return _correlation(pairs, functional.cosine_similarity(*vectors.chunk(2)))
+    first, second = vectors.chunk(2)
+    return _correlation(pairs, functional.cosine_similarity(first, second))
 
 
 def _correlation(pairs: list[tuple[str, str, float]], scores: Any) -> float:

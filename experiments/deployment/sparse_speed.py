@@ -26,7 +26,7 @@ from utilities.settings.reading import Parser
 from utilities.terminal.tables import Table
 
 # Each model, with the shapes of the inputs that it is timed on.
-SHAPES = {
+SHAPES: dict[str, list[tuple[int, ...]]] = {
     "resnet18": [(1, 3, 224, 224)],
     "resnet50": [(1, 3, 224, 224)],
     "ResNet56": [(16, 3, 32, 32)],

@@ -218,8 +218,9 @@ def _max_pool1d(
 ) -> Tensor:
     """These are the names of PyTorch's parameters. With indices, it calls another function."""
     parts = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    pairs = ((row, part if isinstance(part, int) else part[0]) for row, part in parts)
-    return functional.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
+    window, step, margin, gap = ((row, p if isinstance(p, int) else p[0]) for row, p in parts)
+    pooled = functional.max_pool2d(input.unsqueeze(-2), window, step, margin, gap, ceil_mode)
+    return pooled.squeeze(-2)
 
 
 class _Flat(nn.Module):

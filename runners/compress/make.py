@@ -79,10 +79,10 @@ class Maker:
     def __init__(self, settings: CompressSettings, given: Flags, live: Live | None) -> None:
         """Check the flags, and run nothing."""
         self.settings, self.given, self.live = settings, given, live
+        self._smaller_batches: Flags = {}
         self.job = self._source_job()
         self.task = prepare_job(self.job)
         self.batch_size = self.job.settings.data.batch_size
-        self._smaller_batches: Flags = {}
         self._teacher: NamedTeacher | None = None  # All runs share it, and its recorded answers.
         # A mistake in the flags for later steps would else pass for a method that does not suit.
         job_for(self._flags({"strategy": "IMP", "recipe": "fast"}, *HANDED_ON), live)
@@ -159,6 +159,7 @@ class Maker:
         """Go on from the float model of `start`. The kept share counts from `base`."""
         steps, method = _float_steps(start), candidate.method
         self.source.release()
+        result: Result | None = None
         if method.pattern:
             flags = self._pruning_flags(
                 candidate, self._last(steps), self._last(_float_steps(base))

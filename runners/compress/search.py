@@ -251,7 +251,7 @@ class Search:
     def _conclude(self) -> tuple[Artifact, dict[str, Any]]:
         winner, history = self._write_best(is_at_end=True), self.history
         if not (history.report and self._has_ended()):
-            int8 = (trial := history.plain_int8()) and self._artifact(trial)
+            int8 = self._artifact(trial) if (trial := history.plain_int8()) else None
             is_out_of_time = self._seconds_left() <= 0
             history.report = final_report(self.scoring, history, winner, int8, is_out_of_time)
             history.report["seconds"] = time.monotonic() - self.began

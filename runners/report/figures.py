@@ -48,7 +48,7 @@ from runners.report.replicates import (
     spread_of,
 )
 from runners.report.summary import TEST_ACCURACY, Score, selection_score
-from strategies.pruning.rivals.settings import CONTROL_SUFFIX
+from strategies.pruning.options import CONTROL_SUFFIX
 from utilities.files import hash_value
 from utilities.names import counted, printable
 from utilities.snapshots import flattened, lookup

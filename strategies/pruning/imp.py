@@ -7,10 +7,9 @@ from typing import Any
 from models.description import build_model
 from strategies.base import Context, PlannedStage, Stage, Strategy, Values
 from strategies.dense import Dense
-from strategies.pruning.options import BIMPSettings
+from strategies.pruning.options import CONTROL_SUFFIX, BIMPSettings, TicketSettings
 from strategies.pruning.phases import InPhases
 from strategies.pruning.retraining import SCHEDULES_WITHOUT_HISTORY, TUNED_SCHEDULES
-from strategies.pruning.rivals.settings import CONTROL_SUFFIX, TicketSettings
 from strategies.settings import LOSS_CHANGING, RETRAINING_ONLY, SOURCE_OPTIMIZER
 from utilities.errors import InputError
 from utilities.schedules import RateHistory

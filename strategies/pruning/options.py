@@ -38,6 +38,7 @@ METHOD_MEANING = (
     "default is alps."
 )
 SCHEDULES = DERIVED_SCHEDULES + TUNED_SCHEDULES
+CONTROL_SUFFIX = ", control"  # of the stages that --reinit_control adds
 CRITERIA = ("magnitude", "random", "shuffled")  # beside the functions in SCORERS
 
 
@@ -551,3 +552,29 @@ class OneShotSettings(PatternSettings, PretrainedSettings):
 
 
 StepSettings = PhaseSettings | OneShotSettings
+
+
+class TicketSettings(IMPSettings):
+    """These are all of IMP's settings, with the control of the lottery ticket experiment."""
+
+    reinit_control: bool = setting(
+        "In each phase, also train the same masks from new random weights, as the control of a "
+        "lottery ticket. It doubles the cost, and leaves the run's own model as it would be.",
+        False,
+        neutral=True,
+    )
+
+    @model_validator(mode="after")
+    def _check_control(self) -> Self:
+        if not self.reinit_control:
+            return self
+        if self.rewind_epoch is None:
+            raise ValueError("--reinit_control is the control of a rewinding. Add --rewind_epoch.")
+        for name in filter(self.is_set, ("soup", "keep_best")):
+            raise ValueError(f"--{name} would count the --reinit_control as a candidate. Drop it.")
+        if self.searches_peak or not all(self.phase_epochs()):
+            raise ValueError(
+                "--reinit_control needs epochs in each phase, and rates that no search decides. "
+                "To repeat the training, give --retrain_schedule LRW and its --n_epochs_per_phase."
+            )
+        return self

@@ -104,12 +104,12 @@ def choose(
     if allocation in ("uniform", "erk"):
         claims = sizes if allocation == "uniform" else [sum(layer.shape) for layer in scores]
         counts = apportion(n_kept, tuple(claims), tuple(least), tuple(most))
-        return [_largest(layer, count) for layer, count in zip(flat, counts, strict=True)]
+        return [largest(layer, count) for layer, count in zip(flat, counts, strict=True)]
     if allocation == "lamp":
         flat = [lamp(layer) for layer in flat]
     if any(least):
         pairs = zip(flat, least, strict=True)
-        flat = [layer.masked_fill(_largest(layer, count), math.inf) for layer, count in pairs]
+        flat = [layer.masked_fill(largest(layer, count), math.inf) for layer, count in pairs]
     count = sum(sizes) - n_kept
     can_sample = flat[0].device.type == "cpu" and sum(sizes) >= LEAST_SAMPLE * SAMPLE_STRIDE
     if can_sample and (masks := by_sampling(flat, count)):
@@ -117,8 +117,8 @@ def choose(
     return list(all_but_smallest(torch.cat(flat), count).split(sizes))
 
 
-def _largest(scores: Tensor, count: int) -> Tensor:
-    return all_but_smallest(scores, len(scores) - count)
+def largest(scores: Tensor, count: int) -> Tensor:
+    return all_but_smallest(scores.flatten(), scores.numel() - count).view(scores.shape)
 
 
 def lamp(scores: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from strategies.pruning.criteria import Scorer, grasp, snip
 from strategies.pruning.masks import aimed_masks
 from strategies.pruning.options import AimedSettings
 from strategies.pruning.rivals.settings import AtInitSettings
+from strategies.registry import SCORERS
 from utilities import distributed
 from utilities.seeding import generator_for
 from utilities.snapshots import Snapshot
@@ -62,7 +63,8 @@ class PruneAtInit(SparseTraining[AtInitSettings]):
         module, name = super().build_module(), self.settings.criterion
         self.scorer = None
         if name not in ("random", "magnitude"):
-            function = {"snip": snip, "grasp": grasp}.get(name)
+            # A user's function of the same name comes first.
+            function = None if name in SCORERS else {"snip": snip, "grasp": grasp}[name]
             self.scorer = Scorer(self.settings, self.context, function)
             self.scorer.try_out(self.masks)
         return module

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from strategies.base import Values
 from strategies.pruning.rivals.at_init import SparseTraining
 from strategies.pruning.rivals.settings import RewiringSettings
-from strategies.pruning.selection import all_but_smallest
+from strategies.pruning.selection import largest
 from utilities.schedules import half_cosine
 from utilities.settings.presets import Preset
 from utilities.snapshots import Snapshot
@@ -73,9 +73,9 @@ class SET(SparseTraining[RewiringSettings]):
                 continue
             was_kept = mask != 0
             n_staying = count - int(self.shares[step] * count)
-            stays = _largest(values.abs().masked_fill(~was_kept, -1), n_staying)
+            stays = largest(values.abs().masked_fill(~was_kept, -1), n_staying)
             # A weight that was just dropped may return at once, and then keeps its value.
-            is_kept = _largest(growth.masked_fill(stays, math.inf), count)
+            is_kept = largest(growth.masked_fill(stays, math.inf), count)
             form.assign(values.masked_fill(~was_kept, GROWN_VALUE).masked_fill_(~is_kept, 0))
             mask.copy_(is_kept)
         masks.zero_momentum(self.optimizer)  # so a weight that grows later starts without any
@@ -98,7 +98,3 @@ class RigL(SET):
         skipped = snapshot["baseline_inference_flops"] - snapshot["nonzero_inference_flops"]
         per_epoch = skipped * self.batches.images_per_epoch
         self.summary["mask_flops"] = len(self.shares) * per_epoch // self.batches.steps_per_epoch
-
-
-def _largest(scores: Tensor, count: int) -> Tensor:
-    return all_but_smallest(scores.flatten(), scores.numel() - count).view(scores.shape)

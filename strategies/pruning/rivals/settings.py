@@ -5,13 +5,12 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from strategies.pruning.options import AimedSettings, IMPSettings, SparsifyingSettings
+from strategies.pruning.options import AimedSettings, SparsifyingSettings
 from strategies.registry import SCORERS
 from utilities.names import canonical
 from utilities.settings.fields import Share, setting
 
 NO_BEST_EPOCH = {"keep_best": "only its last epoch gives a model at the final sparsity"}
-CONTROL_SUFFIX = ", control"  # of the stages that --reinit_control adds
 NO_MUON = {"optimizer muon": "it prunes by weight decay, which Muon's steps of fixed size outweigh"}
 
 
@@ -145,39 +144,13 @@ class AtInitSettings(AimedSettings):
     @model_validator(mode="after")
     def _check_criterion(self) -> Self:
         name = self.criterion
-        reads_data = name in ("snip", "grasp") or (
-            name in SCORERS and "batches" in inspect.signature(SCORERS[name]).parameters
-        )
+        reads_data = name in ("snip", "grasp")
+        if name in SCORERS:
+            reads_data = "batches" in inspect.signature(SCORERS[name]).parameters
         if self.is_set("criterion_batches") and not reads_data:
             raise ValueError(f"--criterion {name} uses no data. Leave --criterion_batches out.")
         if self.criterion_rounds and name in ("magnitude", "random"):
             raise ValueError(f"--criterion {name} scores once. Leave --criterion_rounds out.")
         if name == "random" and self.layers.allocation == "lamp":
             raise ValueError("--allocation lamp needs scores. For random masks, try erk.")
-        return self
-
-
-class TicketSettings(IMPSettings):
-    """These are all of IMP's settings, with the control of the lottery ticket experiment."""
-
-    reinit_control: bool = setting(
-        "In each phase, also train the same masks from new random weights, as the control of a "
-        "lottery ticket. It doubles the cost, and leaves the run's own model as it would be.",
-        False,
-        neutral=True,
-    )
-
-    @model_validator(mode="after")
-    def _check_control(self) -> Self:
-        if not self.reinit_control:
-            return self
-        if self.rewind_epoch is None:
-            raise ValueError("--reinit_control is the control of a rewinding. Add --rewind_epoch.")
-        for name in filter(self.is_set, ("soup", "keep_best")):
-            raise ValueError(f"--{name} would count the --reinit_control as a candidate. Drop it.")
-        if self.searches_peak or not all(self.phase_epochs()):
-            raise ValueError(
-                "--reinit_control needs epochs in each phase, and rates that no search decides. "
-                "To repeat the training, give --retrain_schedule LRW and its --n_epochs_per_phase."
-            )
         return self

@@ -188,3 +188,13 @@ def test_a_training_that_ends_before_the_first_move_says_so(cli):
 )
 def test_refusals(cli, flags, cause):
     assert cause in cli.refusal(f"{TINY} --strategy {flags}")
+
+
+def test_a_users_function_comes_before_the_built_in_criterion_of_its_name():
+    def snip(weights):
+        return {key: torch.arange(w.numel()).view_as(w).float() for key, w in weights.items()}
+
+    data = torch.randn(32, 4), torch.randint(2, (32,))
+    settings = {"criterion": snip, "goal_sparsity": 0.5, "n_epochs": 1}
+    result = prunelab.prune(nn.Linear(4, 2), data, strategy="PruneAtInit", **settings)
+    assert result.masks["weight"].tolist() == [[False] * 4, [True] * 4]
