@@ -259,6 +259,9 @@ class Proposer:
         target, measured = self.target, self._measured(method)
         retrained = {c.kept: self._excess(m) for c, m in measured if c.n_steps and is_retrained}
         one_shot = {c.kept: self._excess(m) / recovery for c, m in measured if not c.n_steps}
+        if retrained:  # A milder candidate would lose no more if it were retrained too.
+            mildest = max(retrained)
+            retrained |= {kept: drop for kept, drop in one_shot.items() if kept > mildest}
         drops = _drops(retrained or one_shot, RETRAINED_POWER if retrained else ONE_SHOT_POWER)
         costs, known = self._costs(method), [_strength(c.kept) for c, _ in measured]
         is_open = (min(known) - reach < STRENGTHS) & (max(known) + reach > STRENGTHS)
