@@ -38,6 +38,7 @@ RECOVERY = 3.0  # retraining is first guessed to divide the drop by this
 # The retrainings aim at these shares of the bound, one after the other. A model usually knows its
 # training samples, and so loses more on them than on new ones. Only a cosine is forecast well.
 AIMS, AIMS_OF_A_COSINE, SAFE_AIM = (0.45, 0.75, 1.15, 1.7, 2.5), (0.6, 0.8, 0.9, 0.97), 0.75
+NEAR_AIM = 0.2  # A candidate that comes this close to an aim beyond the bound has reached it.
 AIMED_COST = 0.97  # of `max_cost`, as a guess that is right would else pass only half the time
 NEAR = 0.08  # in strength: two candidates that close count as one
 LEAST_ADVANCE = 0.15  # in strength, of a retraining over the best candidate so far
@@ -210,10 +211,22 @@ class Proposer:
         )
 
     def _aim(self, done: Sequence[tuple[Candidate, Measurement]], n_left: int) -> float:
-        """Choose a share of the bound. The boldest comes last, but only after a safe candidate."""
-        is_safe = any(self.target.is_met(measured) for _, measured in done)
-        aim = self.aims[min(len(self.aims) - n_left, 2 * len(done) + 1)]
-        return aim if is_safe else min(aim, SAFE_AIM)
+        """Choose a share of the bound. Of the shares that no retraining has reached, those nearest
+        to the bound are taken, from safe to bold.
+        """
+        if not self.target.max_drop:
+            return SAFE_AIM
+        shares = [self.target.share_of_bound(measured) for _, measured in done]
+        safest = max((share for share in shares if share <= 1), default=None)
+        bolder = [share for share in shares if share > 1]
+        left = [
+            aim
+            for aim in self.aims
+            if aim > (safest or 0)
+            and all(abs(share / aim - 1) > NEAR_AIM or aim < 1 for share in bolder)
+        ]
+        aim = min(sorted(left, key=lambda aim: abs(math.log(aim)))[:n_left], default=1.0)
+        return min(aim, SAFE_AIM) if safest is None else aim
 
     def _share_to_retrain(self, method: Method, aim: float) -> float:
         kept = self._guess(method, aim, RECOVERY, is_retrained=True)[1]
@@ -259,9 +272,6 @@ class Proposer:
         target, measured = self.target, self._measured(method)
         retrained = {c.kept: self._excess(m) for c, m in measured if c.n_steps and is_retrained}
         one_shot = {c.kept: self._excess(m) / recovery for c, m in measured if not c.n_steps}
-        if retrained:  # A milder candidate would lose no more if it were retrained too.
-            mildest = max(retrained)
-            retrained |= {kept: drop for kept, drop in one_shot.items() if kept > mildest}
         drops = _drops(retrained or one_shot, RETRAINED_POWER if retrained else ONE_SHOT_POWER)
         costs, known = self._costs(method), [_strength(c.kept) for c, _ in measured]
         is_open = (min(known) - reach < STRENGTHS) & (max(known) + reach > STRENGTHS)
