@@ -43,7 +43,7 @@ def no_claim(doubt: str) -> str:
 
 def plan(candidate: Candidate, goal: str) -> str:
     """Describe a candidate that has not been made."""
-    pattern, bits, parts = candidate.method.pattern, candidate.method.bits, []
+    pattern, parts = candidate.method.pattern, []
     if pattern == CHANNEL:
         parts.append(f"channels, to at most {candidate.kept:.0%} of the FLOPs")
     elif pattern:
@@ -57,7 +57,7 @@ def plan(candidate: Candidate, goal: str) -> str:
             " more" * bool(candidate.start and candidate.start.n_steps),
         )
         parts.append(f"{n_steps:,}{more} steps of retraining" if n_steps else "in one shot")
-    return ", ".join([*parts, f"{bits} bits"] if bits else parts)
+    return ", ".join(parts + candidate.method.rounding)
 
 
 def verdict(target: Target, blinded: Sequence[Trial]) -> str:

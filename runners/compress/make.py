@@ -50,12 +50,13 @@ Flags = dict[str, Any]
 
 UNCHANGED = {"strategy": "IMP", "recipe": "paper", "goal_sparsity": 0, "n_epochs_per_phase": 0}
 # A fit of each layer to its bits would take as long as a retraining.
-STATIC = {"strategy": "PTQ", "pipeline": "calibrate", "calibration_size": 256}
+STATIC = {"strategy": "PTQ", "pipeline": "calibrate"}
 DYNAMIC = {"strategy": "PTQ", "pipeline": "dynamic"}
 BELOW_7_BITS = {"weight_observer": "mse", "bn_tuning_passes": 4}
 MOST_PINNED = 0.25  # of the weights, which the first and the last layer may keep at 8 bits
 NAMING_THE_SOURCE = ("checkpoint", "use_ema", "pretrained", "keep_head")
 CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
+RANGES_FLOPS = 1e11  # for one pass over the samples from which the quantizers take their ranges
 # A pilot run times the training in two short epochs, of which the first warms up.
 PILOT = {
     "strategy": "IMP",
@@ -167,7 +168,7 @@ class Maker:
             result = self._run(flags, steps)
         if method.bits:
             result = None  # A model's copies take much memory.
-            result = self._quantize(method.bits, steps)
+            result = self._quantize(method, steps)
         return self.artifact(steps, method, result)
 
     def _last(self, steps: list[MadeRun]) -> Run:
@@ -241,23 +242,27 @@ class Maker:
             parts.append(f"{run.result()['final']['modular_sparsity']:.1%} sparse{blocks}")
         n_epochs = sum(map(self._n_epochs, candidate.chain))
         parts += [f"retrained for {n_epochs:.2g} epochs"] if n_epochs else []
-        return ", ".join([*parts, f"{method.bits} bits"] if method.bits else parts)
+        return ", ".join(parts + method.rounding)
 
     def _n_epochs(self, candidate: Candidate) -> float:
         steps = self._steps_beside_aside if candidate.set_aside else self.steps_per_epoch
         return candidate.n_steps / steps
 
-    def _quantize(self, bits: int, steps: list[MadeRun]) -> Result:
+    def _quantize(self, method: Method, steps: list[MadeRun]) -> Result:
         try:
-            return self._run(self._quantizing_flags(bits), steps)
+            return self._run(self._quantizing_flags(method), steps)
         except Unsuited:
             self.has_static_ranges = False
-            return self._run(self._quantizing_flags(bits), steps)
+            return self._run(self._quantizing_flags(method), steps)
 
-    def _quantizing_flags(self, bits: int) -> Flags:
+    def _quantizing_flags(self, method: Method) -> Flags:
+        assert method.bits
+        own: Flags = {"weight_bits": (bits := method.bits), "repair": method.is_repaired}
         if not self.has_static_ranges:
-            return self._flags(DYNAMIC | {"weight_bits": bits})
-        own = STATIC | {"weight_bits": bits}
+            return self._flags(DYNAMIC | own)
+        affordable = int(RANGES_FLOPS / _flops(self.source.run))
+        size = min(max(affordable, LEAST_CALIBRATION), USUAL_CALIBRATION // 2)
+        own = STATIC | own | {"calibration_size": size}
         if bits == 7:  # which are for speed, and so for every layer
             own["pin_ends"] = False
         elif bits < 7:

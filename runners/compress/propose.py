@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runners.compress.choose import PLANNED_RISK, Target
-from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY
+from runners.compress.settings import BITS, CHANNELS, LATENCY, SIZE, SPARSITY, USUAL_DROP
 from runners.compress.trials import (
     CHANNEL,
     UNSTRUCTURED,
@@ -103,7 +103,7 @@ class Proposer:
         if self.target.goal == SIZE:
             return self._with_and_without(UNSTRUCTURED, bits)
         sparse = [Method(pattern=UNSTRUCTURED, base=self._base())]
-        blocks = [Method(pattern=BLOCK4, bits=bits)] if bits and self.has_static_ranges else []
+        blocks = [self._method(bits, BLOCK4)] if bits and self.has_static_ranges else []
         return narrowing[:1] + sparse + blocks + narrowing[1:]
 
     def _base(self) -> Candidate | None:
@@ -117,10 +117,10 @@ class Proposer:
 
     def _with_and_without(self, pattern: str, bits: int | None) -> list[Method]:
         """Try the pattern in floats too, unless the bits are known to cost little of a bound."""
-        method = Method(pattern=pattern, bits=bits)
+        method = self._method(bits, pattern)
         if bits is None:
             return [method]
-        ((_, alone),) = self._measured(Method(bits=bits))
+        ((_, alone),) = self._measured(self._method(bits))
         is_cheap = self._limit(alone) <= SHARE_FOR_BITS * (self.target.max_drop or 0)
         has_failed = self._trials_of(method) and not self._measured(method)
         return [method] if is_cheap and not has_failed else [method, Method(pattern=pattern)]
@@ -128,7 +128,7 @@ class Proposer:
     def _useful_bits(self) -> int | None:
         """Return the fewest bits that save something, and leave most of the bound to pruning."""
         first, *_ = widths = self._bits_to_try
-        alone = {bits: m for bits in widths for _, m in self._measured(Method(bits=bits))}
+        alone = {bits: m for bits in widths for _, m in self._measured(self._method(bits))}
         if first not in alone or self.target.cost(alone[first]) > USEFUL_BITS:
             return None
         drops = {bits: self._limit(measured) for bits, measured in alone.items()}
@@ -147,13 +147,24 @@ class Proposer:
 
     def _quantizing(self, is_early: bool) -> Candidate | None:
         """Propose fewer bits, as long as the last did little harm and nothing has been pruned."""
-        tried = [t.candidate.method.bits for t in self.trials if not t.candidate.method.pattern]
+        methods, (first, *_) = [trial.candidate.method for trial in self.trials], self._bits_to_try
+        plain = methods == [Method(bits=first)] and self.trials[0].measured
+        if plain and plain.comparison.drop > SHARE_FOR_BITS * (self.target.max_drop or USUAL_DROP):
+            return Candidate(method=Method(bits=first, is_repaired=True))
+        tried = list(dict.fromkeys(method.bits for method in methods if not method.pattern))
         if BITS not in self.allowed or len(tried) >= len(self._bits_to_try):
             return None
-        is_open = is_early and len(tried) == len(self.trials)
+        is_open = is_early and not any(method.pattern for method in methods)
         if tried and not (is_open and self._useful_bits() == tried[-1]):
             return None
-        return Candidate(method=Method(bits=self._bits_to_try[len(tried)]))
+        return Candidate(method=self._method(self._bits_to_try[len(tried)]))
+
+    def _method(self, bits: int | None, pattern: str | None = None) -> Method:
+        """Ask for repairs if they have helped the source's own int8."""
+        ways = (Method(bits=self._bits_to_try[0], is_repaired=is_on) for is_on in (False, True))
+        drops = [found.comparison.drop for way in ways for _, found in self._measured(way)]
+        helps = len(drops) == 2 and drops[1] < drops[0]
+        return Method(pattern=pattern, bits=bits, is_repaired=helps and bits is not None)
 
     def _first_of_a_method(self, seconds_left: float) -> Candidate | None:
         for method in self._pruning_methods():
@@ -250,7 +261,7 @@ class Proposer:
 
     def _costs(self, method: Method) -> np.ndarray:
         """Predict the cost at each of `SHARES`. Pruning nothing costs what the bits cost alone."""
-        alone = self._measured(Method(bits=method.bits)) if method.bits else []
+        alone = self._measured(self._method(method.bits)) if method.bits else []
         costs = {c.kept: self.target.cost(m) for c, m in self._measured(method) + alone}
         known = sorted(costs)
         slopes = [costs[kept] / (kept + FIXED_COST) for kept in known]

@@ -8,7 +8,7 @@ from typing import Any
 
 from models.export.files import LIBRARY_NAME
 from models.export.onnx_model import OnnxModel, has_sparse_layers
-from models.export.registry import ONNXRUNTIME
+from models.export.registry import ONNXRUNTIME, PRUNELAB
 from models.loading.user_code import is_from_file
 from models.registry import LIVE
 from runners.commands.parsing import program
@@ -65,7 +65,7 @@ def final_report(
         "holdout": scoring.holdout,
         "goal": target.goal,
         "max_drop": target.max_drop,
-        "runtime": scoring.settings.running_in,
+        "runtime": PRUNELAB if scoring.settings.format == "compact" else ONNXRUNTIME,
         "winner": measured and measured.description,
         "is_met": (is_met and not doubts) or target.is_met_by_source,
         "is_out_of_time": is_out_of_time,

@@ -38,7 +38,13 @@ class Method(Record):
 
     pattern: str | None = None
     bits: int | None = None
+    is_repaired: bool = False  # Harmful quantizers are mended or left out, which takes long.
     base: "Candidate | None" = None  # a narrowed model that is pruned in place of the source
+
+    @property
+    def rounding(self) -> list[str]:
+        """Describe the bits, if there are any."""
+        return [f"{self.bits} bits{' with repairs' * self.is_repaired}"] if self.bits else []
 
 
 class TrainingSpeed(Record):

@@ -8,6 +8,7 @@ from runners.compress.settings import METHODS
 from runners.compress.trials import Candidate, Comparison, Measurement, Method, TrainingSpeed, Trial
 
 SOURCE_BYTES, STEP_SECONDS, OVERHEAD = 10**6, 0.5, 30
+MENDABLE = 30  # a drop of int8 that repairs undo
 
 
 def true_drop(candidate, int8_drop=0.02):
@@ -15,6 +16,7 @@ def true_drop(candidate, int8_drop=0.02):
         0.15 * (1 / candidate.kept - 1) ** 1.7 * (4 if candidate.method.pattern == "channel" else 1)
     )
     rounding = {None: 0, 8: int8_drop, 7: int8_drop, 6: 0.1, 5: 0.9, 4: 3}[candidate.method.bits]
+    rounding = 0.02 if candidate.method.is_repaired and int8_drop == MENDABLE else rounding
     return min(80, pruning / (1 + all_steps(candidate) / 200) + rounding)
 
 
@@ -161,3 +163,15 @@ def test_each_retraining_goes_on_from_the_one_before_and_the_budget_is_used():
     assert len(retrained) > 2 and [c.start for c in retrained[1:]] == retrained[:-1]
     assert trials[0].candidate == Candidate(method=Method(bits=7))
     assert sum(trial.seconds for trial in trials) > 0.9 * 1800
+
+
+@pytest.mark.parametrize(("int8_drop", "n_repaired"), [(0.02, 0), (40, 1)])
+def test_repairs_are_left_out_where_they_are_not_needed_or_do_not_help(int8_drop, n_repaired):
+    trials = searched(Target("latency", SOURCE_BYTES, max_drop=1.0), "onnx", int8_drop=int8_drop)
+    assert sum(trial.candidate.method.is_repaired for trial in trials) == n_repaired
+
+
+def test_repairs_that_save_int8_go_into_the_later_candidates():
+    target = Target("latency", SOURCE_BYTES, max_drop=1.0)
+    best = target.best(searched(target, "onnx", int8_drop=MENDABLE))
+    assert best.candidate.method == Method(pattern="channel", bits=7, is_repaired=True)
