@@ -105,7 +105,10 @@ def test_the_tutorial_leads_to_a_smaller_file_that_still_knows_the_digits():
 @pytest.mark.drill
 def test_the_text_page_leads_to_files_that_answer_like_its_models():
     Path("texts.txt").write_text("\n".join(text_models.texts(1000)))
-    text_models.saved(text_models.bert(), "tiny-classifier")
+    model = text_models.bert()
+    batch = text_models.tokenizer()(text_models.texts(200), padding=True, return_tensors="pt")
+    model.classifier.bias.data -= model(**batch).logits.mean(0).detach()  # for both answers
+    text_models.saved(model, "tiny-classifier")
     text_models.embedder().save("tiny-embedder")
     code = "".join(blocks(ROOT / "docs/text.md", "python")).replace('"5m"', '"15s"')
     code = re.sub(r'"distilbert/.*"', '"tiny-classifier"', code)

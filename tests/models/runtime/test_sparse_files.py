@@ -190,6 +190,7 @@ def test_compress_writes_it_with_lines_that_run_it():
         nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 3)),
         torch.randn(900, 64),
     )
+    model[2].bias.data -= model(rows).mean(0).detach()  # so that it gives all three answers
     options = {"goal": "size", "max_drop": 40, "methods": "sparsity", "time_budget": 60}
     result = prunelab.compress(
         model, rows[:300], validation=rows[300:], output="a.sparse.onnx", **options
