@@ -1,7 +1,6 @@
 """What the sparse kernels may cost: changed answers, time to start, and speed on unsuited models.
 
-`agreement` and `start` download a ResNet-18 and DistilBERT. `start` and `speed` need an idle
-machine.
+`agreement` downloads a ResNet-18 and DistilBERT. `start` and `speed` need an idle machine.
 """
 
 import subprocess
@@ -26,7 +25,7 @@ from utilities.terminal.tables import Table
 
 # Most of these have few zeros to skip, or layers that are small or depthwise.
 UNSUITED = {
-    "Simple": (1, 3, 32, 32),
+    "mlp": (1, 1, 28, 28),
     "ResNet20": (1, 3, 32, 32),
     "resnet18": (1, 3, 224, 224),
     "mobilenetv3_small_100": (1, 3, 224, 224),
@@ -42,7 +41,8 @@ options = onnxruntime.SessionOptions()
 options.register_custom_ops_library("./libprunelab.so")
 options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession("a.sparse.onnx", options)
-session.run(None, {value.name: numpy.ones((1, 128), "int64") for value in session.get_inputs()})
+tokens = numpy.arange(2000, 2128, dtype="int64")[None]
+session.run(None, {"input_ids": tokens, "attention_mask": numpy.ones_like(tokens)})
 print(time.perf_counter() - started, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
@@ -60,11 +60,11 @@ def agreement(options: Any) -> Iterator[list[str]]:
 
 
 def start(options: Any) -> Iterator[list[str]]:
-    case = CASES["distilbert"](options.data_dir)
+    model, batches = built("distilbert"), [drawn((2, 128)) for _ in range(4)]
     for sparsity in (0.7, 0.9):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "a.sparse.onnx")
-            in_16_bits(randomly_pruned(case.model, sparsity), case.calibration[:8]).export(file)
+            in_16_bits(randomly_pruned(model, sparsity), batches).export(file)
             printed = subprocess.check_output([options.python, "-c", SERVER], cwd=folder)
             seconds, kibibytes = map(float, printed.split())
             sizes = file.stat().st_size, 1024 * kibibytes

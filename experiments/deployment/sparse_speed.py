@@ -39,6 +39,8 @@ def built(name: str) -> nn.Module:
         from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
         return DistilBertForSequenceClassification(DistilBertConfig()).eval()
+    if name == "mlp":
+        return nn.Sequential(nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))
     is_own = name in ARCHITECTURES
     model: nn.Module = ARCHITECTURES[name]((3, 32, 32), 10) if is_own else timm.create_model(name)
     # timm starts each residual branch at a scale of 0, which an exporter would fold into zeros.
