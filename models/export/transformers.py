@@ -114,6 +114,7 @@ def _fuse(
     for tensor, order in zip((queries, transposed_keys, values), orders, strict=True):
         by_token = nodes.add("Transpose", tensor, perm=order)
         inputs.append(nodes.add("Reshape", by_token, nodes.integers(0, 0, n_heads * width)))
+        inputs[-1].dtype = ir.DataType.FLOAT
         inputs[-1].shape = ir.Shape([batch, tensor.shape[order[1]], n_heads * width])
     if mask:
         # ONNX Runtime 1.20 misreads a mask that the heads share, and earlier versions refuse it.
