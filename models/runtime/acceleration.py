@@ -39,6 +39,7 @@ logger = logging.getLogger("prunelab")
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.25
 LEAST_ZEROS = 0.6  # With fewer, a dense float kernel may be the faster one.
 SECONDS_FOR_EACH = 0.2  # of the ways to run a model that are timed
+LEAST_LEAD = 1.05  # A smaller one over ONNX Runtime may be the noise of so short a timing.
 PYTORCH, ONNX_RUNTIME = "PyTorch", "ONNX Runtime"
 
 
@@ -136,6 +137,8 @@ def _fastest(
             {m: m for m in (*graphs, plain)}, _fresh(example), SECONDS_FOR_EACH * (len(graphs) + 1)
         )
         graph = timings.fastest(graphs)  # type: ignore[assignment]
+        if timings.speedup(graph, over=graphs[-1]).median < LEAST_LEAD:
+            graph = graphs[-1]  # which has no layer on the kernels
         is_slower = timings.ms(plain) < timings.ms(graph)
         ratio = timings.ms(whole) / timings.ms(plain if is_slower else graph)
         slowdown = f"with all layers on the kernels, the model took {ratio:.2f} times as long"
