@@ -194,7 +194,7 @@ def test_a_quantized_model_runs_in_integers(bits):
 )
 def test_timings_decide_where_the_layers_run(monkeypatch, fastest, expected):
     def take_turns(models, *_):
-        return Timings({name: [1.0 if n == fastest else 3.0] for n, name in enumerate(models)})
+        return Timings({name: [1.0 if n == fastest else 3.0] * 2 for n, name in enumerate(models)})
 
     monkeypatch.setattr(acceleration, "take_turns", take_turns)
     model, rows = nn.Sequential(nn.Linear(9, 40), sparse(nn.Linear(40, 5))), torch.randn(2, 9)
