@@ -58,6 +58,8 @@ def rows(options: Any) -> Iterator[list[str]]:
             costs[ending] = [f"{time.monotonic() - started:.0f}", f"{peak:.1f}"]
         ours[ending] = OnnxModel(output.read_bytes())
     rivals = dense_int8(case.model, case.calibration, folder)
+    if options.no_openvino:
+        del rivals[IN_OPENVINO]
     field = {name: EachBatch(module) for name, module in (rivals | ours).items()}
     timings = take_turns(field, Arguments((case.timed,)), 4 * len(field))
     int8 = timings.fastest(rivals.keys() - {IN_OPENVINO})
@@ -66,7 +68,8 @@ def rows(options: Any) -> Iterator[list[str]]:
         yield [
             *(name, *costs.get(name, ["", ""]), f"{case.score(field[name](case.test)):.2f}"),
             f"{timings.ms(name) / len(case.timed):.2f}",
-            *(f"{timings.speedup(name, over).median:.2f}" for over in (int8, IN_OPENVINO)),
+            f"{timings.speedup(name, int8).median:.2f}",
+            "" if options.no_openvino else f"{timings.speedup(name, IN_OPENVINO).median:.2f}",
         ]
 
 
@@ -76,6 +79,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--endings", nargs="*", choices=ENDINGS, default=ENDINGS)
     parser.add_argument("--seconds", type=float, default=1800, help="For each search.")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--no_openvino", action="store_true", help="Time ONNX Runtime alone.")
     parser.add_argument("--data_dir", type=Path, default=Path("data"))
     parser.add_argument("--files", type=Path, default=Path("reports/compress_rivals"))
     Table(HEADER, rows(parser.parse_args(arguments))).print_markdown()
