@@ -20,7 +20,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     linked = re.findall(r"\]\(\.\./([^)#]+)", manual) + re.findall(
         r"\]\(((?:experiments|examples)/[^)#]+)", readme
     )
-    for name in sorted(set(linked)):
+    for name in sorted(set(linked) - {"README.md"}):
         place = str(ROOT / name)
         files.append(
             File.generated(config, name, abs_src_path=place, inclusion=InclusionLevel.NOT_IN_NAV)
@@ -30,6 +30,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, page: Page, **_others: object) -> str:
+    markdown = markdown.replace("](../README.md", f"]({HOME}")
     return markdown.replace("](docs/" if page.file.src_uri == HOME else "](../", "](")
 
 

@@ -56,7 +56,7 @@ class DeferredTable(UserDict[str, T]):
     """A dict whose keys are known at once. A `module:name` value is imported when it is read."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.data = dict(entries)
+        self.data: dict[str, Any] = dict(entries)
 
     def __getitem__(self, key: str) -> T:
         entry = self.data[key]

@@ -107,15 +107,17 @@ def distilbert(data_dir: Path) -> Case:
 
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
     train, validation, test = (_sst2(data_dir, part) for part in ("train", "test", "dev"))
-    texts, scored = [text for text, _ in train], _tokenized(tokenizer, [t for t, _ in test], 1)
+    # The model ignores token types, and PyTorch's exporter fails on an input that it does not name.
+    untyped = partial(tokenizer, return_token_type_ids=False)
+    texts, scored = [text for text, _ in train], _tokenized(untyped, [t for t, _ in test], 1)
     return Case(
         model,
         partial(
             prunelab.compress, model, texts, validation=validation, tokenizer=tokenizer, max_drop=2
         ),
-        _tokenized(tokenizer, texts[:300], 2),
+        _tokenized(untyped, texts[:300], 2),
         _spread(scored),
         scored,
         partial(_accuracy, torch.tensor([label for _, label in test])),

@@ -235,10 +235,11 @@ def _matrix(step: Step, arithmetic: Arithmetic, source_level: float) -> Iterator
     assert step.weight is not None
     n_outputs, n_inputs = step.weight.shape[:2]
     first_planes = np.arange(n_outputs) // (n_outputs // step.groups) * n_inputs
-    weight, scales = step.weight, np.ones(n_outputs, np.float32)
+    weight = step.weight
+    scales: np.ndarray | float = 1.0
     if arithmetic is Arithmetic.INT16:  # Each row fills the range of float16.
-        scales = np.maximum(abs(weight).max((1, 2, 3)), 1e-30) / LARGEST_LEVEL
-        weight = (weight / scales[:, None, None, None]).astype(np.float16)
+        by_row = np.maximum(abs(weight).max((1, 2, 3)), 1e-30) / LARGEST_LEVEL
+        weight, scales = (weight / by_row[:, None, None, None]).astype(np.float16), by_row
     elif arithmetic is Arithmetic.INT8:
         first_planes, places = np.divmod(first_planes, 4)
         weight, scales = _in_words(weight, places), step.weight_steps * source_level
