@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 # What `time_limit` pretends to receive. SIGALRM may be the caller's, while this one is seldom used.
 TIME_UP = signal.SIGURG
+RESEND_SECONDS = 0.05
 
 
 @dataclass
@@ -43,10 +45,21 @@ def handled(numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterato
     if threading.current_thread() is not threading.main_thread():
         yield
         return
+    report = sys.unraisablehook
+
+    def resend(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception in a finalizer or a garbage collector's callback."""
+        if isinstance(stop := dropped.exc_value, Stopped):
+            threading.Timer(RESEND_SECONDS, _thread.interrupt_main, [stop.signal_number]).start()
+        else:
+            report(dropped)
+
     previous = {n: signal.signal(n, _on_signal) for n in numbers}
+    sys.unraisablehook = resend
     try:
         yield
     finally:
+        sys.unraisablehook = report
         for number, handler in previous.items():
             signal.signal(number, handler)
 
