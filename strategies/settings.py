@@ -153,14 +153,17 @@ class RunSettings(ModelSettings):
             )
         if self.loss.distill_features and not is_own(self.data.dataset):
             raise ValueError("--distill_features needs data of your own. Try --distill_blocks.")
+        if self.loss.distill_splices and not is_own(self.data.dataset):
+            raise ValueError("--distill_splices needs strings as data.")
         is_augmented = (
             self.data.info.is_augmented
+            or self.loss.distill_splices
             or self.augmentation.rand_augment
             or self.augmentation.erasing
         )
         if self.loss.teacher_outputs == "recorded" and is_augmented:
             raise ValueError(
-                "--teacher_outputs recorded holds the logits of plain images, but these are "
+                "--teacher_outputs recorded holds the logits of plain samples, but these are "
                 "augmented at random. Use a live teacher."
             )
         return self

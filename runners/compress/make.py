@@ -34,6 +34,7 @@ from runners.resolve.tasks import prepare_job
 from runners.resolve.teachers import NamedTeacher, live_teacher, load_teacher
 from strategies.pruning.options import BLOCK4
 from strategies.settings import EvaluateSettings
+from strategies.tasks.own import OwnTask
 from strategies.training.teachers import LiveTeacher
 from utilities.calls import Arguments
 from utilities.data.splits import Samples, set_aside
@@ -71,7 +72,8 @@ N_PILOT_STEPS = 3
 CHEAP_FLOPS = 2e8  # Muon's products do not count below this, beside a step's overhead.
 RELATIVE_RATE = 0.003  # the share of a weight's size by which a step moves it
 STEP_FLOPS, LEAST_BATCH, TOKENS_BATCH = 5e10, 8, 32  # A step's forward pass has at most so many.
-EPOCHS_FOR_RECORDING = 0.3  # of one retraining, after which several more follow
+EPOCHS_FOR_REPEATS = 0.3  # of one retraining, after which several more meet the same samples
+SPLICED = 0.75  # of the texts, since a model soon learns the teacher's answers to the given ones
 
 
 class Maker:
@@ -299,8 +301,11 @@ class Maker:
             own["retrain_schedule_init"] = candidate.rate
         if self._distills:
             own["teacher"] = self.job.source.name if self.live else self.source.run.name  # type: ignore[union-attr]
-            if not self.task.has_pixels and self._n_epochs(candidate) >= EPOCHS_FOR_RECORDING:
-                own["teacher_outputs"] = "recorded"
+            if not self.task.has_pixels and self._n_epochs(candidate) >= EPOCHS_FOR_REPEATS:
+                can_splice = isinstance(self.task, OwnTask) and self.task.can_splice
+                own |= (
+                    {"distill_splices": SPLICED} if can_splice else {"teacher_outputs": "recorded"}
+                )
         own = {"strategy": "IMP", "recipe": "fast", **own, **self._retraining_flags}
         return self._flags(own | {"save_every": 0}, *FOR_PRUNING, *FOR_RETRAINING)
 

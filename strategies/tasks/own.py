@@ -31,6 +31,7 @@ from utilities.data.batch import OwnBatch
 from utilities.data.loading import Data
 from utilities.data.own_split import OwnSplit, indexed_samples
 from utilities.data.splits import Split, TensorSplit, TrainingBatches
+from utilities.data.text_split import TextSplit
 from utilities.errors import InputError, memory_advice, users_line
 from utilities.files import hash_value
 from utilities.modes import eagerly, evaluating, restoring_modes
@@ -56,6 +57,11 @@ class OwnTask(Task):
     @property
     def has_classes(self) -> bool:
         return any(batch.labels is not None for batch in self._first_batches())
+
+    @property
+    def can_splice(self) -> bool:
+        """A loss of the user's own may need the labels, which spliced texts lack."""
+        return isinstance(self.data.train, TextSplit) and self.loss is None
 
     def _first_batches(self) -> Iterator[OwnBatch]:
         splits = (self.data.train, self.data.val, self.data.test)
@@ -99,6 +105,8 @@ class OwnTask(Task):
         self, settings: RunSettings, stream: str = "train", first_epoch: int = 0
     ) -> TrainingBatches:
         train, seed, none = self.data.train, settings.seed, AugmentationSettings()
+        if isinstance(train, TextSplit):
+            train = replace(train, spliced_share=settings.loss.distill_splices)
         return TrainingBatches(train, train.batch_size, seed, none, None, stream, first_epoch)
 
     def calibration_inputs(
@@ -160,6 +168,8 @@ class OwnTask(Task):
     def check(self, model: nn.Module, settings: RunSettings, trains: bool) -> None:
         if self.loss and settings.loss.label_smoothing:
             raise InputError("--label_smoothing cannot change a loss of your own. Put it in there.")
+        if settings.loss.distill_splices and not self.can_splice:
+            raise InputError("--distill_splices needs strings as data, and no loss of your own.")
         if settings.monitoring.keep_best and not (self.metric or self._can_validate(model)):
             raise InputError("--keep_best needs validation data or a metric to choose by.")
         if trains:

@@ -21,17 +21,20 @@ def work():
         time.sleep(0.01)
 
 
+def work_after_finalizing(action):
+    Finalized(action)
+    work()
+
+
 def test_a_time_limit_that_falls_into_a_finalizer_still_ends_its_block():
     with pytest.raises(OutOfTime), time_limit(0.1):
-        Finalized(work)
-        work()
+        work_after_finalizing(work)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_that_arrives_in_a_finalizer_still_stops(number):
     with pytest.raises(Stopped) as stop, handled():
-        Finalized(lambda: signal.raise_signal(number))
-        work()
+        work_after_finalizing(lambda: signal.raise_signal(number))
     assert stop.value.signal_number == number
 
 

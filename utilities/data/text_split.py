@@ -1,6 +1,7 @@
 """Tokenized texts as a split, whose batches hold texts of similar length and so little padding."""
 
 import math
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from utilities.data.batch import OwnBatch
 from utilities.data.own_split import OwnSplit
 from utilities.errors import InputError
 from utilities.nesting import mapped
-from utilities.seeding import generator_for
+from utilities.seeding import derive_seed, generator_for
 
 # For training, this many batches are sorted together. So a text meets other ones in each epoch.
 N_POOLED_BATCHES = 16
@@ -36,6 +37,24 @@ class Text:
     def truncated(self, length: int) -> Self:
         return replace(self, tokens={name: ids[:length] for name, ids in self.tokens.items()})
 
+    def spliced(self, other: Self, longest: int, draws: random.Random) -> Self:
+        """Join a start of this text to an end of the other, which keeps the special tokens at both
+        ends. Pairs are joined within the same part, so that they stay pairs.
+        """
+        stop = draws.randrange(1, len(self)) if len(self) > 1 else 1
+        starts: Sequence[int] = range(max(1, stop + len(other) - longest), len(other))
+        if (key := "token_type_ids") in self.tokens:
+            part, parts = (
+                int(self.tokens[key][min(stop, len(self) - 1)]),
+                other.tokens[key].tolist(),
+            )
+            starts = [start for start in starts if parts[start] == part]
+        if not starts:
+            return replace(self, label=None)
+        start = draws.choice(starts)
+        tokens = {k: torch.cat([t[:stop], other.tokens[k][start:]]) for k, t in self.tokens.items()}
+        return replace(self, tokens=tokens, label=None)
+
 
 @dataclass(frozen=True)
 class TextSplit(OwnSplit):
@@ -46,6 +65,7 @@ class TextSplit(OwnSplit):
     padding_id: int = 0
     padding_side: str = "right"
     constants: Mapping[str, Any] = field(default_factory=dict)  # such as the prompt's length
+    spliced_share: float = 0.0  # of the texts of a training pass, which then has no labels
 
     @cached_property
     def first_batch(self) -> OwnBatch:
@@ -90,11 +110,22 @@ class TextSplit(OwnSplit):
     def _contents(self, seed: int, shuffled: bool) -> Iterable[Any]:
         """Even for evaluation the batches are mixed, so that the first ones stand for all."""
         size, texts = self.batch_size, _drawn(self.source, len(self), seed, "texts")
+        if shuffled and self.spliced_share:
+            texts = self._with_splices(texts, random.Random(derive_seed(seed, "splices")))
         pool = N_POOLED_BATCHES * size if shuffled else len(texts)
         for start in range(0, len(texts), pool):
             texts[start : start + pool] = sorted(texts[start : start + pool], key=len)
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
         return map(self._padded, _drawn(batches, len(batches), seed, "batches"))
+
+    def _with_splices(self, texts: Sequence[Text], draws: random.Random) -> list[Text]:
+        longest = max(map(len, texts))  # which the model is known to take
+        return [
+            text.spliced(draws.choice(texts), longest, draws)
+            if draws.random() < self.spliced_share
+            else replace(text, label=None)
+            for text in texts
+        ]
 
     def _padded(self, texts: Sequence[Text]) -> dict[str, Any]:
         batch = {

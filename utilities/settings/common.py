@@ -439,6 +439,14 @@ class LossSettings(Settings):
         needs="distill",
         ge=0,
     )
+    distill_splices: Share = _feature(
+        "With strings as data: the share of the texts whose end is taken from another text. The "
+        "labels then go unused.",
+        0.0,
+        needs="distill",
+        ge=0,
+        le=1,
+    )
 
     @model_validator(mode="after")
     def _check_distillation(self) -> Self:

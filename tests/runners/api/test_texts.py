@@ -216,3 +216,29 @@ def test_a_model_that_fills_its_one_dict_is_pruned_and_exported():
     x = batches[0]["x"]
     (found,) = onnxruntime.InferenceSession("small.onnx").run(["y"], {"x": x.numpy()})
     np.testing.assert_allclose(found, 2 * result.model.layer(x).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_splices_show_the_teacher_new_texts(is_labelled):
+    model, n_new = bert(), {}
+    data = [(text, n % 2) for n, text in enumerate(TEXTS)] if is_labelled else TEXTS
+    known = {tuple(ids) for ids in tokenizer()(TEXTS, truncation=True)["input_ids"]}
+
+    def note(module, inputs, _output):
+        if module.training and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            seen.update(tuple(ids[ids != module.padding_idx].tolist()) for ids in inputs[0])
+
+    for share in (0.0, 0.75):
+        seen, settings = set(), {"goal_sparsity": 0.5, "n_epochs_per_phase": 2, "verbose": False}
+        with nn.modules.module.register_module_forward_hook(note):
+            prunelab.prune(model, data, tokenizer=tokenizer(), distill_splices=share, **settings)
+        n_new[share] = len(seen - known)
+    assert n_new[0.0] <= len(TEXTS) / 2 and n_new[0.75] > len(TEXTS)
+
+
+def test_splices_are_refused_for_tensors_and_for_a_recorded_teacher():
+    settings = {"goal_sparsity": 0.5, "distill_splices": 0.5, "verbose": False}
+    with pytest.raises(InputError, match="needs strings"):
+        prunelab.prune(nn.Linear(4, 3), torch.randn(20, 4), **settings)
+    with pytest.raises(InputError, match="Use a live teacher"):
+        prunelab.prune(bert(), TEXTS, tokenizer=tokenizer(), teacher_outputs="recorded", **settings)

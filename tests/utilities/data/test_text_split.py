@@ -1,5 +1,7 @@
 """Batches of tokenized texts: little padding, every text once, and no copy on both sides."""
 
+import random
+
 import pytest
 import torch
 
@@ -65,3 +67,42 @@ def test_no_copy_of_a_text_that_is_set_aside_stays_behind():
     aside, rest = set_aside(TextSplit("training", different * 5), 100)
     assert (len(aside), len(rest)) == (20, 400)
     assert {int(t.label) for t in aside.source}.isdisjoint(int(t.label) for t in rest.source)
+
+
+def test_splices_are_a_start_and_an_end_without_labels_and_resume():
+    split = split_of(LENGTHS, spliced_share=0.75)
+    batches = [batch.content for batch in split.training_batches(20, 3)]
+    assert not any("labels" in batch for batch in batches)
+    rows = [ids[ids > 1].tolist() for batch in batches for ids in batch["input_ids"]]
+    assert sorted(row[0] for row in rows) == list(range(2, 1003))
+    assert 700 < sum(row[0] != row[-1] for row in rows) < 800
+    for row in rows:
+        start, end = row.count(row[0]), row.count(row[-1])
+        assert row[0] == row[-1] or row == [row[0]] * start + [row[-1]] * end
+        assert len(row) <= max(LENGTHS)
+    resumed = next(split.training_batches(20, 3, start=7)).content
+    assert torch.equal(resumed["input_ids"], batches[7]["input_ids"])
+    assert numbers(split.evaluation_batches(20)) == numbers(
+        split_of(LENGTHS).evaluation_batches(20)
+    )
+
+
+def test_a_spliced_pair_keeps_its_special_tokens_and_parts():
+    def pair(word, first, second):
+        ids = torch.tensor([101, *[word] * first, 102, *[word] * second, 102])
+        types = torch.tensor([0] * (first + 2) + [1] * (second + 1))
+        return Text({"input_ids": ids, "token_type_ids": types})
+
+    draws, seen = random.Random(0), set()
+    for _ in range(200):
+        text = pair(5, 3, 4).spliced(pair(6, 4, 2), 12, draws)
+        ids, types = (tokens.tolist() for tokens in text.tokens.values())
+        assert [token for token in ids if token > 100] == [101, 102, 102] and ids[-1] == 102
+        assert types == [int(n > ids.index(102)) for n in range(len(ids))] and len(ids) <= 12
+        seen.add(text.key)
+    assert len(seen) > 20
+
+
+def test_texts_of_one_token_stay_as_they_are():
+    (batch,) = split_of([1, 1], spliced_share=1.0).training_batches(20, 0)
+    assert sorted(batch.content["input_ids"].tolist()) == [[2], [3]]
