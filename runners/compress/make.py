@@ -57,6 +57,8 @@ BELOW_7_BITS = {"weight_observer": "mse", "bn_tuning_passes": 4}
 MOST_PINNED = 0.25  # of the weights, which the first and the last layer may keep at 8 bits
 NAMING_THE_SOURCE = ("checkpoint", "use_ema", "pretrained", "keep_head")
 CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
+# A transformer's wide layers gain from more samples, so it gets this many a second of the budget.
+SAMPLES_A_SECOND, MOST_CALIBRATION = 1.2, 2048
 RANGES_FLOPS = 1e11  # for one pass over the samples from which the quantizers take their ranges
 # A pilot run times the training in two short epochs, of which the first warms up.
 PILOT = {
@@ -71,6 +73,8 @@ PILOT = {
 N_PILOT_STEPS = 3
 CHEAP_FLOPS = 2e8  # Muon's products do not count below this, beside a step's overhead.
 RELATIVE_RATE = 0.003  # the share of a weight's size by which a step moves it
+# A transformer with few outputs has noisy gradients, and AdamW's usual rate would undo its fit.
+FEW_OUTPUTS, RATE_SHARE_FOR_FEW = 16, 1 / 6
 STEP_FLOPS, LEAST_BATCH, TOKENS_BATCH = 5e10, 8, 32  # A step's forward pass has at most so many.
 EPOCHS_FOR_REPEATS = 0.3  # of one retraining, after which several more meet the same samples
 SPLICED = 0.75  # of the texts, since a model soon learns the teacher's answers to the given ones
@@ -117,8 +121,9 @@ class Maker:
             self.timer = Timer(self.settings, self.source)
         del result
         self.model = self.source.result.model.cpu()
+        self._is_transformer = _has_token_layers(self.model, self.timer.arguments)
         # Outliers in the tokens' states would spoil a range that is fixed.
-        self.has_static_ranges = not _has_token_layers(self.model, self.timer.arguments)
+        self.has_static_ranges = not self._is_transformer
         self.model.to(self.task.device)
         self._choose_batch_size()
         self.steps_per_epoch = self._steps_beside_aside = self._n_steps(self.task.data.train)
@@ -215,6 +220,8 @@ class Maker:
         optimizer = "muon" if muon_flops <= max(step_flops, CHEAP_FLOPS) else "adamw"
         optimizer = str(self.given.get("retrain_optimizer") or optimizer)
         size = statistics.median(float(weight.float().square().mean().sqrt()) for weight in weights)
+        if self._is_transformer and len(weights[-1]) < FEW_OUTPUTS:
+            size *= RATE_SHARE_FOR_FEW
         rates = {"muon": RELATIVE_RATE, "adamw": float(f"{RELATIVE_RATE * size:.1g}")}
         share = min(1.0, N_PILOT_STEPS / self.steps_per_epoch)
         own = PILOT | self._retraining_flags | {"retrain_optimizer": optimizer}
@@ -277,8 +284,8 @@ class Maker:
         pattern, kept, final = candidate.method.pattern, candidate.kept, base.result()["final"]
         own: Flags = {} if pattern == UNSTRUCTURED else {"pattern": pattern}
         own |= {"set_aside": candidate.set_aside} if candidate.set_aside else {}
-        size = max(LEAST_CALIBRATION, int(CALIBRATION_FLOPS / _flops(start)))
-        if size < USUAL_CALIBRATION and "calibration_size" not in self.given:
+        size = self._calibration_size(start)
+        if size != USUAL_CALIBRATION and "calibration_size" not in self.given:
             own["calibration_size"] = size
         # The flags count from the dense model, or from the one that a call from Python is given.
         stock = (not self.live and start.description().get("stock_flops")) or _flops(start)
@@ -308,6 +315,13 @@ class Maker:
                 )
         own = {"strategy": "IMP", "recipe": "fast", **own, **self._retraining_flags}
         return self._flags(own | {"save_every": 0}, *FOR_PRUNING, *FOR_RETRAINING)
+
+    def _calibration_size(self, start: Run) -> int:
+        most = USUAL_CALIBRATION
+        if self._is_transformer:
+            affordable = min(SAMPLES_A_SECOND * self.settings.time_budget, MOST_CALIBRATION)
+            most = max(most, int(affordable))
+        return min(max(LEAST_CALIBRATION, int(CALIBRATION_FLOPS / _flops(start))), most)
 
     @cached_property
     def _distills(self) -> bool:
