@@ -1,0 +1,48 @@
+"""The settings that a search chooses for a transformer."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import prunelab
+from runners.compress import propose
+from runners.compress.trials import Candidate, Method
+from tests.support.text_models import bert, texts, tokenizer
+
+SEARCH = {"goal": "size", "max_drop": 50, "measure": "agreement", "verbose": False}
+
+
+def classifier(n_classes):
+    """Its classes are about equally frequent, as `compress` refuses a model with one answer."""
+    model, batch = bert(num_labels=n_classes), texts(100)
+    with torch.no_grad():
+        logits = model(**tokenizer()(batch, padding=True, return_tensors="pt")).logits
+        model.classifier.bias -= logits.median(0).values
+    return model
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(("n_classes", "expected"), [(4, 1e-4), (32, 6e-4)])
+def test_few_outputs_lower_the_rate(monkeypatch, n_classes, expected):
+    """The weights have a deviation of 0.2."""
+    rates = []
+    monkeypatch.setattr(
+        propose.Proposer, "next", lambda p, _: rates.append(p.training_speed().rate)
+    )
+    model, settings = classifier(n_classes), SEARCH | {"retrain_optimizer": "adamw"}
+    prunelab.compress(model, texts(300), tokenizer=tokenizer(), output="a.safetensors", **settings)
+    assert rates == [expected]
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(("budget", "n_samples"), [(300, 512), (1000, 1200), (10**5, 2048)])
+def test_strings_are_spliced_and_the_fit_grows_with_the_budget(script, budget, n_samples):
+    narrowed = Method(pattern="channel")
+    script(Candidate(method=narrowed, kept=0.6, n_steps=8, optimizer="adamw", rate=1e-4))
+    settings = SEARCH | {"time_budget": budget, "out_dir": "runs", "output": "a.safetensors"}
+    prunelab.compress(classifier(4), texts(300), tokenizer=tokenizer(), **settings)
+    configs = [yaml.safe_load(path.read_text()) for path in Path("runs").glob("*/config.yaml")]
+    (retrained,) = (config for config in configs if config.get("pattern") == "channel")
+    assert (retrained["calibration_size"], retrained["distill_splices"]) == (n_samples, 0.75)
