@@ -131,9 +131,7 @@ class Maker:
     def _choose_batch_size(self) -> None:
         """In a short retraining, many small steps gain more than a few, and take less memory."""
         affordable = 2 ** math.floor(math.log2(STEP_FLOPS / _flops(self.source.run)))
-        size = max(
-            LEAST_BATCH, min(affordable, math.inf if self.has_static_ranges else TOKENS_BATCH)
-        )
+        size = max(LEAST_BATCH, min(affordable, TOKENS_BATCH if self._is_transformer else math.inf))
         is_batched = getattr(self.task.data.train, "is_batched", False)
         if size < self.batch_size and not (is_batched or "batch_size" in self.given):
             self.batch_size = int(size)

@@ -44,16 +44,14 @@ class Text:
         stop = draws.randrange(1, len(self)) if len(self) > 1 else 1
         starts: Sequence[int] = range(max(1, stop + len(other) - longest), len(other))
         if (key := "token_type_ids") in self.tokens:
-            part, parts = (
-                int(self.tokens[key][min(stop, len(self) - 1)]),
-                other.tokens[key].tolist(),
-            )
+            part = int(self.tokens[key][min(stop, len(self) - 1)])
+            parts = other.tokens[key].tolist()
             starts = [start for start in starts if parts[start] == part]
         if not starts:
-            return replace(self, label=None)
+            return self
         start = draws.choice(starts)
         tokens = {k: torch.cat([t[:stop], other.tokens[k][start:]]) for k, t in self.tokens.items()}
-        return replace(self, tokens=tokens, label=None)
+        return replace(self, tokens=tokens)
 
 
 @dataclass(frozen=True)
@@ -120,11 +118,12 @@ class TextSplit(OwnSplit):
 
     def _with_splices(self, texts: Sequence[Text], draws: random.Random) -> list[Text]:
         longest = max(map(len, texts))  # which the model is known to take
+        unlabelled = (Text(text.tokens) for text in texts)
         return [
             text.spliced(draws.choice(texts), longest, draws)
             if draws.random() < self.spliced_share
-            else replace(text, label=None)
-            for text in texts
+            else text
+            for text in unlabelled
         ]
 
     def _padded(self, texts: Sequence[Text]) -> dict[str, Any]:
