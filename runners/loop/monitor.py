@@ -14,7 +14,9 @@ from strategies.base import Stage, Strategy
 from utilities import distributed
 from utilities.copying import copy_of
 from utilities.names import listing
+from utilities.own_modules import PREFIX
 from utilities.snapshots import Snapshot, lookup, nested, prefixed
+from utilities.tensors import weights_sha256
 
 logger = logging.getLogger("prunelab")
 
@@ -146,6 +148,7 @@ class Monitor:
         self.settings, self.evaluator = strategy.settings, strategy.evaluator
         self.average: WeightAverage | None = None
         self.best: dict[str, Any] | None = None
+        self._last_test: dict[str, Snapshot] = {}  # by the hash of the weights that took it
 
     def begin_stage(self, stage: Stage) -> None:
         """The average starts again, since the stage may begin with another model."""
@@ -161,7 +164,12 @@ class Monitor:
         splits = ["val"] if is_last or n_done % self.settings.test_interval == 0 else []
         splits += ["test"] if is_last and stage.ends_with_test and self.evaluator.data.test else []
         model = self.strategy.current_model()
-        snapshot = self.evaluator.snapshot(model, *splits)
+        scores = self.evaluator.scores(model, *splits)
+        # A plugin's `finish` may change a model in ways that its weights do not show.
+        is_built_in = type(self.strategy).__module__.startswith(f"{PREFIX}strategies.")
+        if "test" in splits and model is self.strategy.model and is_built_in:
+            self._last_test = {weights_sha256(model.state_dict()): scores}
+        snapshot = scores | self.evaluator.snapshot(model)
         if n_done in stage.kept_epochs:
             self.run.write_epoch_weights(n_done, model.state_dict())
         if splits and self.settings.keep_best and not stage.changes_shape:
@@ -176,7 +184,9 @@ class Monitor:
         averaged = self._averaged_model()
         self.strategy.finish()
         model = self.strategy.model
-        summary = {"final": nested(self.evaluator.snapshot(model, "val", "test"))}
+        known = self._last_test and self._last_test.get(weights_sha256(model.state_dict()))
+        scores = known or self.evaluator.scores(model, "val", "test")
+        summary = {"final": nested(scores | self.evaluator.snapshot(model))}
         if averaged:
             summary["ema"] = self._save("ema", _pruned_like(averaged, model))
         if self.best:

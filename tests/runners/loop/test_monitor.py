@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from strategies.tasks.evaluation import Evaluator
 from tests.support import datasets
 from tests.support.cli import run_until_signal, snapshots
 from tests.support.each_strategy import PRUNING, TRAINING
@@ -98,3 +99,24 @@ def test_duplicates_in_evaluation_change_the_figures_and_not_the_weights(cli):
     assert averaged["final"]["test"]["loss"] != plain["final"]["test"]["loss"]
     measured = cli.json(f"evaluate --checkpoint {averaged['run_dir']} --batch_size 3")
     assert measured["final"]["test"]["loss"] == pytest.approx(averaged["final"]["test"]["loss"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "n_tests"), [("", 1), ("--recalibrate_batches 1", 2), ("--strategy Warm", 2)]
+)
+def test_the_finished_model_is_tested_again_only_if_it_may_have_changed(
+    cli, monkeypatch, flags, n_tests
+):
+    Path("warm.py").write_text(
+        "import prunelab\n"
+        "from prunelab.strategies.dense import Dense\n"
+        "@prunelab.register_strategy\n"
+        "class Warm(Dense):\n"
+        "    def finish(self):\n"
+        "        self.model.linear.register_forward_hook(lambda *call: 0 * call[2])\n"
+    )
+    passes, one_pass = [], Evaluator._pass
+    monkeypatch.setattr(Evaluator, "_pass", lambda *call: passes.append(call[2]) or one_pass(*call))
+    result = cli.json(f"{SMALL} --arch ResNet20 --n_epochs 1 --plugin warm.py {flags}")
+    assert passes.count("test") == n_tests
+    assert (result["final"]["test"]["loss"] == result["trained"]["test"]["loss"]) == (n_tests == 1)
