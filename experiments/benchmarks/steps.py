@@ -46,10 +46,12 @@ class Case(NamedTuple):
     n_steps: int = 10
     rivals: tuple[str, ...] = ("PyTorch",)
     timm_model: str | None = None  # which then goes through `prunelab.prune`
+    batch: tuple[int, ...] = (32, 3, 224, 224)  # of that model
 
 
-def _of_timm(name: str, settings: dict[str, Any]) -> Case:
-    return Case({"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **settings}, 3, timm_model=name)
+def _of_timm(name: str, settings: dict[str, Any], n_steps: int = 3, **more: Any) -> Case:
+    flags = {"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **settings}
+    return Case(flags, n_steps, timm_model=name, **more)
 
 
 # The default's steps, with its teacher and Muon, but without the long fits that precede them.
@@ -74,6 +76,18 @@ CASES = {
     "timm:resnet18": _of_timm("resnet18", _WITH_MUON),
     "timm:resnet18_sgd": _of_timm("resnet18", _WITH_SGD),
     "timm:resnet50_sgd": _of_timm("resnet50", _WITH_SGD),
+}
+# The kernels serve few layers of these, or have little work in each.
+UNSUITED = {
+    f"timm:{name}_{size}px": _of_timm(name, _WITH_SGD, 20, batch=(n_images, 3, size, size))
+    for name, n_images, size in (
+        ("resnet18", 2, 64),
+        ("resnet50_gn", 4, 96),
+        ("densenet121", 4, 96),
+        ("efficientnetv2_rw_t", 4, 96),
+        ("regnetx_002", 8, 128),
+        ("mobilenetv3_small_100", 8, 128),
+    )
 }
 
 
@@ -135,7 +149,7 @@ def _train(case: Case, settings: dict[str, Any]) -> None:
         del settings["data_dir"]
         torch.manual_seed(0)
         model = timm.create_model(case.timm_model)
-        batches = [(torch.randn(32, 3, 224, 224), torch.randint(1000, (32,)))]
+        batches = [(torch.randn(case.batch), torch.randint(1000, case.batch[:1]))]
         prunelab.prune(model, batches, verbose=False, **settings)
         return
     flags = [f"--{key}={value}".replace("{data_dir}", data_dir) for key, value in settings.items()]

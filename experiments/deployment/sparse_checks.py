@@ -1,12 +1,16 @@
 """What the sparse kernels may cost: changed answers, time to start, and speed on unsuited models.
 
-`agreement` downloads a ResNet-18 and DistilBERT. `start` and `speed` need an idle machine.
+`agreement` downloads a ResNet-18 and DistilBERT. The other tables need an idle machine.
 """
 
+import math
+import random
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +19,14 @@ import torch
 import prunelab
 from experiments.common import run_program
 from experiments.compression.cases import CASES
-from experiments.deployment.sparse_speed import built, drawn, in_16_bits, randomly_pruned
+from experiments.deployment.sparse_speed import (
+    built,
+    drawn,
+    in_16_bits,
+    randomly_pruned,
+    sparse_file,
+)
+from models.export.onnx_model import OnnxModel
 from models.export.registry import ONNXRUNTIME, PYTORCH
 from models.export.runtimes import Deployment
 from utilities.latency import take_turns
@@ -83,10 +94,36 @@ def speed(_options: Any) -> Iterator[list[str]]:
         yield [name, rival, f"{timings.ms(rival):.3g}", *(f"{found:.2f}" for found in speedups)]
 
 
+def shapes(_options: Any) -> Iterator[list[str]]:
+    """Call one session with a thousand shapes in a random order. A cliff would show as a first call
+    that is slower than its repeat, or as calls that slow down as the shapes add up.
+    """
+    fields = {
+        "resnet18": [(1, 3, h, w) for h in range(64, 164, 4) for w in range(64, 184, 3)],
+        "distilbert": [(n, length) for n in range(1, 11) for length in range(2, 102)],
+    }
+    for name, sizes in fields.items():
+        batches = [drawn((2, *sizes[-1][1:])) for _ in range(2)]
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "a.sparse.onnx")
+            session = OnnxModel(sparse_file(built(name), 0.9, batches, file))
+        random.Random(0).shuffle(sizes)
+        calls = [partial(drawn(size), session) for size in sizes]
+        first, repeat = torch.tensor([timeit.repeat(call, repeat=2, number=1) for call in calls]).T
+        pace = first / torch.tensor([math.prod(size) for size in sizes])
+        ratios = (first / repeat).quantile(torch.tensor([0.5, 0.99, 1]))
+        drift = pace[-200:].median() / pace[:200].median()
+        yield [name, str(len(sizes)), *(f"{ratio:.2f}" for ratio in (*ratios, drift))]
+
+
 TABLES = {
     "agreement": (agreement, ("Model", "Samples", "With the float class", "Saturated batches")),
     "start": (start, ("Zeros", "Seconds to the first answer", "File, MB", "Peak memory, MB")),
     "speed": (speed, ("Model", "Faster dense runtime", "Its ms", "At 0%", "At 70%")),
+    "shapes": (
+        shapes,
+        ("Model", "Shapes", "First call / repeat", "At 99%", "Worst", "Last fifth / first"),
+    ),
 }
 
 
