@@ -23,15 +23,14 @@ def main(arguments: Sequence[str]) -> None:
         "--only",
         nargs="+",
         metavar="WORK",
-        help="The tables `commands`, `resnet56_command`, `scaling`, `steps` and `unsuited_steps`, "
-        "or rows of the first table or of the steps.",
+        help="The tables `commands`, `resnet56_command`, `scaling`, `unsuited` and `steps`, or "
+        "rows of the first or the last table.",
     )
     options, _ = parser.read(arguments)
     logging.getLogger("prunelab").setLevel(logging.ERROR)
     device = select_device(options.device)
     cases = speed.GPU_CASES if device.type == "cuda" else speed.CPU_CASES
-    of_steps = {"steps": steps.CASES, "unsuited_steps": steps.UNSUITED}
-    on_cpu = ["commands", "resnet56_command", "scaling", *of_steps, *steps.CASES, *steps.UNSUITED]
+    on_cpu = ["commands", "resnet56_command", "scaling", "unsuited", "steps", *steps.CASES]
     everything = [*cases, *(on_cpu if device.type == "cpu" else [])]
     chosen = [canonical(name, everything, "work") for name in options.only or everything]
     common = {"data_dir": str(expanded_path(options.data_dir).absolute()), "device": options.device}
@@ -45,9 +44,10 @@ def main(arguments: Sequence[str]) -> None:
         Table(commands.HEADER, commands.resnet56_rows(common, options.repeats)).print_markdown()
     if "scaling" in chosen:
         Table(scaling.HEADER, scaling.rows(common, options.repeats)).print_markdown()
-    for table, rows in of_steps.items():
-        if models := {name: case for name, case in rows.items() if {name, table} & set(chosen)}:
-            Table(steps.HEADER, steps.rows(models, common, options.repeats)).print_markdown()
+    if "unsuited" in chosen:
+        Table(steps.UNSUITED_HEADER, steps.unsuited_rows(options.repeats)).print_markdown()
+    if models := {n: case for n, case in steps.CASES.items() if {n, "steps"} & set(chosen)}:
+        Table(steps.HEADER, steps.rows(models, common, options.repeats)).print_markdown()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """A training step on prunelab's kernels, against the same step on PyTorch's.
 
-Each trial is a real command or call in a new process, which is stopped after a few steps.
+Each of `CASES` is a real command or call in a new process, which is stopped after a few steps.
 """
 
 import contextlib
 import io
+import itertools
 import multiprocessing
 import resource
 import tempfile
@@ -17,11 +18,16 @@ from unittest import mock
 
 import timm
 import torch
+from torch import nn
 
 import main as command_line
 import prunelab
 from experiments.common import ratio_cells
+from models.kernels.choice import FusedPasses, kernels_for
+from models.kernels.stand_ins import PYTORCH, using_kernels
 from runners.loop.update import Updater
+from utilities.calls import Arguments
+from utilities.latency import take_turns
 
 HEADER = (
     "Model",
@@ -46,12 +52,10 @@ class Case(NamedTuple):
     n_steps: int = 10
     rivals: tuple[str, ...] = ("PyTorch",)
     timm_model: str | None = None  # which then goes through `prunelab.prune`
-    batch: tuple[int, ...] = (32, 3, 224, 224)  # of that model
 
 
-def _of_timm(name: str, settings: dict[str, Any], n_steps: int = 3, **more: Any) -> Case:
-    flags = {"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **settings}
-    return Case(flags, n_steps, timm_model=name, **more)
+def _of_timm(name: str, settings: dict[str, Any]) -> Case:
+    return Case({"goal_sparsity": 0.8, "n_epochs_per_phase": 100, **settings}, 3, timm_model=name)
 
 
 # The default's steps, with its teacher and Muon, but without the long fits that precede them.
@@ -77,18 +81,13 @@ CASES = {
     "timm:resnet18_sgd": _of_timm("resnet18", _WITH_SGD),
     "timm:resnet50_sgd": _of_timm("resnet50", _WITH_SGD),
 }
-# The kernels serve few layers of these, or have little work in each.
-UNSUITED = {
-    f"timm:{name}_{size}px": _of_timm(name, _WITH_SGD, 20, batch=(n_images, 3, size, size))
-    for name, n_images, size in (
-        ("resnet18", 2, 64),
-        ("resnet50_gn", 4, 96),
-        ("densenet121", 4, 96),
-        ("efficientnetv2_rw_t", 4, 96),
-        ("regnetx_002", 8, 128),
-        ("mobilenetv3_small_100", 8, 128),
-    )
-}
+# The kernels serve few layers of these models, or have little work in each.
+UNSUITED = [
+    (name, n_images, size)
+    for name in ("resnet18", "resnet50_gn", "densenet121", "efficientnetv2_rw_t", "regnetx_002")
+    for n_images, size in ((2, 64), (8, 128))
+]
+UNSUITED_HEADER = ("Model", "Batch", "Threads", "On the kernels", "PyTorch (ms)", "Ratio")
 
 
 class Trial(NamedTuple):
@@ -143,13 +142,46 @@ def trial(case: Case, settings: Mapping[str, Any]) -> Trial:
     return Trial(median(seconds[N_WARM_UP_STEPS:]), peak)
 
 
+class _Passes(nn.Module):
+    """A call is the forward and the backward pass of a training step."""
+
+    def __init__(self, model: nn.Module, kernels: str) -> None:
+        super().__init__()
+        self.kernels, self.passes = kernels, FusedPasses(model)
+
+    @torch.enable_grad()
+    def forward(self, images: torch.Tensor) -> None:
+        self.passes.model.zero_grad()
+        with using_kernels(self.kernels):
+            self.passes(images).sum().backward()
+
+
+def unsuited_rows(n_repeats: int) -> Iterator[list[str]]:
+    """Two processes differ by more than these ratios do, so the steps take turns in one."""
+    for (name, n_images, size), threads in itertools.product(UNSUITED, (1, 2)):
+        torch.set_num_threads(threads)
+        model, images = timm.create_model(name), torch.randn(n_images, 3, size, size)
+        own = _Passes(model, kernels_for(model))
+        sides = {"own": own, "plain": _Passes(model, PYTORCH)}
+        timings = take_turns(sides, Arguments((images,)), seconds=n_repeats)
+        yield [
+            *(
+                name,
+                f"{n_images} at {size} px",
+                str(threads),
+                "yes" if own.passes.is_fused else "no",
+            ),
+            *(f"{timings.ms('plain'):,.0f}", f"{timings.speedup('own', 'plain').median:.2f}"),
+        ]
+
+
 def _train(case: Case, settings: dict[str, Any]) -> None:
     data_dir = settings["data_dir"]
     if case.timm_model:
         del settings["data_dir"]
         torch.manual_seed(0)
         model = timm.create_model(case.timm_model)
-        batches = [(torch.randn(case.batch), torch.randint(1000, case.batch[:1]))]
+        batches = [(torch.randn(32, 3, 224, 224), torch.randint(1000, (32,)))]
         prunelab.prune(model, batches, verbose=False, **settings)
         return
     flags = [f"--{key}={value}".replace("{data_dir}", data_dir) for key, value in settings.items()]

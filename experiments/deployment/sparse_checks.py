@@ -8,10 +8,10 @@ import random
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -96,22 +96,23 @@ def speed(_options: Any) -> Iterator[list[str]]:
 
 def shapes(_options: Any) -> Iterator[list[str]]:
     """Call one session with a thousand shapes in a random order. A cliff would show as a first call
-    that is slower than its repeat, or as calls that slow down as the shapes add up.
+    that is slower than its repeat, or as calls that slow down as the shapes add up. A second
+    session, which meets only one shape, shows the machine's own changes of speed.
     """
     fields = {
         "resnet18": [(1, 3, h, w) for h in range(64, 164, 4) for w in range(64, 184, 3)],
-        "distilbert": [(n, length) for n in range(1, 11) for length in range(2, 102)],
+        "distilbert": [(n, length) for n in range(1, 6) for length in range(2, 202)],
     }
     for name, sizes in fields.items():
-        batches = [drawn((2, *sizes[-1][1:])) for _ in range(2)]
+        batches = [drawn((8, *size[1:])) for size in (sizes[0], sizes[-1])]
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "a.sparse.onnx")
-            session = OnnxModel(sparse_file(built(name), 0.9, batches, file))
+            content = sparse_file(built(name), 0.9, batches, Path(folder, "a.sparse.onnx"))
+        session, control = OnnxModel(content), partial(drawn(sizes[100]), OnnxModel(content))
         random.Random(0).shuffle(sizes)
-        calls = [partial(drawn(size), session) for size in sizes]
-        first, repeat = torch.tensor([timeit.repeat(call, repeat=2, number=1) for call in calls]).T
-        pace = first / torch.tensor([math.prod(size) for size in sizes])
-        ratios = (first / repeat).quantile(torch.tensor([0.5, 0.99, 1]))
+        calls = ((call := partial(drawn(size), session), call, control) for size in sizes)
+        first, repeat, usual = torch.tensor([[timeit(c, number=1) for c in row] for row in calls]).T
+        pace = first / usual / torch.tensor([math.prod(size) for size in sizes])
+        ratios = (first / repeat).quantile(torch.tensor([0.5, 0.99]))
         drift = pace[-200:].median() / pace[:200].median()
         yield [name, str(len(sizes)), *(f"{ratio:.2f}" for ratio in (*ratios, drift))]
 
@@ -122,7 +123,7 @@ TABLES = {
     "speed": (speed, ("Model", "Faster dense runtime", "Its ms", "At 0%", "At 70%")),
     "shapes": (
         shapes,
-        ("Model", "Shapes", "First call / repeat", "At 99%", "Worst", "Last fifth / first"),
+        ("Model", "Shapes", "First call / repeat", "At 99%", "Last fifth / first"),
     ),
 }
 

@@ -121,8 +121,8 @@ class Timer:
         started = time.monotonic()
         with torch.no_grad():
             self.arguments(self.baseline)
-        # The last timing takes at least six rounds, of two calls for each of three models.
-        self.closing_seconds = max(3 * self.seconds, 30 * (time.monotonic() - started))
+        # Each of the last two timings takes at least six rounds, of two calls for each model.
+        self.closing_seconds = max(4 * self.seconds, 50 * (time.monotonic() - started))
         if not is_graph:  # the winner may not have been tuned yet
             self.closing_seconds = 2 * self.closing_seconds + export_seconds
 

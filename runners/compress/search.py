@@ -48,6 +48,8 @@ from utilities.terminal.output import duration, silenced
 
 logger = logging.getLogger("prunelab")
 
+MOST_TIMED_TOGETHER, CLOSE = 3, 1.4  # Two timings of one file can differ by that factor.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Compressed(Result):
@@ -116,6 +118,7 @@ class Search:
                 if not self._has_ended():
                     self._try_candidates()
                     self._test_finalists(is_at_end=True)
+                    self._time_the_fastest_together()
                 return self._conclude()
             except (Stopped, KeyboardInterrupt):
                 if file := self.settings.file:
@@ -233,6 +236,24 @@ class Search:
             test = {"risk": risk, "has_passed": outcomes[-1]}
             trials[number] = trials[number].model_copy(update=test)
             logger.info("%s", display.finalists_outcome(number + 1, trials[number]))
+
+    def _time_the_fastest_together(self) -> None:
+        """Their own timings lie minutes apart, in which a shared machine's speed can change by
+        more than they differ. Each has passed, so the bound holds whichever wins.
+        """
+        trials = self.history.trials
+        speedups = {
+            n: t.measured.speedup for n, t in enumerate(trials) if t.has_passed and t.measured
+        }
+        timed = sorted(((speedup, n) for n, speedup in speedups.items() if speedup), reverse=True)
+        close = [n for speedup, n in timed[:MOST_TIMED_TOGETHER] if speedup * CLOSE > timed[0][0]]
+        if len(close) < 2:
+            return
+        with silenced():
+            artifacts = {n: self._artifact(trials[n]) for n in close}
+            timings = self.maker.timer.timings(list(artifacts.values()))
+        for number, artifact in artifacts.items():
+            trials[number] = trials[number].with_speedup(timings.speedup(artifact, SOURCE).median)
 
     def _write_best(self, is_at_end: bool = False) -> Artifact:
         """Write the winner so far. Until the end, the source replaces no file that is there."""

@@ -154,6 +154,12 @@ class Trial(Record):
     risk: float | None = None  # at which it was tested against the bound, if it was a finalist
     has_passed: bool = False
 
+    def with_speedup(self, speedup: float) -> Self:
+        assert self.measured
+        return self.model_copy(
+            update={"measured": self.measured.model_copy(update={"speedup": speedup})}
+        )
+
     def blinded(self) -> Self:
         """Hide the outcome of the test, and put the forecast in place of the validation score."""
         measured = self.measured

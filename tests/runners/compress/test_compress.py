@@ -159,6 +159,22 @@ def timed_as(monkeypatch, *timings):
     monkeypatch.setattr(Timer, "timings", following)
 
 
+def test_finalists_of_similar_speed_are_timed_together_before_one_wins(
+    cli, command, script, monkeypatch
+):
+    script(Candidate(method=SPARSE, kept=0.5), MILD)
+    remaining = iter([[1.0], [1.1], [1.0, 0.8], [0.8]])
+
+    def following(_timer, artifacts):
+        files = zip(artifacts, next(remaining), strict=True)
+        return Timings({SOURCE: [4, 4]} | {artifact: [ms, ms] for artifact, ms in files})
+
+    monkeypatch.setattr(Timer, "timings", following)
+    report = cli.json(f"{command} --max_drop 30 --output a.safetensors")["compression"]
+    assert [c["speedup"] for c in report["candidates"]] == [4, 5]
+    assert [c["is_winner"] for c in report["candidates"]] == [False, True]
+
+
 def test_where_the_kernels_are_slower_onnx_is_suggested(cli, command, script, monkeypatch):
     script(MILD)
     timed_as(monkeypatch, *[([1, 1], [2, 2])] * 2)
