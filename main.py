@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from models.loading.user_code import forgetting_data
 from runners.commands.parsing import COMMANDS, DEFAULT_COMMAND
 from utilities import signals
-from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped, memory_advice
+from utilities.heap import keep_freed_memory
 from utilities.names import canonical
 from utilities.own_modules import resolve
 from utilities.terminal.output import show_notices

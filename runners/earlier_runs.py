@@ -5,7 +5,7 @@ a new run, apart from the version of the layer table that it records.
 
 The stored run ...                            Today's code ...                See
 is named by its settings as they were typed   looks under that name too       SPELLINGS
-had a default that has changed since          looks under that name too       FORMER_DEFAULTS
+had a default that has changed since          looks under that name too       Job.former_settings
 took cross-entropy for the model's own loss   finds it if it has finished     former_loss
 knew fewer kinds of layer                     resumes it without the others   as_it_began
 was quantized without the repairs             warns                           warn_of_what_it_lacks
@@ -97,7 +97,8 @@ def _under_either_defaults(build: Callable[[Job, Task], Runner], job: Job, task:
     if job.former_settings is None or runner.run.started:
         return runner
     earlier = build(replace(job, settings=job.former_settings), task)
-    if not earlier.run.started:
+    # A later run of those settings was asked for by name, and so is not this command's.
+    if not earlier.run.started or _layer_table_of(earlier.run) >= 3:
         return runner
     logger.warning(
         "This command made %s before a default of %s changed. With today's defaults, --force "

@@ -273,6 +273,9 @@ class Run:
         """The note lies beside the runs, since a finished run's directory never changes."""
         return self.store_path / ".exports" / f"{self.name}.{format_name}.json"
 
+    def spill(self) -> None:
+        """Move large files out of the memory, if the run holds any there."""
+
     def after_failure(self) -> str:
         return f"The last good checkpoint stays in {self.path}. " if self.is_stored else ""
 

@@ -31,7 +31,7 @@ from strategies.pruning.masks import Masks
 from utilities.data.catalog import DATASETS
 from utilities.data.image_files import EncodedImages
 from utilities.data.splits import StreamedSplit
-from utilities.environment import keep_freed_memory
+from utilities.heap import keep_freed_memory
 from utilities.own_modules import ROOT
 from utilities.seeding import CPU
 from utilities.store import Store

@@ -20,7 +20,7 @@ from runners.resolve.jobs import resolve_job
 from runners.resolve.tasks import prepare
 from utilities.data.loading import load_data
 from utilities.devices import select_device, set_determinism
-from utilities.environment import keep_freed_memory
+from utilities.heap import keep_freed_memory
 from utilities.store import Run
 
 T = TypeVar("T")

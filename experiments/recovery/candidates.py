@@ -37,6 +37,7 @@ COMPARISON: dict[str, Settings] = {
     "ALLR": {"retrain_schedule": "ALLR"},
     "LLR": {"retrain_schedule": "LLR"},
     "recipe fast": FAST,
+    "recipe lean": {"recipe": "lean"},
 }
 ABLATION: dict[str, Settings] = {
     "recipe fast": FAST,

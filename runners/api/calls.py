@@ -26,8 +26,9 @@ from runners.resolve.tasks import prepare_job
 from runners.resolve.teachers import live_teacher
 from runners.resolve.texts import with_tokenized_texts, with_validation_texts
 from strategies.pruning.masks import included_weights
-from strategies.pruning.options import layers_of
-from strategies.pruning.recipes import recipe_for_call
+from strategies.pruning.options import IMPSettings, layers_of
+from strategies.pruning.recipes import recipe_for_call, suits_lean
+from strategies.settings import RunSettings
 from strategies.tasks.base import Loss, Metric
 from utilities.calls import unwrapped
 from utilities.data.catalog import OWN
@@ -69,7 +70,8 @@ def prune(
             it is the `.loss` of the model's output if there is one, and else cross-entropy.
         metric: A function `model -> float`, higher being better. It is reported as `metric`.
         tokenizer: The Hugging Face tokenizer for data of strings. A SentenceTransformer has one.
-        strategy: IMP prunes the trained model and retrains it, by default with `recipe="fast"`.
+        strategy: IMP prunes the trained model and retrains it, by default with `recipe="fast"`,
+            or with `"lean"` for a small convolutional model with much data.
             OneShot only prunes. The others, such as GMP, start from its weights and train for
             `n_epochs`.
         **settings: Any flag of that strategy by its name, such as `goal_sparsity=0.9`,
@@ -272,16 +274,35 @@ def finished(job: Job, force: bool = False) -> Result:
 def _live_job(given: dict[str, Any], model: nn.Module, own: OwnData) -> Job:
     for key in (key for key in NAMING_MODEL_OR_DATA if given.get(key) is not None):
         raise InputError(f"The model and the data are arguments here. Leave {key} out.")
-    if strategy_named(given) in ("IMP", "BIMP"):
-        given["recipe"] = recipe_for_call(given)
+    recipe = {"recipe": recipe_for_call(given)} if strategy_named(given) in ("IMP", "BIMP") else {}
     source = LiveSource(_checked(model))
     device = given.get("device") or (str(source.device) if source.device.type == "cuda" else "cpu")
     if isinstance(teacher := given.get("teacher"), nn.Module):
         given["teacher"] = LiveSource(teacher := _checked(teacher)).name
-    job = resolve_job(given | {"arch": source.name, "dataset": OWN, "device": device}, source, own)
+    given |= {"arch": source.name, "dataset": OWN, "device": device}
+    job = resolve_job(given | recipe, source, own)
+    if _suits_lean(given, job.settings, source.original, own):
+        lean = resolve_job(given | {"recipe": "lean"}, source, own)
+        job = replace(lean, former_settings=job.settings)
     if isinstance(teacher, nn.Module):
         return replace(job, teacher=live_teacher(teacher, select_device(device)))
     return job
+
+
+def _suits_lean(
+    given: dict[str, Any], settings: RunSettings, model: nn.Module, own: OwnData
+) -> bool:
+    if not (isinstance(settings, IMPSettings) and settings.recipe == "fast" and not own.loss):
+        return False
+    n_epochs = sum(settings.phase_epochs()) * settings.retrain_epoch_share
+    n_samples = len(own.training_split)
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) and suits_lean(
+        given,
+        settings.goal_sparsity,
+        sum(parameter.numel() for parameter in model.parameters()),
+        n_samples * min(n_epochs, 1),
+        n_samples * n_epochs / settings.data.batch_size,
+    )
 
 
 def _checked(model: object) -> nn.Module:

@@ -20,10 +20,10 @@ from runners.resolve.sources import LiveSource
 from runners.resolve.stored_sources import RunSource
 from strategies.tasks.base import Task
 from utilities.calls import Arguments
-from utilities.environment import return_freed_memory
 from utilities.files import Spilled, spilled
+from utilities.heap import return_freed_memory
 from utilities.latency import Timings, take_turns
-from utilities.store import MemoryRun, Run
+from utilities.store import Run
 
 TIMED_SHARE, LEAST_SECONDS, MOST_SECONDS = 0.005, 0.2, 3.0  # of the budget, for one timing
 SOURCE = "source"
@@ -89,8 +89,7 @@ class Artifact:
         if isinstance(self._content, bytes):
             self._content = spilled(self._content)
         for step in self.steps:
-            if isinstance(step.run, MemoryRun):
-                step.run.spill()
+            step.run.spill()
         return_freed_memory()
 
     @property

@@ -38,8 +38,8 @@ from strategies.tasks.own import OwnTask
 from strategies.training.teachers import LiveTeacher
 from utilities.calls import Arguments
 from utilities.data.splits import Samples, set_aside
-from utilities.environment import return_freed_memory
 from utilities.errors import InputError, Unsuited
+from utilities.heap import return_freed_memory
 from utilities.modes import evaluating
 from utilities.nesting import tensors_in
 from utilities.store import MemoryStore, Run
@@ -194,6 +194,7 @@ class Maker:
             job = replace(job, teacher=self._teacher or self._first_teacher(job))
         return_freed_memory()
         result = finished(job)
+        result.run.spill()
         steps.append(MadeRun(flags, result.run))
         return result
 

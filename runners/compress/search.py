@@ -41,6 +41,7 @@ from runners.resolve.sources import LiveSource
 from utilities.devices import device_name
 from utilities.errors import InputError, RunError, Stopped, memory_advice
 from utilities.files import hash_value, sha256
+from utilities.heap import resident_bytes, trimming_above
 from utilities.seeding import CPU
 from utilities.signals import OutOfTime, time_limit
 from utilities.store import Busy, Run
@@ -48,6 +49,7 @@ from utilities.terminal.output import duration, silenced
 
 logger = logging.getLogger("prunelab")
 
+WORKING_BYTES, WORKING_COPIES = 7e8, 5  # A search usually needs that, with copies of the model.
 MOST_TIMED_TOGETHER, CLOSE = 3, 1.4  # Two timings of one file can differ by that factor.
 
 
@@ -72,13 +74,14 @@ def compressed(
     """Search for the command or the function. `began` is its start on the monotonic clock."""
     if file := settings.file:
         refuse_a_runs_file(file)
-    maker = Maker(settings, flags, live)
+    resident, maker = resident_bytes(), Maker(settings, flags, live)
     home = maker.job.source.device if isinstance(maker.job.source, LiveSource) else CPU
     check_scoring(settings, maker.task)
     maker.make_source()
-    scoring = Scoring(maker, began)
-    with naming_users_line(maker.job.settings.data.dataset):
-        winner, report = Search(maker, scoring, began, force).run()
+    with trimming_above(resident + WORKING_BYTES + WORKING_COPIES * maker.timer.source_bytes):
+        scoring = Scoring(maker, began)
+        with naming_users_line(maker.job.settings.data.dataset):
+            winner, report = Search(maker, scoring, began, force).run()
     winner.release()  # Loaded anew, its result compares with the model that was passed in.
     won = winner.result
     metrics = _with_scores(won.metrics, report) | {"compression": report}

@@ -39,7 +39,7 @@ class Job:
     own_store: Store | None = None  # in place of the one in `out_dir`
     teacher: "NamedTeacher | None" = None  # in place of loading the one that the settings name
     timings: Mapping[str, Any] = field(default_factory=dict)  # recorded ones, to use again
-    former_settings: RunSettings | None = None  # what the command meant in release 0.1, if other
+    former_settings: RunSettings | None = None  # what the command meant in an earlier release
     # These come from `Strategy.fallback`. They are no part of the run that the job names.
     fallback: Mapping[str, Any] = field(default_factory=dict, compare=False)
     repeats_first_release: bool = False  # whether it verifies a run of release 0.1

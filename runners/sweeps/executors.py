@@ -22,9 +22,9 @@ from runners.sweeps.assignments import Assignment, Completion, finished_before, 
 from strategies.registry import settings_class
 from utilities import signals
 from utilities.devices import DEFAULT_THREADS
-from utilities.environment import keep_freed_memory
 from utilities.errors import InputError, RunError, Stopped
 from utilities.files import expanded_path
+from utilities.heap import keep_freed_memory
 from utilities.names import counted
 from utilities.own_modules import PREFIX, ROOT
 from utilities.terminal.output import show_notices

@@ -286,8 +286,9 @@ class PhaseSettings(PatternSettings):
     can_teach_itself: ClassVar[bool] = True
 
     recipe: Annotated[str, one_of(RECIPES, "recipe")] = setting(
-        "The defaults of pruning and retraining: magnitude and ALLR (paper), or fitting each layer "
-        "and then distilling with Muon (fast), which is for budgets of about an epoch or less. "
+        "The defaults of pruning and retraining: magnitude and ALLR (paper); fitting each layer "
+        "and then distilling with Muon (fast), for little data or time; or magnitude and then "
+        "distilling each block with Muon (lean), for small convolutional models with much data. "
         "The bare flag means fast.",
         "paper",
         role=Role.OPERATION,
@@ -413,10 +414,10 @@ class PhaseSettings(PatternSettings):
     @model_validator(mode="after")
     def _check_recipe(self) -> Self:
         has_a_part = self.reads_calibration or self.retrain_optimizer or self.loss.distill
-        if self.recipe == "fast" and not has_a_part:
+        if self.recipe != "paper" and not has_a_part:
             raise ValueError(
-                "--recipe fast has no effect, since the other flags or the --config file set all "
-                "of its parts. Leave --method, --distill and --retrain_schedule open."
+                f"--recipe {self.recipe} has no effect, since the other flags or the --config file "
+                "set all of its parts. Leave --method, --distill and --retrain_schedule open."
             )
         return self
 

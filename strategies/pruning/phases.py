@@ -154,7 +154,7 @@ class InPhases(Strategy[S]):
 
     def _stage(self, index: int, schedule: Schedule) -> Stage:
         phase, number = divmod(index, self.settings.soup)
-        task, weight = self.context.task, self.settings.loss.distill_blocks
+        task = self.context.task
         objective = task.objective(self.model, self.settings, self.teacher)
         return Stage(
             _stage_name(self.settings, phase, number),
@@ -163,7 +163,7 @@ class InPhases(Strategy[S]):
             self.retraining_optimizer,
             schedule,
             self.epochs[phase],
-            with_blocks(objective, self.model, self.teacher, weight, task.arguments),
+            with_blocks(objective, self.model, self.teacher, self.settings.loss, task.arguments),
             prefix="finetune",
             ends_with_test=self._ends_with_test(phase),
             freezes_batch_norm=self.settings.freeze_batch_norm,

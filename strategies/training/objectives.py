@@ -127,16 +127,18 @@ def with_blocks(
     objective: Objective,
     model: nn.Module,
     teacher: Teacher | None,
-    weight: float,
+    settings: LossSettings,
     arguments: Callable[[nn.Module, Any], Arguments],
 ) -> Objective:
-    """Add `weight` times the mean relative squared error between the model's blocks and the
+    """Add the weighted mean relative squared error between the model's blocks and the
     teacher's. The objective must run both models. A block that has lost channels is left out, and
     so is the padding of the `arguments` that a model gets of a batch.
     """
-    if not (weight and isinstance(teacher, LiveTeacher)):
+    if not ((weight := settings.distill_blocks) and isinstance(teacher, LiveTeacher)):
         return objective
     names, taught_by = block_names(model), teacher.model
+    if settings.distill_last_blocks:
+        names = list({name.rpartition(".")[0]: name for name in names}.values())
 
     def outcome_of(module: Forward, batch: Any) -> Outcome:
         with (

@@ -432,6 +432,9 @@ class LossSettings(Settings):
         needs="distill",
         ge=0,
     )
+    distill_last_blocks: bool = _feature(
+        "Match only the last block of each stage, which saves time.", False, needs="distill_blocks"
+    )
     distill_features: float = _feature(
         "With data of your own: also match the vector of each sample that the head's layers read, "
         "with this weight on the mean relative squared error.",

@@ -1,8 +1,6 @@
 """OneShot, and the pruning step by a `--method` that it shares with IMP and BIMP."""
 
-import ctypes
 import logging
-import platform
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -29,7 +27,7 @@ from strategies.pruning.options import (
 )
 from strategies.pruning.patterns import Pattern, Removed, goals_in_words, make_pattern
 from strategies.training import recalibration
-from utilities import distributed
+from utilities import distributed, heap
 from utilities.calls import Arguments
 from utilities.copying import copy_of
 from utilities.modes import evaluating, execution_order
@@ -278,7 +276,7 @@ class BranchStep(FittedStep):
             self._warn_of_few_samples()
         rankings = [self.gates.ranking(group) for group in self.pattern.groups]
         self.gates.sums.clear()
-        _release_freed_memory()
+        heap.trim()
         self.removed = self.pattern.narrow(phase, rankings)
 
     def fit(self, key: str) -> Snapshot:
@@ -296,16 +294,10 @@ class BranchStep(FittedStep):
         if "refitting" in vars(self):
             vars(self).pop("refitting").passes.close()
         vars(self).pop("gates", None)
-        _release_freed_memory()
+        heap.trim()
         if self.unfitted:
             logger.info(
                 "Not refitted, as a pass calls them never or several times: %s.",
                 listing(self.unfitted),
             )
         return self.removed
-
-
-def _release_freed_memory() -> None:
-    """glibc keeps the pages of many small activations, and puts large tensors on top of them."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -171,7 +171,7 @@ def test_finalists_of_similar_speed_are_timed_together_before_one_wins(
 
     monkeypatch.setattr(Timer, "timings", following)
     report = cli.json(f"{command} --max_drop 30 --output a.safetensors")["compression"]
-    assert [c["speedup"] for c in report["candidates"]] == [4, 5]
+    assert [c["ms"] for c in report["candidates"]] == [1, 0.8]
     assert [c["is_winner"] for c in report["candidates"]] == [False, True]
 
 

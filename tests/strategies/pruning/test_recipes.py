@@ -1,5 +1,6 @@
 """`--recipe fast`, and its ways of retraining: without labels, on few parameters, for less."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import prunelab
+from runners.api.calls import job_for
 from runners.resolve.jobs import resolve_job
+from runners.resolve.own_data import OwnData
 from strategies.tasks.own_loss import OwnLoss
 from strategies.training.teachers import LiveTeacher
 from tests.support.own_models import loader, net, samples, zero_share
@@ -63,6 +66,47 @@ def mean_squares(model, batch):
 def test_a_call_is_fast_unless_it_names_a_choice_of_the_paper(given, expected):
     config = prunelab.prune(net(), loader(), n_epochs_per_phase=0, **given).metrics["config"]
     assert {key: config[key] for key in expected} == expected
+
+
+def small_convolutional(n_samples=200, norm=nn.BatchNorm2d):
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Conv2d(1, 16, 3), norm(16), nn.ReLU())
+    model = nn.Sequential(block, nn.Flatten(), nn.Linear(64, 16))
+    return model, (torch.randn(n_samples, 1, 4, 4), torch.arange(n_samples) % 16)
+
+
+@pytest.mark.parametrize(
+    ("built", "given", "is_lean"),
+    [
+        ({}, {}, True),
+        ({}, {"goal_sparsity": 0.7}, False),
+        ({}, {"batch_size": 4}, False),  # 50 steps
+        ({"n_samples": 20}, {"n_epochs_per_phase": 10}, False),  # for 123 weights
+        ({"norm": nn.Identity}, {}, False),
+        ({}, {"recipe": "fast"}, False),
+        ({}, {"distill_weight": 0.5}, False),
+    ],
+)
+def test_a_deep_cut_with_much_data_skips_the_fit_and_the_search(built, given, is_lean):
+    model, data = small_convolutional(**built)
+    settings = job_for(
+        {"strategy": "IMP", "batch_size": 2} | given, (model, OwnData(data))
+    ).config()
+    keys = ("method", "retrain_schedule_init", "distill_blocks")
+    assert [settings[k] for k in keys] == (
+        ["magnitude", 0.015, 100] if is_lean else ["alps", None, 0]
+    )
+
+
+def test_a_call_finds_the_run_that_it_stored_while_its_default_was_fast():
+    def call(**given):
+        return prunelab.prune(*small_convolutional(), batch_size=2, out_dir="runs", **given).run
+
+    fast, lean = call(recipe="fast"), call()
+    assert lean.config()["method"] == "magnitude"
+    shutil.rmtree(lean.path)
+    fast.write_provenance(fast.provenance() | {"layer_table": 2})
+    assert call().name == fast.name and call(force=True).name == lean.name
 
 
 def test_a_stored_config_names_the_same_run_and_a_share_shortens_the_epochs(cli):

@@ -7,6 +7,7 @@ from models.families import ResNet
 from strategies.training.objectives import Outcome, block_names, with_blocks
 from strategies.training.teachers import LiveTeacher
 from utilities.calls import Arguments
+from utilities.settings.common import LossSettings
 
 
 def test_blocks_are_the_outermost_members_of_lists_or_else_the_layers():
@@ -23,14 +24,15 @@ def test_the_term_by_hand_and_without_a_block_that_is_narrower():
         teacher.logits(batch)
         return Outcome(torch.tensor(7.0), module(batch), batch)
 
-    def loss():
-        return with_blocks(objective, model, teacher, 10, lambda _, batch: Arguments((batch,)))(
-            model, inputs
-        ).loss.item()
+    def loss(**more):
+        settings = LossSettings(distill=True, distill_blocks=10, **more)
+        whole = with_blocks(objective, model, teacher, settings, lambda _, x: Arguments((x,)))
+        return whole(model, inputs).loss.item()
 
     model[0].weight.data *= 1.5
     model[1].weight.data *= 2
     assert loss() == pytest.approx(7 + 10 * (0.5**2 + 2**2) / 2)
+    assert loss(distill_last_blocks=True) == pytest.approx(7 + 10 * 2**2)
     model[0], model[1] = nn.Linear(2, 1), nn.Linear(1, 2, bias=False)
     model[1].weight.data.zero_()
     assert loss() == pytest.approx(7 + 10)

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from utilities.store import Run
+
 STR = "--dataset digits --preset quick --strategy STR"
 
 
@@ -26,6 +28,8 @@ def test_the_bare_command_still_finds_the_run_that_it_made_unsteered(cli):
     assert (
         Path(earlier["run_dir"]).name == "str-digits-simple-seed0-065d788cea59"
     )  # as format 1 named it
+    run = Run(Path(earlier["run_dir"]))
+    run.write_provenance(run.provenance() | {"layer_table": 1})
     assert cli.json(STR)["run_dir"] == earlier["run_dir"]
     assert "before a default of STR changed" in cli.last.err
     steered = cli.json(f"{STR} --force")
