@@ -1,7 +1,9 @@
 """The models on which `compress` meets plain int8, each with data that chooses nothing."""
 
 import csv
-from collections.abc import Callable
+import io
+import subprocess
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any, cast
 
 import timm
 import torch
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 from scipy.stats import spearmanr
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,9 +36,10 @@ N_TIMED = 8  # batches of text, spread evenly from short to long
 class Case:
     model: nn.Module  # as the rivals export it
     compress: Callable[..., object]  # which takes further settings
-    calibration: list[Arguments]  # the rivals'
+    # An iterable is read once, after the search, and so takes no memory during it.
+    calibration: Iterable[Arguments]  # the rivals'
     timed: list[Arguments]
-    test: list[Arguments]
+    test: Iterable[Arguments]
     score: Callable[[Tensor], float]  # of the outputs on `test`, in points
 
 
@@ -71,7 +76,7 @@ def resnet56(data_dir: Path) -> Case:
 
 
 def on_photos(name: str, data_dir: Path) -> Case:
-    """The search fits on `photos`, and chooses on the even classes of `imagenet-sample`."""
+    """The search fits on `photos`, and chooses on the even images of `imagenet-sample`."""
     model = timm.create_model(name, pretrained=True).eval()
     return _image_case(model, timm.data.resolve_model_data_config(model), data_dir)
 
@@ -84,20 +89,59 @@ def vit(data_dir: Path) -> Case:
 
 
 def _image_case(model: nn.Module, preprocessing: dict[str, Any], data_dir: Path) -> Case:
-    transform = timm.data.create_transform(**preprocessing)
-    images = ImageFolder(data_folder(data_dir, "imagenet-sample"), transform)
-    photos = ImageFolder(data_folder(data_dir, "photos"), transform)
-    train = torch.stack([image for image, _ in photos])
-    validation, test = (
-        list(DataLoader(Subset(images, range(first, len(images), 2)), 20)) for first in (0, 1)
-    )
+    plain = timm.data.create_transform(**preprocessing)
+    cropped = timm.data.create_transform(**preprocessing, is_training=True, color_jitter=None)
+    images = ImageFolder(data_folder(data_dir, "imagenet-sample"), plain)
+    photos = _Unlabelled(data_folder(data_dir, "photos"), plain)
+    train = _Unlabelled(photos.root, cropped)
+    validation, test = (Subset(images, range(first, len(images), 2)) for first in (0, 1))
+    calibration = DataLoader(Subset(photos, range(0, len(photos), 4)), 10)
     return Case(
         model,
         partial(prunelab.compress, model, train, validation=validation, max_drop=3),
-        [Arguments((batch,)) for batch in train[::4].split(10)],
+        (Arguments((batch,)) for batch in calibration),
+        [Arguments((photos[0][None],))],
+        (Arguments((batch,)) for batch, _ in DataLoader(test, 20)),
+        partial(_accuracy, torch.tensor(images.targets[1::2])),
+    )
+
+
+class _Unlabelled(ImageFolder):  # type: ignore[misc]
+    def __getitem__(self, index: int) -> Tensor:
+        return super().__getitem__(index)[0]
+
+
+def whisper(data_dir: Path) -> Case:
+    """The encoder hears SST-2's sentences as `espeak-ng` speaks them, which has to be installed."""
+    from transformers import WhisperFeatureExtractor, WhisperModel
+
+    name = "openai/whisper-tiny"
+    model = WhisperModel.from_pretrained(name).encoder.eval()
+    extractor, texts = WhisperFeatureExtractor.from_pretrained(name), _sst2(data_dir, "train")
+
+    def heard(number: int) -> Tensor:
+        speech = " ".join(text for text, _ in texts[5 * number : 5 * number + 5])
+        voice = ["-v", f"en+{'mf'[number % 2]}{number % 5 + 1}"]
+        sound = subprocess.check_output(["espeak-ng", *voice, "--stdout"], input=speech.encode())
+        rate, samples = wavfile.read(io.BytesIO(sound))
+        samples = resample_poly(samples / 2**15, extractor.sampling_rate, rate)
+        found = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        return found.input_features[0]
+
+    train, validation, test = torch.stack([*map(heard, range(260))]).split([180, 50, 30])
+
+    @torch.no_grad()
+    def score(states: Tensor) -> float:
+        original = torch.cat([model(clip)[0] for clip in test.split(1)])
+        return 100 * float(functional.cosine_similarity(states, original, dim=2).mean())
+
+    return Case(
+        model,
+        partial(prunelab.compress, model, train, validation=validation, max_drop=3),
+        [Arguments((batch,)) for batch in train[:16].split(2)],
         [Arguments((train[:1],))],
-        [Arguments((batch,)) for batch, _ in test],
-        partial(_accuracy, torch.cat([labels for _, labels in test])),
+        [Arguments((clip,)) for clip in test.split(1)],
+        score,
     )
 
 
@@ -125,12 +169,14 @@ def distilbert(data_dir: Path) -> Case:
 
 
 def minilm(bounds_cosine: bool, data_dir: Path) -> Case:
-    """The search fits on the sentences of STS-B's `train`, less every third pair, which chooses."""
+    """The search fits on the sentences of STS-B's `train`, less those of the pairs that choose. A
+    bound of one point on a correlation needs two thirds of them.
+    """
     from sentence_transformers import SentenceTransformer
 
     embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()
     train, test = _stsb(data_dir, "train"), _stsb(data_dir, "dev")
-    chosen = train[::3]
+    chosen = [] if bounds_cosine else [pair for n, pair in enumerate(train) if n % 3]
     unseen = {text for pair in chosen + test for text in pair[:2]}
     texts = sorted({text for pair in train for text in pair[:2]} - unseen)
 
@@ -236,4 +282,5 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "resnet18": partial(on_photos, "resnet18.a1_in1k"),
     "vit": vit,
     "cross_encoder": cross_encoder,
+    "whisper": whisper,
 }

@@ -57,16 +57,17 @@ def rows(options: Any) -> Iterator[list[str]]:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             costs[ending] = [f"{time.monotonic() - started:.0f}", f"{peak:.1f}"]
         ours[ending] = OnnxModel(output.read_bytes())
-    rivals = dense_int8(case.model, case.calibration, folder)
+    rivals = dense_int8(case.model, list(case.calibration), folder)
     if options.no_openvino:
         del rivals[IN_OPENVINO]
     field = {name: EachBatch(module) for name, module in (rivals | ours).items()}
     timings = take_turns(field, Arguments((case.timed,)), 4 * len(field))
     int8 = timings.fastest(rivals.keys() - {IN_OPENVINO})
-    yield ["The source", "", "", f"{case.score(EachBatch(case.model)(case.test)):.2f}", "", "", ""]
+    test = list(case.test)
+    yield ["The source", "", "", f"{case.score(EachBatch(case.model)(test)):.2f}", "", "", ""]
     for name in (int8, *ours):
         yield [
-            *(name, *costs.get(name, ["", ""]), f"{case.score(field[name](case.test)):.2f}"),
+            *(name, *costs.get(name, ["", ""]), f"{case.score(field[name](test)):.2f}"),
             f"{timings.ms(name) / len(case.timed):.2f}",
             f"{timings.speedup(name, int8).median:.2f}",
             "" if options.no_openvino else f"{timings.speedup(name, IN_OPENVINO).median:.2f}",

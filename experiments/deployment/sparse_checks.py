@@ -62,9 +62,9 @@ print(time.perf_counter() - started, open("/proc/self/status").read().split("VmH
 def agreement(options: Any) -> Iterator[list[str]]:
     for name in ("resnet18", "distilbert"):
         case = CASES[name](options.data_dir)
-        fast = in_16_bits(case.model, case.calibration)
+        fast, test = in_16_bits(case.model, list(case.calibration)), list(case.test)
         old, new = (
-            torch.cat([tensors_in(batch(model))[0] for batch in case.test]).argmax(1)
+            torch.cat([tensors_in(batch(model))[0] for batch in test]).argmax(1)
             for model in (case.model, fast)
         )
         yield [name, str(len(old)), str(int((old == new).sum())), str(fast.n_saturated)]

@@ -32,7 +32,7 @@ NEEDS_A_METRIC = (
 )
 # What Hugging Face's models call their outputs. The last has a vector for each token.
 OUTPUT_NAMES = ("logits", "sentence_embedding", "text_embeds", "image_embeds", "last_hidden_state")
-LEAST_VECTOR_WIDTH = 16
+LEAST_VECTOR_WIDTH, N_COMPARED_TOKENS = 16, 16
 # The gap between the two highest outputs, in deviations of a row. It is about 0.3 for Gaussian
 # noise, and about 1 for a trained classifier.
 LEAST_CLASS_GAP = 0.6
@@ -158,7 +158,7 @@ class OutputScorer:
         return torch.cat(rows), torch.cat(labels) if labels else None
 
     def _main_output(self, output: Any, arguments: Arguments) -> Any:
-        """Pick the output to compare. Tokens' vectors are averaged, without those of padding."""
+        """Pick the output to compare. A text's tokens are averaged, without its padding."""
         names = [n for n in OUTPUT_NAMES if isinstance(output, Mapping) and n in output][:1]
         self._names.update(names)
         found: Any = output[names[0]] if names else logits_of(output)
@@ -168,7 +168,10 @@ class OutputScorer:
             return found.flatten(2).mean(2)
         mask = arguments.keywords.get("attention_mask")
         if mask is None or mask.shape != found.shape[:2]:
-            return found.mean(1)
+            # A decoder reads each frame of a sound, whose errors would cancel in their mean. The
+            # cosine of these joined unit vectors is the mean of their own cosines.
+            places = torch.linspace(0, found.shape[1] - 1, N_COMPARED_TOKENS).long()
+            return functional.normalize(found[:, places].float(), dim=2).flatten(1)
         return (found * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
 

@@ -229,6 +229,20 @@ def test_a_text_encoders_vector_is_the_mean_of_its_tokens_without_padding(script
     assert report["is_met"] and 0 < report["drop"] == pytest.approx(float(drop), abs=1e-4)
 
 
+class Frames(nn.Linear):
+    def forward(self, sounds):
+        return {"last_hidden_state": super().forward(sounds)}
+
+
+def test_an_encoder_without_a_mask_is_judged_on_each_frame(script):
+    script(Candidate(method=SPARSE, kept=0.3))
+    model, (train, validation) = Frames(64, 64), torch.randn(2, 100, 16, 64) + 3
+    result = prunelab.compress(model, train, validation=validation, goal="size", max_drop=20)
+    new, old = (m(validation)["last_hidden_state"].detach() for m in (result.model, model))
+    drop = 100 * (1 - functional.cosine_similarity(new, old, dim=2).mean())
+    assert 1 < result.metrics["compression"]["drop"] == pytest.approx(float(drop), abs=1e-3)
+
+
 def test_the_many_scores_of_a_confident_classifier_stay_classes(script):
     script()
     model, centres = nn.Linear(64, 100, bias=False), torch.randn(100, 64)
