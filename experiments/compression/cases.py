@@ -1,8 +1,8 @@
 """The models on which `compress` meets plain int8, each with data that chooses nothing."""
 
 import csv
-import io
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -121,9 +121,11 @@ def whisper(data_dir: Path) -> Case:
 
     def heard(number: int) -> Tensor:
         speech = " ".join(text for text, _ in texts[5 * number : 5 * number + 5])
-        voice = ["-v", f"en+{'mf'[number % 2]}{number % 5 + 1}"]
-        sound = subprocess.check_output(["espeak-ng", *voice, "--stdout"], input=speech.encode())
-        rate, samples = wavfile.read(io.BytesIO(sound))
+        voice = f"en+{'mf'[number % 2]}{number % 5 + 1}"
+        with tempfile.NamedTemporaryFile() as file:
+            command = ["espeak-ng", "-v", voice, "-w", file.name]
+            subprocess.run(command, input=speech.encode(), check=True)
+            rate, samples = wavfile.read(file.name)
         samples = resample_poly(samples / 2**15, extractor.sampling_rate, rate)
         found = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")
         return found.input_features[0]

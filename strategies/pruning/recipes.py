@@ -20,7 +20,7 @@ TUNED_FAMILY, TUNED_FROM_SPARSITY = ("ResNet20", "ResNet56"), 0.85
 
 # Where a retraining has the data to make up for magnitude pruning, the time of a fit and of a
 # search for the rate is better spent on steps. The blocks' outputs guide those of a deep model.
-LEAN_RATE, LEAN_BLOCK_WEIGHT = 0.015, 100.0
+LEAN_BLOCK_WEIGHT = 30.0
 LEAST_LEAN_STEPS, MOST_WEIGHTS_A_SAMPLE = 100, 4
 # A call that sets any of these, or a name that starts so, has left the case that `lean` is for.
 BEYOND_LEAN = (
@@ -59,7 +59,7 @@ def recipe_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if values["recipe"] == "fast":
         return _pruning(values) | rates | distillation
     if rates and values.get("retrain_optimizer", "muon") == "muon":
-        rates["retrain_schedule_init"] = LEAN_RATE
+        rates["retrain_schedule_init"] = PEAK_RATE
     teaches_itself = not values.get("teacher") and values.get("teacher_outputs", "live") == "live"
     has_hooks = not (values.get("mixup_sites") or values.get("compile"))
     if distillation and teaches_itself and has_hooks and values.get("distill_blocks") != 0:

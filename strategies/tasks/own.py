@@ -44,6 +44,7 @@ from utilities.snapshots import Snapshot
 logger = logging.getLogger("prunelab")
 
 NO_LABEL = -1
+N_CHECKED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,9 @@ class OwnTask(Task):
         teacher = LiveTeacher(model) if settings.loss.distill else None
         objective = OwnLoss(self.loss, settings.loss, teacher)
         batch = self.data.train.first_batch if trains else self._batch_for_loss
+        if not (trains or settings.monitoring.scoring or self.loss):
+            # The run itself computes no loss, and a whole batch of large samples takes a minute.
+            batch = batch.chunks(N_CHECKED_SAMPLES)[0]
         is_measured = bool(self.data.val or self.data.test) and batch.targets is not None
         harmless = () if trains or is_measured else (NoLoss,)
         # A detector refuses training mode without targets.

@@ -94,7 +94,7 @@ def test_a_deep_cut_with_much_data_skips_the_fit_and_the_search(built, given, is
     ).config()
     keys = ("method", "retrain_schedule_init", "distill_blocks")
     assert [settings[k] for k in keys] == (
-        ["magnitude", 0.015, 100] if is_lean else ["alps", None, 0]
+        ["magnitude", 0.02, 30] if is_lean else ["alps", None, 0]
     )
 
 
