@@ -63,7 +63,8 @@ def pilots(source: Settings, candidate: Settings) -> tuple[Settings, Settings]:
     """Describe the short runs that time the candidate's pruning step and its training steps."""
     config = resolve_job(source | candidate).config()
     pruning, step = ({key: config[key] for key in keys} for keys in (OF_PRUNING, OF_A_STEP))
-    step |= {"distill_blocks": 1} if config["distill_blocks"] else {}
+    if config["distill_blocks"]:
+        step |= {key: config[key] for key in ("distill_blocks", "distill_last_blocks")}
     step |= {"retrain_schedule": "linear", "retrain_schedule_init": 0.001, "n_epochs_per_phase": 2}
     return pruning | {"n_epochs_per_phase": 0}, step
 
