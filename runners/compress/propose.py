@@ -46,7 +46,8 @@ LEAST_ADVANCE = 0.15  # in strength, of a retraining over the best candidate so 
 MOST_RETRAININGS = 8
 LEAST_STEPS, WORTHWHILE_STEPS, MOST_EPOCHS = 30, 150, 30
 STEPS_FOR_A_SEARCH, SEARCH_FACTOR = 1500, 1.4  # A search for the rate adds that much to the steps.
-SAFETY = 0.9  # of its time that a retraining is planned to take
+SAFETY = 0.8  # of its time that a retraining is planned to take, since one that is cut off is lost
+TEACHERS_COST = 1 / 3  # of a step of the source
 
 # A ResNet-20's drop in one shot grows with about this power of the odds. Retraining flattens it.
 ONE_SHOT_POWER, RETRAINED_POWER = 1.5, 0.9
@@ -202,12 +203,14 @@ class Proposer:
         worthwhile = overhead + max(2 * overhead, WORTHWHILE_STEPS * step_seconds)
         n_planned = len(self.aims) if self.target.max_drop else 2
         n_left = max(1, min(n_planned - len(done), int(seconds_left / worthwhile)))
-        steps = SAFETY * (seconds_left / n_left - overhead) / step_seconds
+        kept = self._share_to_retrain(method, self._aim(done, n_left))
+        if done and method.pattern == CHANNEL:  # A wider model's steps take longer.
+            step_seconds *= max(1, (kept + TEACHERS_COST) / (done[-1][0].kept + TEACHERS_COST))
+        steps = (SAFETY * seconds_left / n_left - overhead) / step_seconds
         most = max(LEAST_STEPS, MOST_EPOCHS * self.steps_per_epoch)
         rate: float | None = (last and last.rate) or speed.rate
         if steps / SEARCH_FACTOR >= min(STEPS_FOR_A_SEARCH, 2 * most):
             steps, rate = steps / SEARCH_FACTOR, None
-        kept = self._share_to_retrain(method, self._aim(done, n_left))
         if steps < LEAST_STEPS or not self._may_win(method, kept):
             return None
         # It goes on from the smallest candidate that is no smaller, and the latest of those.

@@ -15,7 +15,8 @@ from runners.commands.parsing import program
 from runners.compress.artifact import SOURCE, Artifact
 from runners.compress.choose import LEAST_GAIN, PLANNED_RISK, Target, is_gain
 from runners.compress.display import Report, no_claim, plan
-from runners.compress.make import Flags, Maker
+from runners.compress.flags import Flags
+from runners.compress.make import Maker
 from runners.compress.score import NO_MARGIN, Scoring
 from runners.compress.settings import ACCURACY, LATENCY, METRIC
 from runners.compress.trials import POINTS, Comparison, History, Trial

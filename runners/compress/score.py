@@ -99,7 +99,7 @@ class Scoring:
         leaving = min(MOST_LEAVING_SECONDS, LEAVING_SHARE * (time.monotonic() - began))
         self.closing_seconds = maker.timer.closing_seconds + leaving  # after the last candidate
         self.model = maker.model
-        self.batch_size = min(maker.job.settings.data.forward_size, maker.batch_size)
+        self.batch_size = min(maker.job.settings.data.forward_size, maker.flags.batch_size)
         self.test: Samples | None = None
         self.holdout = self.settings.holdout  # the test set's share that serves for validation
         self.doubts: list[str] = []  # why a winner cannot be said to keep the bound

@@ -165,11 +165,11 @@ class Search:
             format=self.settings.format,
             allowed=self.settings.methods,
             budget=self.settings.time_budget,
-            steps_per_epoch=self.maker.steps_per_epoch,
+            steps_per_epoch=self.maker.flags.steps_per_epoch,
             training_speed=self._training_speed,
             trials=self.history.blinded_trials(),
             aims=AIMS_OF_A_COSINE if self.scoring.measure == COSINE else AIMS,
-            has_static_ranges=self.maker.has_static_ranges,
+            has_static_ranges=self.maker.flags.has_static_ranges,
         )
         candidate = proposer.next(self._seconds_left)
         return candidate and candidate.model_copy(update={"set_aside": self.scoring.n_aside})
