@@ -90,12 +90,12 @@ def vit(data_dir: Path) -> Case:
 
 def _image_case(model: nn.Module, preprocessing: dict[str, Any], data_dir: Path) -> Case:
     plain = timm.data.create_transform(**preprocessing)
-    cropped = timm.data.create_transform(**preprocessing, is_training=True, color_jitter=None)
+    cropped = timm.data.create_transform(**preprocessing, is_training=True, color_jitter=0)
     images = ImageFolder(data_folder(data_dir, "imagenet-sample"), plain)
     photos = _Unlabelled(data_folder(data_dir, "photos"), plain)
     train = _Unlabelled(photos.root, cropped)
     validation, test = (Subset(images, range(first, len(images), 2)) for first in (0, 1))
-    calibration = DataLoader(Subset(photos, range(0, len(photos), 4)), 10)
+    calibration: Iterable[Tensor] = DataLoader(Subset(photos, range(0, len(photos), 4)), 10)
     return Case(
         model,
         partial(prunelab.compress, model, train, validation=validation, max_drop=3),

@@ -99,7 +99,7 @@ def shapes(_options: Any) -> Iterator[list[str]]:
     that is slower than its repeat, or as calls that slow down as the shapes add up. A second
     session, which meets only one shape, shows the machine's own changes of speed.
     """
-    fields = {
+    fields: dict[str, list[tuple[int, ...]]] = {
         "resnet18": [(1, 3, h, w) for h in range(64, 164, 4) for w in range(64, 184, 3)],
         "distilbert": [(n, length) for n in range(1, 6) for length in range(2, 202)],
     }
