@@ -36,6 +36,7 @@ FAST: Settings = {"recipe": "fast"}
 COMPARISON: dict[str, Settings] = {
     "ALLR": {"retrain_schedule": "ALLR"},
     "LLR": {"retrain_schedule": "LLR"},
+    "LLR, batch 64": {"retrain_schedule": "LLR", "batch_size": 64},
     "recipe fast": FAST,
     "recipe lean": {"recipe": "lean"},
 }

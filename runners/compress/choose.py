@@ -74,6 +74,7 @@ class Target:
         if self.max_cost is not None:
             return self.best(trials)
         passed = [(t.measured, t) for t in trials if t.measured and t.has_passed]
+        passed = [pair for pair in passed if is_gain(self.cost(pair[0]))]  # after a second timing
         return min(passed, key=lambda pair: self.cost(pair[0]))[1] if passed else None
 
 

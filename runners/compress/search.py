@@ -252,9 +252,13 @@ class Search:
         close = [n for speedup, n in timed[:MOST_TIMED_TOGETHER] if speedup * CLOSE > timed[0][0]]
         if len(close) < 2:
             return
-        with silenced():
-            artifacts = {n: self._artifact(trials[n]) for n in close}
-            timings = self.maker.timer.timings(list(artifacts.values()))
+        artifacts = {n: self._artifact(trials[n]) for n in close}
+        try:
+            with silenced():
+                timings = self.maker.timer.timings(list(artifacts.values()))
+        except Exception as error:  # several files at once may not fit the memory
+            logger.warning("The first timings decide. %s", _failure_text(error))
+            return
         for number, artifact in artifacts.items():
             trials[number] = trials[number].with_speedup(timings.speedup(artifact, SOURCE).median)
 

@@ -26,7 +26,7 @@ LEAST_LEAN_STEPS, MOST_WEIGHTS_A_SAMPLE = 100, 4
 BEYOND_LEAN = (
     *("recipe", "method", "allocation", "pattern", "calibration_size", "target_", "n_phases"),
     *("teacher", "distill", "retrain_optimizer", "retrain_schedule", "trainable", "freeze_"),
-    *("mixup_sites", "compile"),
+    *("frozen", "rate_multipliers", "layer_decay", "mixup_sites", "compile"),
 )
 
 # From Python the recipe is fast or lean, unless one of these shows that the call means the paper's.

@@ -128,7 +128,7 @@ class OwnLoss:
         """
         logits, taught = logits_of(output), logits_of(wanted)
         if logits is None or taught is None or logits.shape != taught.shape:
-            if self.settings.distill_blocks:
+            if self.settings.distill_blocks and not self.settings.distill_last_blocks:
                 return None
             raise InputError("--distill needs a model that gives a tensor, in training as in use.")
         if (axis := self._class_axis(wanted, taught, batch)) is None:

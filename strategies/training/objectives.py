@@ -19,6 +19,8 @@ from utilities.nesting import tensors_in
 from utilities.settings.common import LossSettings
 
 LISTS = (nn.Sequential, nn.ModuleList)
+# A relative error this large shows that the teacher's block gives nearly nothing.
+ERROR_OF_A_SILENT_BLOCK = 10
 
 
 class Outcome(NamedTuple):
@@ -154,6 +156,8 @@ def with_blocks(
             for output, wanted in zip(own[name], taught[name], strict=False)
             if output.shape == wanted.shape
         ]
+        if settings.distill_last_blocks:  # One of the few would else outweigh all the other terms.
+            errors = [error for error in errors if error <= ERROR_OF_A_SILENT_BLOCK]
         if not errors:
             return outcome
         return outcome._replace(loss=outcome.loss + weight * torch.stack(errors).mean())

@@ -175,6 +175,16 @@ def test_finalists_of_similar_speed_are_timed_together_before_one_wins(
     assert [c["is_winner"] for c in report["candidates"]] == [False, True]
 
 
+@pytest.mark.parametrize(("together", "has_winner"), [([([2, 2], [2, 2])], False), ([None], True)])
+def test_a_second_timing_that_shows_no_gain_or_fails(
+    cli, command, script, monkeypatch, together, has_winner
+):
+    script(Candidate(method=SPARSE, kept=0.5), MILD)
+    timed_as(monkeypatch, ([2, 2], [1.1, 1.1]), ([2, 2], [1, 1]), *together, ([2, 2], [1, 1]))
+    report = cli.json(f"{command} --max_drop 30 --output a.safetensors")["compression"]
+    assert report["is_met"] == has_winner == ("The first timings decide" in cli.last.err)
+
+
 def test_where_the_kernels_are_slower_onnx_is_suggested(cli, command, script, monkeypatch):
     script(MILD)
     timed_as(monkeypatch, *[([1, 1], [2, 2])] * 2)

@@ -85,6 +85,7 @@ def small_convolutional(n_samples=200, norm=nn.BatchNorm2d):
         ({"norm": nn.Identity}, {}, False),
         ({}, {"recipe": "fast"}, False),
         ({}, {"distill_weight": 0.5}, False),
+        ({}, {"frozen": "0.*"}, False),
     ],
 )
 def test_a_deep_cut_with_much_data_skips_the_fit_and_the_search(built, given, is_lean):

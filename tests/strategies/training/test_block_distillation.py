@@ -33,6 +33,8 @@ def test_the_term_by_hand_and_without_a_block_that_is_narrower():
     model[1].weight.data *= 2
     assert loss() == pytest.approx(7 + 10 * (0.5**2 + 2**2) / 2)
     assert loss(distill_last_blocks=True) == pytest.approx(7 + 10 * 2**2)
+    model[1].weight.data *= 2
+    assert loss(distill_last_blocks=True) == 7  # as for a teacher's block that is nearly dead
     model[0], model[1] = nn.Linear(2, 1), nn.Linear(1, 2, bias=False)
     model[1].weight.data.zero_()
     assert loss() == pytest.approx(7 + 10)
