@@ -94,7 +94,7 @@ def under_any_former_name(build: Callable[[Job, Task], Runner], job: Job, task: 
 
 def _under_either_defaults(build: Callable[[Job, Task], Runner], job: Job, task: Task) -> Runner:
     runner = build(job, task)
-    if job.former_settings is None or runner.run.started:
+    if job.former_settings is None or runner.run.started or not job.store.is_stored:
         return runner
     earlier = build(replace(job, settings=job.former_settings), task)
     # A later run of those settings was asked for by name, and so is not this command's.

@@ -44,9 +44,7 @@ CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
 SAMPLES_A_SECOND, MOST_CALIBRATION = 1.2, 2048
 RANGES_FLOPS = 1e11  # for one pass over the samples from which the quantizers take their ranges
 # A pilot run times the training in two short epochs, of which the first warms up.
-PILOT = {
-    "strategy": "IMP",
-    "recipe": "fast",
+PILOT = FAST | {
     "method": "magnitude",
     "allocation": "global",
     "goal_sparsity": 0,

@@ -65,11 +65,14 @@ class Maker:
             )
         if not self.live and (source := named_source(self.given)):
             source.require_float_classifier("compress")
-        job = job_for(with_users_flags(UNCHANGED, self.given, "exclude"), self.live)
+        job = job_for(self._source_flags(), self.live)
         if job.source_job:  # which would train a new head for a hub's model, outside the budget
             self.given = self.given | {"keep_head": True}
-            return job_for(with_users_flags(UNCHANGED, self.given, "exclude"), self.live)
+            return job_for(self._source_flags(), self.live)
         return job
+
+    def _source_flags(self) -> Flags:
+        return with_users_flags(UNCHANGED, self.given, "exclude")
 
     def make_source(self) -> None:
         if self.settings.running_in == PRUNELAB:
@@ -77,7 +80,7 @@ class Maker:
         logger.info("Measuring the source.")
         with silenced():
             result = finished(self.job)
-            steps = [MadeRun(with_users_flags(UNCHANGED, self.given, "exclude"), result.run)]
+            steps = [MadeRun(self._source_flags(), result.run)]
             self.source = self.artifact(steps, Method(), result)
             self.timer = Timer(self.settings, self.source)
         del result
