@@ -42,6 +42,7 @@ MOST_PINNED = 0.25  # of the weights, which the first and the last layer may kee
 CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
 # A transformer's wide layers gain from more samples, so it gets this many a second of the budget.
 SAMPLES_A_SECOND, MOST_CALIBRATION = 1.2, 2048
+CALIBRATION_BYTES = 1e8  # of inputs. A fit holds them all, and several times that in activations.
 RANGES_FLOPS = 1e11  # for one pass over the samples from which the quantizers take their ranges
 # A pilot run times the training in two short epochs, of which the first warms up.
 PILOT = FAST | {
@@ -176,7 +177,9 @@ class FlagChooser:
         if self.is_transformer:
             affordable = min(SAMPLES_A_SECOND * self.settings.time_budget, MOST_CALIBRATION)
             most = max(most, int(affordable))
-        return min(max(LEAST_CALIBRATION, int(CALIBRATION_FLOPS / flops_of(start))), most)
+        n_bytes = sum(tensor.nbytes for tensor in self.task.example(self.model).tensors)
+        affordable = min(CALIBRATION_FLOPS / flops_of(start), CALIBRATION_BYTES / max(1, n_bytes))
+        return min(max(LEAST_CALIBRATION, int(affordable)), most)
 
     @cached_property
     def _retraining_flags(self) -> Flags:

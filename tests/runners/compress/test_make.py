@@ -1,10 +1,11 @@
-"""The settings that a search chooses for a transformer."""
+"""The settings that a search chooses for a model."""
 
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from torch import nn
 
 import prunelab
 from runners.compress import propose
@@ -46,3 +47,16 @@ def test_strings_are_spliced_and_the_fit_grows_with_the_budget(script, budget, n
     configs = [yaml.safe_load(path.read_text()) for path in Path("runs").glob("*/config.yaml")]
     (retrained,) = (config for config in configs if config.get("pattern") == "channel")
     assert (retrained["calibration_size"], retrained["distill_splices"]) == (n_samples, 0.75)
+
+
+@pytest.mark.drill
+def test_a_fit_takes_only_so_many_bytes_of_inputs(script, monkeypatch):
+    monkeypatch.setattr("runners.compress.flags.CALIBRATION_BYTES", 95 * 16 * 4)
+    script(Candidate(method=Method(pattern="unstructured"), kept=0.5))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4, bias=False))
+    rows = torch.randn(60, 16)
+    settings = SEARCH | {"out_dir": "runs", "output": "a.safetensors", "max_drop": 20}
+    prunelab.compress(model, rows[:30], validation=rows[30:], **settings)
+    configs = [yaml.safe_load(path.read_text()) for path in Path("runs").glob("*/config.yaml")]
+    assert [c["calibration_size"] for c in configs if c["strategy"] == "OneShot"] == [95]
