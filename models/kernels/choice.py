@@ -45,6 +45,10 @@ class FusedPasses:
         self.model = model
         self.is_fused = is_fused  # None until the first pass has decided
 
+    @property
+    def is_on_kernels(self) -> bool:
+        return self.is_fused is not False and KERNELS.get() == OWN
+
     def __call__(self, inputs: Inputs) -> Any:
         def once() -> Any:
             with self.fusing():
@@ -60,7 +64,7 @@ class FusedPasses:
 
     @contextmanager
     def fusing(self) -> Iterator[None]:
-        if self.is_fused is False or KERNELS.get() == PYTORCH:
+        if not self.is_on_kernels:
             yield
             return
         with eagerly(), Fusing() as mode:

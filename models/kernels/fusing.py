@@ -47,7 +47,7 @@ class Fusing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.n_calls += 1
-        obstacle = "takes gradients by itself" if func in _GRADIENT_QUERIES else _obstacle()
+        obstacle = "takes or hooks gradients" if func in _GRADIENT_QUERIES else _obstacle()
         if obstacle and self.has_served:
             self.origin.refuse(obstacle)
         is_plain_mode = not (torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled())

@@ -87,17 +87,25 @@ def _verify(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _compare(run: Run, repeat: Run) -> dict[str, Any]:
     difference = next(_differences(run, repeat), None)
     old, new = (
-        flattened({k: v for k, v in r.provenance().items() if k in ENVIRONMENT})
+        _environment(r.provenance())
         # The hashes of the plugins' code are among the settings.
         | {k: v for k, v in r.unseeded_identity()["settings"].items() if k.endswith("_code")}
         for r in (run, repeat)
     )
+    changes = list(_changes(old, new))
+    for resume in run.provenance()["resumes"]:
+        found = _changes(_environment(resume), new)
+        changes += [f"after a resume, {change}" for change in found if change not in changes]
     return {
         "run": run.name,
         "identical": difference is None,
         "first_difference": difference,
-        "environment": list(_changes(old, new)),
+        "environment": list(dict.fromkeys(changes)),
     }
+
+
+def _environment(record: Mapping[str, Any]) -> dict[str, Any]:
+    return flattened({key: value for key, value in record.items() if key in ENVIRONMENT})
 
 
 def _recorded_settings(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:

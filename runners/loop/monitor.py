@@ -60,7 +60,8 @@ class Journal:
         self.run, self.tracker, self.has_floor = run, tracker, has_floor
         self.snapshots: list[Snapshot] = []
         self.rates: dict[str, list[float]] = {}  # of each finished stage
-        self.cost = {"n_epochs": 0, "n_steps": 0, "baseline_flops": 0, "nonzero_flops": 0}
+        counts = "n_epochs", "n_steps", "n_steps_on_kernels", "baseline_flops", "nonzero_flops"
+        self.cost = dict.fromkeys(counts, 0)
         self._empty_layers: set[str] = set()
 
     def record(self, snapshot: Snapshot) -> None:
@@ -69,10 +70,11 @@ class Journal:
         self.tracker.log(snapshot)
         self.warn_of_empty_layers(snapshot)
 
-    def add_cost(self, stage: Stage) -> None:
+    def add_cost(self, stage: Stage, is_on_kernels: bool) -> None:
         """Count an epoch at the sparsity that it began with, which the last snapshot has."""
         self.cost["n_epochs"] += 1
         self.cost["n_steps"] += stage.batches.steps_per_epoch
+        self.cost["n_steps_on_kernels"] += is_on_kernels * stage.batches.steps_per_epoch
         self._add_flops(stage, stage.batches.images_per_epoch, self.snapshots[-1])
 
     def add_trial_cost(self, trial: Stage, opening: Snapshot) -> None:
@@ -94,7 +96,7 @@ class Journal:
         """Open the journal, and return the training state of the last checkpoint, if any."""
         if state := distributed.on_main(self.run.load_checkpoint):
             self.snapshots, self.rates = state["snapshots"], state["rates"]
-            self.cost = state["cost"]
+            self.cost |= state["cost"]
             self.run.write_snapshots(self.snapshots)
         self.tracker.open(self.snapshots)
         return state and state["training"]

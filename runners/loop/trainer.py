@@ -140,7 +140,7 @@ class Trainer:
         snapshot |= self.strategy.epoch_metrics() | self.monitor.after_epoch(stage, n_done)
         snapshot["learning_rate"] = stage.schedule(n_done * stage.batches.steps_per_epoch)
         snapshot["epoch_run_time"] = time.monotonic() - began
-        self.journal.add_cost(stage)
+        self.journal.add_cost(stage, self.updater.passes.is_on_kernels)
         place = {"stage": stage.name, "epoch": n_done}
         self.journal.record(place | prefixed(stage.prefix, snapshot))
         self.at, self.tally = Position(self.at.stage, n_done, last_snapshot=snapshot), Tally()

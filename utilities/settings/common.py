@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
@@ -225,9 +225,10 @@ class MachineSettings(Settings):
         ge=1,
         le=1024,
     )
-    kernels: Literal["auto", "pytorch"] = _operational(
+    kernels: Annotated[str, one_of(("auto", "pytorch"), "kernels")] = _operational(
         "What computes a float32 training step on a CPU: auto takes prunelab's own kernels where "
-        "they are faster. A resumed run keeps its recorded ones, because they change rounding.",
+        "they are faster, and pytorch never does. A resumed run keeps its recorded ones, because "
+        "they change rounding.",
         "auto",
     )
     deterministic: bool | None = _operational(

@@ -33,6 +33,7 @@ def test_the_kernels_are_the_default_and_name_no_run(cli, kernel_calls):
     assert provenance_of(own)["kernels"] == "prunelab" and BACKWARD in kernel_calls
     assert Path(own["run_dir"]).name == Path(plain["run_dir"]).name
     assert own["weights_sha256"] != plain["weights_sha256"]
+    assert [result["training"]["n_steps_on_kernels"] for result in (own, plain)] == [12, 0]
     first_losses = [snapshots(result)[1]["train.loss"] for result in (own, plain)]
     assert first_losses[0] == pytest.approx(first_losses[1], rel=0.02)
 
@@ -74,6 +75,7 @@ def test_steps_too_small_to_gain_leave_them_after_the_first(cli, kernel_calls):
     small = "--dataset digits --arch ResNet20 --n_epochs 2 --limit_train 192 --batch_size 16"
     unbroken = cli.json(f"{small} --out_dir unbroken")
     assert 0 < kernel_calls.count(BACKWARD) <= 19
+    assert unbroken["training"]["n_steps_on_kernels"] == 0
     assert interrupted(cli, small, step=3)
     assert cli.json(small)["weights_sha256"] == unbroken["weights_sha256"]
 
@@ -94,6 +96,18 @@ def test_without_a_compiler_a_run_says_so_and_goes_on(cli, monkeypatch):
     (line,) = (line for line in cli.last.err.splitlines() if "no-such-cc" in line)
     assert "PyTorch's slower kernels" in line and "apt install gcc" in line
     assert provenance_of(result)["kernels"] == "pytorch"
+
+
+def test_verify_names_a_resume_that_had_no_compiler(cli, monkeypatch):
+    assert interrupted(cli, RUN, step=8)
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "no-such-cc")
+        patch.setattr("models.kernels.choice.library", layer.library.__wrapped__)
+        result = cli.json(RUN)
+    assert result["training"]["n_steps_on_kernels"] == 6
+    outcome = cli(f"verify {result['run_dir']}")
+    assert outcome.code == 1
+    assert "after a resume, kernels was pytorch, and is prunelab" in outcome.out
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(cli, kernel_calls):
@@ -131,7 +145,7 @@ def test_a_loss_that_takes_gradients_itself_trains_on_pytorchs(caplog):
 
     with caplog.at_level(logging.INFO, "prunelab"):
         found = own_call(loss=penalised, verbose=False)
-    assert "takes gradients by itself" in caplog.text
+    assert "takes or hooks gradients" in caplog.text
     assert torch.equal(found, own_call(loss=penalised, kernels="pytorch"))
 
 
