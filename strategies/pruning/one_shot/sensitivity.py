@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from models.kernels.choice import FusedPasses
 from models.structure.channel_flow import INPUTS
 from models.structure.channel_groups import ChannelGroup, Member
-from models.structure.layers import layer_name, prunable
+from models.structure.layers import LayerWeight, layer_name, prunable
 from models.structure.reparametrizations import plain_copy
 from strategies.pruning.masks import Masks
 from strategies.pruning.one_shot.layerwise import Layerwise
@@ -24,6 +24,7 @@ from utilities.calls import Arguments
 from utilities.seeding import generator_for
 
 MOST_GRADIENTS = 8  # of each weight. Further batches add to those, as their signs are independent.
+ENOUGH_FILTERS = 128  # of a convolution, which stand for all
 # A layer's error is measured at these shares of the weights that it still has.
 MEASURED_SHARES = (0.7, 0.45, 0.25, 0.13, 0.06, 0.025)
 REFIT_STEPS = 10  # enough to compare layers; the fit that counts comes later
@@ -47,6 +48,7 @@ class OutputError:
         weights = {key: by_name[weight.name] for key, weight in table.items()}
         tensors = [weight.form.stored.requires_grad_() for weight in weights.values()]
         self._gradients: dict[str, list[Tensor]] = {key: [] for key in weights}
+        self._strides = {key: _filter_stride(weight) for key, weight in weights.items()}
         fused = FusedPasses(plain)
         for number, batch in enumerate(batches):
             # cuDNN has no gradient of a recurrent layer in evaluation mode.
@@ -59,7 +61,7 @@ class OutputError:
                 continue
             found = torch.autograd.grad(outputs, tensors, signs, materialize_grads=True)
             for (key, weight), gradient in zip(weights.items(), found, strict=True):
-                kept, matrices = self._gradients[key], as_matrices(weight, gradient)
+                kept, matrices = self._gradients[key], self.rows(key, as_matrices(weight, gradient))
                 if len(kept) < MOST_GRADIENTS:
                     kept.append(matrices)
                 else:
@@ -69,10 +71,24 @@ class OutputError:
         """A weight that acts only in training, or feeds a layer of zeros, shows no error."""
         return any(gradient.any() for gradient in self._gradients[key])
 
+    def rows(self, key: str, matrices: Tensor) -> Tensor:
+        """Return the rows on which the weight's error is measured."""
+        stride = self._strides[key]
+        return matrices[..., ::stride, :].contiguous() if stride > 1 else matrices
+
     def of(self, key: str, change: Tensor, group: int | slice = slice(None)) -> float:
-        """Estimate the squared error of a change to the weight's matrices, or to one group's."""
+        """Estimate a change's squared error from its `rows`, in all groups or in one."""
         moves = ((gradient[group] * change).sum(-1) for gradient in self._gradients[key])
-        return sum(float(move.square().sum()) for move in moves)
+        return self._strides[key] * sum(float(move.square().sum()) for move in moves)
+
+
+def _filter_stride(weight: LayerWeight) -> int:
+    """Wide convolutions take most of the time and the memory. A linear layer keeps all its rows,
+    since in a transformer a few of them can cause most of the error.
+    """
+    if not isinstance(layer := weight.layer, nn.Conv2d) or layer.kernel_size == (1, 1):
+        return 1
+    return max(1, layer.out_channels // layer.groups // ENOUGH_FILTERS)
 
 
 def least_price(is_over_budget: Callable[[float], bool]) -> float:
@@ -122,6 +138,9 @@ class ChannelReader:
             errors[channels] = (parts * weighted).sum((1, 2))
         return errors.cpu() / self.energy
 
+    def output_error(self, error: OutputError) -> float:
+        return error.of(self.key, error.rows(self.key, self.weights - self.dense), self.group)
+
     def remove(self, channels: Tensor) -> None:
         """Remove channels. If the method refits, the other columns make up for them."""
         columns = torch.isin(self.channels, channels.to(self.channels.device)).nonzero()[:, 0]
@@ -152,8 +171,7 @@ def rank_channels(
         for reader in readers:
             reader.remove(going)
         counts.append(len(order))
-        changes = ((r.key, r.weights - r.dense, r.group) for r in readers)
-        errors.append(sum(error.of(*change) for change in changes) if error else 0.0)
+        errors.append(sum(reader.output_error(error) for reader in readers) if error else 0.0)
     return Ranking(order, np.interp(np.arange(width + 1), counts, np.maximum.accumulate(errors)))
 
 
@@ -186,13 +204,14 @@ class Sensitivity:
     def _error_curve(self, key: str, problem: Problem, allowed: Tensor, block: int) -> np.ndarray:
         """Prune further and further, by magnitude on inputs of equal norm."""
         hessian, target, scale = problem.normalised()
-        weights, n_allowed = problem.dense * scale, int(allowed.sum())
+        dense, target, allowed = (self.error.rows(key, t) for t in (problem.dense, target, allowed))
+        weights, n_allowed = dense * scale, int(allowed.sum())
         errors = []
         for share in MEASURED_SHARES:
             allowed = Budget(allowed, round(share * n_allowed), block=block).best(weights.abs())
             weights = refit(hessian, target, allowed, weights, REFIT_STEPS if self.refitted else 0)
-            errors.append(self.error.of(key, weights / scale - problem.dense))
-        ends = [errors[0] * 1e-6, *errors, self.error.of(key, problem.dense)]
+            errors.append(self.error.of(key, weights / scale - dense))
+        ends = [errors[0] * 1e-6, *errors, self.error.of(key, dense)]
         logs = np.log(np.maximum.accumulate(ends) + 1e-30)
         odds = [ODDS[-1], *(share / (1 - share) for share in MEASURED_SHARES), ODDS[0]]
         return np.exp(np.interp(-np.log(ODDS), -np.log(odds), logs))

@@ -61,3 +61,14 @@ def test_many_small_batches_share_eight_gradients_and_estimate_the_error():
     assert len(error._gradients[KEYS[0]]) == 8
     exact = float((inputs @ change[0].T).square().sum())
     assert error.of(KEYS[0], change) == pytest.approx(exact, rel=0.15)
+
+
+def test_a_quarter_of_a_wide_convolutions_filters_estimate_the_error_of_all():
+    with seeded(0):
+        model, inputs = nn.Sequential(nn.Conv2d(2, 512, 3)), torch.randn(16, 2, 5, 5)
+        change = torch.randn(512, 2, 3, 3)
+    error = OutputError(model, [Arguments((batch,)) for batch in inputs.split(2)])
+    rows = error.rows(KEYS[0], change.movedim(1, -1).flatten(1)[None])
+    assert rows.shape == (1, 128, 18)
+    exact = float(nn.functional.conv2d(inputs, change).square().sum())
+    assert error.of(KEYS[0], rows) == pytest.approx(exact, rel=0.15)
