@@ -31,7 +31,7 @@ from utilities.terminal.tables import Table
 HERE = Path(__file__).parent
 SIZES = (
     *("digits", "fashion_mnist", "resnet20", "resnet20_short", "resnet20_tuned", "resnet56"),
-    *("resnet56_own", "cifar10", "cifar100", "imagenet"),
+    *("resnet56_full", "resnet56_own", "cifar10", "cifar100", "imagenet"),
 )
 VERDICTS = "verdicts.md"
 
