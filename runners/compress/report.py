@@ -93,11 +93,17 @@ def final_report(
         "candidates": [_entry(t, target, t == best, not doubts, latency.source_ms) for t in trials],
     }
     notes = [*map(no_claim, doubts), *_caveats(report, chosen), *scoring.notes]
-    left_alone = (line for step in winner.steps for line in left_alone_lines(step.run.result()))
-    notes += dict.fromkeys(left_alone) if best else ()
+    notes += _left_alone(winner) if best else ()
     if history.tested.keys() - {winner.run.name, int8 and int8.run.name}:
         notes.append("The test set has scored an earlier winner of this search too.")
     return report | {"notes": notes}
+
+
+def _left_alone(winner: Artifact) -> list[str]:
+    """Several of the winner's runs may name a tensor, which is given once."""
+    tensors = (t for step in winner.steps for t in step.run.result().get("left_alone", ()))
+    latest = {(tensor["name"], tensor["reason"]): tensor for tensor in tensors}
+    return left_alone_lines(winner.run.result() | {"left_alone": latest.values()})
 
 
 def _doubts(

@@ -50,6 +50,18 @@ def test_strings_are_spliced_and_the_fit_grows_with_the_budget(script, budget, n
 
 
 @pytest.mark.drill
+def test_a_chain_of_narrowings_says_once_what_it_left_alone(script):
+    first = Candidate(method=Method(pattern="channel"), kept=0.7)
+    script(first, Candidate(method=first.method, kept=0.3, start=first))
+    settings = {"tokenizer": tokenizer(), "output": "a.safetensors", "target_size": 1000}
+    model = classifier(4)
+    model.resize_token_embeddings(2000, mean_resizing=False)
+    result = prunelab.compress(model, texts(300), verbose=False, **settings)
+    (note,) = (n for n in result.metrics["compression"]["notes"] if n.startswith("Left alone"))
+    assert "word_embeddings" in note
+
+
+@pytest.mark.drill
 def test_a_fit_takes_only_so_many_bytes_of_inputs(script, monkeypatch):
     monkeypatch.setattr("runners.compress.flags.CALIBRATION_BYTES", 95 * 16 * 4)
     script(Candidate(method=Method(pattern="unstructured"), kept=0.5))
