@@ -23,6 +23,7 @@ from runners.compress.trials import POINTS, Comparison, History, Trial
 from runners.report.summary import left_alone_lines
 from runners.resolve.stored_sources import RunSource
 from utilities.calls import Arguments
+from utilities.data.text_split import TextSplit
 from utilities.devices import timing_hardware
 from utilities.intervals import USUAL_RISK, share_interval
 from utilities.names import with_keywords
@@ -93,6 +94,11 @@ def final_report(
         "candidates": [_entry(t, target, t == best, not doubts, latency.source_ms) for t in trials],
     }
     notes = [*map(no_claim, doubts), *_caveats(report, chosen), *scoring.notes]
+    if best and isinstance(texts := scoring.task.data.train, TextSplit):
+        notes.append(
+            f"It was fitted to texts of up to {max(map(len, texts.source))} tokens. On longer "
+            "texts, or on another kind, it can lose far more."
+        )
     notes += _left_alone(winner) if best else ()
     if history.tested.keys() - {winner.run.name, int8 and int8.run.name}:
         notes.append("The test set has scored an earlier winner of this search too.")
@@ -222,10 +228,12 @@ def _advice_without_a_winner(report: Report) -> Iterator[str]:
     before = report["before"][cost]
     if gaining := [c for c in report["candidates"] if c.get(cost) and is_gain(c[cost] / before)]:
         nearest = min(gaining, key=lambda candidate: candidate["limit"])
+        other = "give more validation data"
+        if nearest["drop"] > report["max_drop"]:  # which no narrower margin would mend
+            other = "try a larger --time_budget"
         yield (
             f"The nearest was {nearest['description']}, which may lose up to "
-            f"{rounded_up(nearest['limit']):g}. Allow that with --max_drop, or give more "
-            "validation data."
+            f"{rounded_up(nearest['limit']):g}. Allow that with --max_drop, or {other}."
         )
     is_onnx_faster = report["before"]["runtime"] == ONNXRUNTIME and report["speedup"] < 1
     if cost == "ms" and is_onnx_faster and report["runtime"] != ONNXRUNTIME:

@@ -279,7 +279,10 @@ class Scoring:
             return []
         score, constant = self.source.score, self.scorer.constant_score
         if self.measure == AGREEMENT and score - constant <= (self.target.max_drop or USUAL_DROP):
-            raise InputError(f"Nearly all inputs have the same highest output, {NEEDS_A_METRIC}")
+            raise InputError(
+                f"Nearly all of the {self.source.n_samples} validation inputs have the same "
+                f"highest output, {NEEDS_A_METRIC}"
+            )
         if self.measure == ACCURACY and score - constant <= LEAST_LEAD:
             return [
                 f"The source gets {score:.1f}% right, and one answer to everything would get "

@@ -311,9 +311,11 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
     yield from left_alone_lines(result)
     if "output_error" in one_shot:
         is_new = one_shot["output_error_split"] == "val"
-        on = "validation samples" if is_new else "training samples, and may be more on new ones"
+        on = "validation samples" if is_new else "training samples"
         error = percent(one_shot["output_error"])
         yield f"The outputs' squared error is {error} of their variance on {on}."
+        if not is_new:
+            yield "The fit can learn those by heart, so only validation data shows what is lost."
 
 
 def _notes_of_call(result: dict[str, Any]) -> list[str]:

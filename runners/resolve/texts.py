@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -40,6 +40,8 @@ def with_tokenized_texts(own: OwnData, model: nn.Module, tokenizer: Any) -> OwnD
         if rows and (tokenizer is not None or is_for_model or not own.loss):
             splits[field] = tokenized(name, rows, model, tokenizer)
     if tokenizer is not None and not splits:
+        if isinstance(own.train, Sized) and not len(own.train):
+            raise InputError("The training data is empty.")
         raise InputError(f"tokenizer= is for data that is {FORMS}. Pass that, or leave it out.")
     return replace(own, **splits) if splits else own
 

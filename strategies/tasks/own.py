@@ -185,7 +185,7 @@ class OwnTask(Task):
         harmless = () if trains or is_measured else (NoLoss,)
         # A detector refuses training mode without targets.
         mode = _in_training_but_unchanged if trains or is_measured or self.loss else evaluating
-        with contextlib.suppress(*harmless), _explaining_errors(settings.arch, self.loss):
+        with contextlib.suppress(*harmless), _explaining_errors(model, settings.arch, self.loss):
             with mode(model), _refusing_another_model(model, "loss"):
                 loss = objective(model, batch).loss
             if trains and not loss.requires_grad:
@@ -337,7 +337,7 @@ def _in_training_but_unchanged(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining_errors(arch: str, loss: Loss | None) -> Iterator[None]:
+def _explaining_errors(model: nn.Module, arch: str, loss: Loss | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the user's own code can raise anything
@@ -348,6 +348,8 @@ def _explaining_errors(arch: str, loss: Loss | None) -> Iterator[None]:
             " A batch is a tensor, (inputs, targets) or a dict of the model's keywords, in the "
             "model's dtype. A list is read as batches, so put single samples in a DataLoader."
         )
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            forms = " Its decoder needs targets, so pass batches that are dicts with labels."
         raise InputError(
             f"{portable_name(arch)} {'and the loss fail' if loss else 'fails'} on the first "
             f"batch{place} ({type(error).__name__}: {error}).{'' if loss else forms}"

@@ -11,6 +11,7 @@ from scipy.stats import spearmanr
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import nn
 from torch.utils.data import DataLoader, Subset
+from transformers import T5Config, T5ForConditionalGeneration
 
 import prunelab
 from runners.compress.scorers import MetricScorer, sample_hashes
@@ -77,6 +78,8 @@ def test_compress_bounds_the_cosine_on_texts_that_it_splits_off():
     assert isinstance(result.model, SentenceTransformer)
     report, unseen = result.metrics["compression"], texts(200, seed=1)
     assert report["measure"] == "cosine"
+    longest = max(map(len, tokenizer()(texts(500))["input_ids"]))
+    assert f"It was fitted to texts of up to {longest} tokens." in " ".join(report["notes"])
     assert report["after"]["bytes"] < report["before"]["bytes"]
     assert (from_file("small.onnx", unseen) * model.encode(unseen)).sum(1).mean() > 0.97
 
@@ -161,6 +164,7 @@ def test_texts_that_differ_only_in_case_are_not_on_both_sides():
         (DataLoader(TEXTS, 10), ..., "tokenizer= is for data that is a list"),
         ([("gooda", 1), ("bada", -1)], ..., "Text 1 of the training data has the label -1"),
         ([("gooda", 1.0)], ..., "classes are the integers from 0 to 1"),
+        ([], ..., "The training data is empty"),
         (TEXTS[:5], ..., "5 texts are too few"),
         (["gooda"] * 50, ..., "are the same to the model"),
     ],
@@ -169,6 +173,13 @@ def test_unfit_texts_are_refused(data, given, message):
     given = tokenizer() if given is ... else given
     with pytest.raises(InputError, match=message):
         prunelab.compress(bert(), data, tokenizer=given, verbose=False)
+
+
+def test_an_encoder_decoder_asks_for_its_targets():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(vocab_size=len(tokenizer()), **sizes))
+    with pytest.raises(InputError, match="Its decoder needs targets"):
+        prunelab.quantize(model, TEXTS, tokenizer=tokenizer(), verbose=False)
 
 
 def test_another_models_tokenizer_is_refused():

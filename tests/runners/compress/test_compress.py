@@ -145,6 +145,7 @@ def test_a_search_without_a_winner_names_the_nearest_candidate(cli, command, scr
         r"The nearest was 99.5% sparse, which may lose up to (\S+)\.", report["notes"][1]
     )
     assert limit <= float(advised[1]) < 1.01 * limit
+    assert "validation data" not in report["notes"][1]  # since the drop itself is too large
     assert "No new candidate is likely to win within the" in cli.last.err
 
 
