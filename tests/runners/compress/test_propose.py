@@ -124,6 +124,13 @@ def test_floats_stand_in_for_bits_that_ruin_the_model_or_fail_after_pruning():
     assert target.best(trials).candidate.method == Method(pattern="channel")
 
 
+def test_a_wide_margin_alone_spends_no_time_on_floats():
+    target = Target("latency", SOURCE_BYTES, max_drop=3.5)
+    trials = searched(target, "onnx", int8_drop=0.4, n_samples=500)
+    assert trials[0].measured.comparison.limit(0.035) > 0.6 * 3.5
+    assert len(trials) > 2 and all(trial.candidate.method.bits for trial in trials)
+
+
 def test_a_target_that_the_source_meets_needs_no_search():
     assert searched(Target("size", SOURCE_BYTES, max_cost=1.5), "compact") == []
 
