@@ -93,7 +93,7 @@ def _rows(layer: nn.Module, inputs: Tensor, chosen: Tensor) -> Tensor:
 class _WeightedSums(Problem):
     def __init__(self, dense: Tensor) -> None:
         super().__init__(dense)
-        self.total_weight = 0.0
+        self.total_weight = self.squared_weights = 0.0
         self.inputs = self.dense.new_zeros(len(dense), 1, dense.shape[2])
         self.outputs = self.dense.new_zeros(len(dense), dense.shape[1], 1)
 
@@ -106,6 +106,12 @@ class _WeightedSums(Problem):
         self.inputs += roots.T @ rows
         self.outputs += wanted.mT @ roots
         self.total_weight += float(weights.sum())
+        self.squared_weights += float(weights.square().sum())
+
+    @property
+    def n_effective_rows(self) -> float:
+        """This is Kish's sample size. In a last layer, one token of each sample has most weight."""
+        return self.total_weight**2 / self.squared_weights
 
     def centre(self) -> None:
         """Take out the means, which a bias can supply."""

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from strategies.pruning.one_shot import solvers
+from strategies.pruning.one_shot.refitting import _WeightedSums
 from strategies.pruning.one_shot.solvers import SOLVERS, Budget, Problem
 from utilities.seeding import seeded
 
@@ -99,3 +100,12 @@ def test_sparsegpt_makes_up_for_a_pruned_weight_as_the_optimal_brain_surgeon_doe
         problem.add(rows, rows)
     weights, _ = solvers.sparsegpt(problem, Budget(torch.ones(1, 1, 2, dtype=torch.bool), 1))
     assert weights.flatten().tolist() == pytest.approx([0, 1 + 0.1 / 1.015])  # H₁₂ / H₂₂, damped
+
+
+def test_a_few_heavy_rows_are_damped_like_a_few_rows():
+    """Twenty rows have nearly all the weight, so the 2,000 light ones do not prevent an overfit."""
+    rows = torch.randn(1, 2020, 10, generator=torch.Generator().manual_seed(0))
+    sums = _WeightedSums(torch.zeros(1, 1, 10))
+    sums.add_weighted(rows, rows[..., :1], torch.tensor([1.0] * 20 + [1e-5] * 2000))
+    added = (sums.damped()[0] - sums.products)[0].diagonal() / sums.products[0].diagonal().mean()
+    assert added.tolist() == pytest.approx([(10 / 20) ** 2] * 10, rel=0.01)
