@@ -101,9 +101,15 @@ def finalists(target: Target, blinded: Sequence[Trial], is_at_end: bool) -> list
     costs = {n: cost for n, found in measured.items() if is_gain(cost := target.cost(found))}
     shares = {n: target.share_of_bound(measured[n]) for n in costs}
     tested = [n for n in costs if blinded[n].risk is not None]
+
+    def beats(first: int, second: int) -> bool:
+        one, other = blinded[first].candidate, blinded[second].candidate
+        # Within a method, the one that keeps more is slower, whatever a noisy timing says.
+        is_milder = one.method == other.method and one.kept > other.kept
+        return costs[first] < costs[second] and shares[first] < shares[second] and not is_milder
+
     if is_at_end:
-        beaten = [n for n in costs for m in costs if costs[m] < costs[n] and shares[m] < shares[n]]
-        chosen = [n for n in costs if n not in tested and n not in beaten]
+        chosen = [n for n in costs if n not in tested and not any(beats(m, n) for m in costs)]
         chosen.sort(key=lambda n: (abs(math.log(max(shares[n], 1e-3))), costs[n]))
         chosen = chosen[:MOST_AT_THE_END]
     else:

@@ -4,7 +4,7 @@ import pytest
 
 from experiments.compression.risk import COLUMNS, Scenario, share_of_bad_winners
 from runners.compress.choose import Target, finalists, risk_of_next
-from runners.compress.trials import Candidate, Comparison, Measurement, Trial
+from runners.compress.trials import Candidate, Comparison, Measurement, Method, Trial
 from tests.support.drills import drill
 
 
@@ -34,6 +34,20 @@ def test_a_safe_candidate_is_tested_at_once_and_the_others_last_from_safe_to_bol
     found[3] = found[3].model_copy(update={"risk": 0.025})
     assert finalists(target, found, is_at_end=False) == []
     assert finalists(target, found, is_at_end=True) == [4, 1]
+
+
+def test_a_slow_timing_does_not_rule_out_the_narrower_candidate_of_a_method():
+    def trial(pattern, kept, drop, speedup):
+        comparison = Comparison(score=0, drop=drop)
+        measured = Measurement(
+            run="", description="", comparison=comparison, n_bytes=1, speedup=speedup
+        )
+        candidate = Candidate(method=Method(pattern=pattern), kept=kept)
+        return Trial(candidate=candidate, seconds=1, measured=measured)
+
+    target, wide = Target("latency", 100, max_drop=1.0), trial("channel", 0.36, 0.6, 4.9)
+    assert finalists(target, [wide, trial("channel", 0.27, 0.9, 4.7)], is_at_end=True) == [0, 1]
+    assert finalists(target, [wide, trial("block4", 0.27, 0.9, 4.7)], is_at_end=True) == [0]
 
 
 @pytest.mark.parametrize(
