@@ -96,8 +96,8 @@ def final_report(
     notes = [*map(no_claim, doubts), *_caveats(report, chosen), *scoring.notes]
     if best and isinstance(texts := scoring.task.data.train, TextSplit):
         notes.append(
-            f"It was fitted to texts of up to {max(map(len, texts.source))} tokens. On longer "
-            "texts, or on another kind, it can lose far more."
+            f"The training texts have up to {max(map(len, texts.source))} tokens. On longer "
+            "texts, or on another kind, the winner can lose far more."
         )
     notes += _left_alone(winner) if best else ()
     if history.tested.keys() - {winner.run.name, int8 and int8.run.name}:

@@ -18,14 +18,8 @@ from runners.compress import display
 from runners.compress.artifact import Artifact
 from runners.compress.choose import PLANNED_RISK, Target, risk_of_next
 from runners.compress.make import Maker
-from runners.compress.scorers import (
-    LEAST_LEAD,
-    NEEDS_A_METRIC,
-    MetricScorer,
-    OutputScorer,
-    distance,
-    sample_hashes,
-)
+from runners.compress.metric_scorer import MetricScorer, distance, sample_hashes
+from runners.compress.output_scorer import LEAST_LEAD, NEEDS_A_METRIC, OutputScorer
 from runners.compress.settings import (
     ACCURACY,
     AGREEMENT,

@@ -39,9 +39,8 @@ def with_tokenized_texts(own: OwnData, model: nn.Module, tokenizer: Any) -> OwnD
         is_for_model = rows and has_own and isinstance(rows[0], str)
         if rows and (tokenizer is not None or is_for_model or not own.loss):
             splits[field] = tokenized(name, rows, model, tokenizer)
-    if tokenizer is not None and not splits:
-        if isinstance(own.train, Sized) and not len(own.train):
-            raise InputError("The training data is empty.")
+    is_empty = isinstance(own.train, Sized) and not len(own.train)  # A run refuses that itself.
+    if tokenizer is not None and not (splits or is_empty):
         raise InputError(f"tokenizer= is for data that is {FORMS}. Pass that, or leave it out.")
     return replace(own, **splits) if splits else own
 

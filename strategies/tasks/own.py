@@ -349,7 +349,7 @@ def _explaining_errors(model: nn.Module, arch: str, loss: Loss | None) -> Iterat
             "model's dtype. A list is read as batches, so put single samples in a DataLoader."
         )
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            forms = " Its decoder needs targets, so pass batches that are dicts with labels."
+            forms += " An encoder-decoder model needs dicts that hold its targets as labels."
         raise InputError(
             f"{portable_name(arch)} {'and the loss fail' if loss else 'fails'} on the first "
             f"batch{place} ({type(error).__name__}: {error}).{'' if loss else forms}"

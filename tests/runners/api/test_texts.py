@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset
 from transformers import T5Config, T5ForConditionalGeneration
 
 import prunelab
-from runners.compress.scorers import MetricScorer, sample_hashes
+from runners.compress.metric_scorer import MetricScorer, sample_hashes
 from runners.resolve.own_data import OwnData
 from runners.resolve.texts import with_tokenized_texts, with_validation_texts
 from tests.support.text_models import (
@@ -79,7 +79,7 @@ def test_compress_bounds_the_cosine_on_texts_that_it_splits_off():
     report, unseen = result.metrics["compression"], texts(200, seed=1)
     assert report["measure"] == "cosine"
     longest = max(map(len, tokenizer()(texts(500))["input_ids"]))
-    assert f"It was fitted to texts of up to {longest} tokens." in " ".join(report["notes"])
+    assert f"The training texts have up to {longest} tokens." in " ".join(report["notes"])
     assert report["after"]["bytes"] < report["before"]["bytes"]
     assert (from_file("small.onnx", unseen) * model.encode(unseen)).sum(1).mean() > 0.97
 
@@ -178,7 +178,7 @@ def test_unfit_texts_are_refused(data, given, message):
 def test_an_encoder_decoder_asks_for_its_targets():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     model = T5ForConditionalGeneration(T5Config(vocab_size=len(tokenizer()), **sizes))
-    with pytest.raises(InputError, match="Its decoder needs targets"):
+    with pytest.raises(InputError, match="needs dicts that hold its targets"):
         prunelab.quantize(model, TEXTS, tokenizer=tokenizer(), verbose=False)
 
 

@@ -3,7 +3,7 @@ import torch
 from scipy import stats
 from torch import nn
 
-from runners.compress.scorers import MetricScorer
+from runners.compress.metric_scorer import MetricScorer
 
 
 class Shifted(nn.Module):
