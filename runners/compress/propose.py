@@ -122,9 +122,7 @@ class Proposer:
         if bits is None:
             return [method]
         ((_, alone),) = self._measured(self._method(bits))
-        # On few samples the limit is mostly a margin, which a float model would have too.
-        bound = self.target.max_drop or -math.inf
-        is_cheap = alone.comparison.drop <= SHARE_FOR_BITS * bound and self._limit(alone) <= bound
+        is_cheap = self.target.max_drop and self.target.share_of_bound(alone) <= SAFE_AIM
         has_failed = self._trials_of(method) and not self._measured(method)
         return [method] if is_cheap and not has_failed else [method, Method(pattern=pattern)]
 

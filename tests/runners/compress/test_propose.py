@@ -125,10 +125,18 @@ def test_floats_stand_in_for_bits_that_ruin_the_model_or_fail_after_pruning():
 
 
 def test_a_wide_margin_alone_spends_no_time_on_floats():
-    target = Target("latency", SOURCE_BYTES, max_drop=3.5)
+    margin = Comparison(score=0, drop=0, counts=(500, 0, 0)).limit(0.035)
+    target = Target("latency", SOURCE_BYTES, max_drop=4, least_limit=margin)
     trials = searched(target, "onnx", int8_drop=0.4, n_samples=500)
-    assert trials[0].measured.comparison.limit(0.035) > 0.6 * 3.5
+    assert trials[0].measured.comparison.limit(0.035) > 0.6 * 4
     assert len(trials) > 2 and all(trial.candidate.method.bits for trial in trials)
+
+
+def test_floats_are_tried_where_bits_leave_little_room_within_the_bound():
+    target = Target("latency", SOURCE_BYTES, max_drop=1.4)
+    trials = searched(target, "onnx", int8_drop=0.55, n_samples=2000)
+    assert target.is_met(trials[0].measured)
+    assert Method(pattern="channel") in [trial.candidate.method for trial in trials]
 
 
 def test_a_target_that_the_source_meets_needs_no_search():
