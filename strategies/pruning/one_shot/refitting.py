@@ -107,11 +107,8 @@ class _WeightedSums(Problem):
         self.outputs += wanted.mT @ roots
         self.total_weight += float(weights.sum())
         self.squared_weights += float(weights.square().sum())
-
-    @property
-    def n_effective_rows(self) -> float:
-        """This is Kish's sample size. In a last layer, one token of each sample has most weight."""
-        return self.total_weight**2 / self.squared_weights
+        # This is Kish's sample size. In a last layer, one token of each sample has most weight.
+        self.n_rows = self.total_weight**2 / (self.squared_weights or 1)
 
     def centre(self) -> None:
         """Take out the means, which a bias can supply."""

@@ -83,10 +83,10 @@ class OutputError:
 
 
 def _filter_stride(weight: LayerWeight) -> int:
-    """Wide convolutions take most of the time and the memory. A linear layer keeps all its rows,
-    since in a transformer a few of them can cause most of the error.
+    """Wide convolutions take most of the time and the memory. A linear layer or a patch embedding
+    keeps all its rows, since in a transformer a few of them can cause most of the error.
     """
-    if not isinstance(layer := weight.layer, nn.Conv2d) or layer.kernel_size == (1, 1):
+    if not isinstance(layer := weight.layer, nn.Conv2d) or layer.kernel_size <= layer.stride:
         return 1
     return max(1, layer.out_channels // layer.groups // ENOUGH_FILTERS)
 

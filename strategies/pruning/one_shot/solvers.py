@@ -54,7 +54,7 @@ class Problem:
         self.products = self.dense.new_zeros(n_groups, n_inputs, n_inputs)  # XᵀX
         self.correlations = torch.zeros_like(self.dense)  # W₀ X₀ᵀ X
         self.energy = 0.0  # ‖X₀ W₀ᵀ‖²
-        self.n_rows = 0
+        self.n_rows: float = 0
 
     def add(self, rows: Tensor, dense_rows: Tensor) -> None:
         rows = rows.to(self.dense.dtype)
@@ -78,10 +78,6 @@ class Problem:
         self.correlations = self.dense @ self.products
         self.energy = float((self.dense * self.correlations).sum())
 
-    @property
-    def n_effective_rows(self) -> float:
-        return self.n_rows
-
     def normalised(self) -> tuple[Tensor, Tensor, Tensor]:
         """Scale the inputs to give H a unit diagonal. Return H, G and the factor on the weights."""
         hessian, target = self.damped()
@@ -92,7 +88,7 @@ class Problem:
         """Return H and G of the normal equations, W H = G. With fewer than ten rows an input, as a
         classifier's head has, the fit would learn the samples by heart, so λ grows.
         """
-        inputs_per_row = self.dense.shape[2] / max(1, self.n_effective_rows)
+        inputs_per_row = self.dense.shape[2] / max(1, self.n_rows)
         share = min(max(LEAST_DAMPING, inputs_per_row**2), MOST_DAMPING)
         damping = share * self.products.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
         damping = damping.where(damping > 0, 1.0)  # inputs that are all zero leave W₀ as it is
