@@ -42,7 +42,7 @@ MOST_PINNED = 0.25  # of the weights, which the first and the last layer may kee
 CALIBRATION_FLOPS, LEAST_CALIBRATION, USUAL_CALIBRATION = 2e12, 32, 512
 # A transformer's wide layers gain from more samples, so it gets this many a second of the budget.
 SAMPLES_A_SECOND, MOST_CALIBRATION = 1.2, 2048
-CALIBRATION_BYTES = 1e8  # of inputs. A fit holds them all, and several times that in activations.
+CALIBRATION_BYTES = 1e8  # of images or sounds, whose activations in a fit take several times that
 RANGES_FLOPS = 1e11  # for one pass over the samples from which the quantizers take their ranges
 # A pilot run times the training in two short epochs, of which the first warms up.
 PILOT = FAST | {

@@ -32,6 +32,7 @@ from utilities.snapshots import has_seen_validation
 from utilities.terminal.output import rounded_up
 
 VISIBLE_DIFFERENCE, USUAL_NOISE = 0.02, 0.2  # as shares of a speed-up
+USUAL_TEXTS = 95  # in percent; a few longer texts hardly enter a fit or a bound
 
 
 def final_report(
@@ -95,8 +96,9 @@ def final_report(
     }
     notes = [*map(no_claim, doubts), *_caveats(report, chosen), *scoring.notes]
     if best and isinstance(texts := scoring.task.data.train, TextSplit):
+        longest = sorted(map(len, texts.source))[len(texts) * USUAL_TEXTS // 100]
         notes.append(
-            f"The training texts have up to {max(map(len, texts.source))} tokens. On longer "
+            f"{USUAL_TEXTS}% of the training texts have at most {longest} tokens. On longer "
             "texts, or on another kind, the winner can lose far more."
         )
     notes += _left_alone(winner) if best else ()
@@ -105,11 +107,11 @@ def final_report(
     return report | {"notes": notes}
 
 
-def _left_alone(winner: Artifact) -> list[str]:
-    """Several of the winner's runs may name a tensor, which is given once."""
-    tensors = (t for step in winner.steps for t in step.run.result().get("left_alone", ()))
-    latest = {(tensor["name"], tensor["reason"]): tensor for tensor in tensors}
-    return left_alone_lines(winner.run.result() | {"left_alone": latest.values()})
+def _left_alone(winner: Artifact) -> Iterator[str]:
+    """A table that no pruning has touched may still be quantized, so the two are told apart."""
+    last_runs = {step.run.config()["strategy"] == "PTQ": step.run for step in winner.steps}
+    for is_rounding, run in last_runs.items():
+        yield from left_alone_lines(run.result(), "Not quantized" if is_rounding else "Not pruned")
 
 
 def _doubts(
@@ -228,12 +230,11 @@ def _advice_without_a_winner(report: Report) -> Iterator[str]:
     before = report["before"][cost]
     if gaining := [c for c in report["candidates"] if c.get(cost) and is_gain(c[cost] / before)]:
         nearest = min(gaining, key=lambda candidate: candidate["limit"])
-        other = "give more validation data"
-        if nearest["drop"] > report["max_drop"]:  # which no narrower margin would mend
-            other = "try a larger --time_budget"
+        is_by_margin = nearest["drop"] <= report["max_drop"]
+        other = ", or give more validation data" if is_by_margin else ""
         yield (
             f"The nearest was {nearest['description']}, which may lose up to "
-            f"{rounded_up(nearest['limit']):g}. Allow that with --max_drop, or {other}."
+            f"{rounded_up(nearest['limit']):g}. Allow that with --max_drop{other}."
         )
     is_onnx_faster = report["before"]["runtime"] == ONNXRUNTIME and report["speedup"] < 1
     if cost == "ms" and is_onnx_faster and report["runtime"] != ONNXRUNTIME:

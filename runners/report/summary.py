@@ -315,7 +315,7 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
         error = percent(one_shot["output_error"])
         yield f"The outputs' squared error is {error} of their variance on {on}."
         if not is_new:
-            yield "The fit can learn those by heart, so only validation data shows what is lost."
+            yield "Those chose the weights, so only validation data shows what is lost."
 
 
 def _notes_of_call(result: dict[str, Any]) -> list[str]:
@@ -326,7 +326,7 @@ def _saved_in(result: dict[str, Any]) -> list[str]:
     return [f"Saved in {printable(result['run_dir'])}"] if result.get("run_dir") else []
 
 
-def left_alone_lines(result: dict[str, Any]) -> list[str]:
+def left_alone_lines(result: dict[str, Any], title: str = "Left alone") -> list[str]:
     by_reason: dict[str, list[dict[str, Any]]] = {}
     for tensor in result.get("left_alone", ()):
         by_reason.setdefault(tensor["reason"], []).append(tensor)
@@ -334,7 +334,7 @@ def left_alone_lines(result: dict[str, Any]) -> list[str]:
     for reason, tensors in by_reason.items():
         names = listing([tensor["name"] for tensor in tensors], most=len(tensors))
         share = percent(sum(t["n_values"] for t in tensors) / result["final"]["n_total_params"])
-        lines.append(f"Left alone, {share} of the parameters: {names} ({reason}).")
+        lines.append(f"{title}, {share} of the parameters: {names} ({reason}).")
         if reason.startswith("tied to the embedding"):
             lines.append(
                 "The goal is for the other weights. --prune_tied_embeddings includes these."

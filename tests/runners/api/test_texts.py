@@ -71,15 +71,15 @@ def test_batches_give_the_vectors_of_encode():
 
 @pytest.mark.drill
 def test_compress_bounds_the_cosine_on_texts_that_it_splits_off():
-    model = embedder()
+    model, given = embedder(), [*texts(500), *(" ".join(texts(4, seed)) for seed in (2, 3, 4))]
     result = prunelab.compress(
-        model, texts(500), goal="size", max_drop=3, time_budget=20, output="small.onnx"
+        model, given, goal="size", max_drop=3, time_budget=20, output="small.onnx"
     )
     assert isinstance(result.model, SentenceTransformer)
     report, unseen = result.metrics["compression"], texts(200, seed=1)
     assert report["measure"] == "cosine"
     longest = max(map(len, tokenizer()(texts(500))["input_ids"]))
-    assert f"The training texts have up to {longest} tokens." in " ".join(report["notes"])
+    assert f"95% of the training texts have at most {longest} tokens." in " ".join(report["notes"])
     assert report["after"]["bytes"] < report["before"]["bytes"]
     assert (from_file("small.onnx", unseen) * model.encode(unseen)).sum(1).mean() > 0.97
 

@@ -57,8 +57,8 @@ def test_a_chain_of_narrowings_says_once_what_it_left_alone(script):
     model = classifier(4)
     model.resize_token_embeddings(2000, mean_resizing=False)
     result = prunelab.compress(model, texts(300), verbose=False, **settings)
-    (note,) = (n for n in result.metrics["compression"]["notes"] if n.startswith("Left alone"))
-    assert "word_embeddings" in note
+    (note,) = (n for n in result.metrics["compression"]["notes"] if "word_embeddings" in n)
+    assert note.startswith("Not pruned")
 
 
 @pytest.mark.drill
