@@ -41,8 +41,8 @@ class MetricScorer:
     """This scorer finds the drop and its margin in a metric that is only a function of the model.
 
     The metric's calls of the source and of a candidate are recorded. It is then called again on a
-    stand-in that computes nothing, and that replays the candidate's outputs for a part of the
-    samples and the source's for the rest. How much the parts' drops differ gives the margin.
+    stand-in that computes nothing, and that replays first the source's outputs and then the
+    candidate's for a part of the samples. How much the parts' drops differ gives the margin.
     """
 
     measure = METRIC
@@ -68,10 +68,19 @@ class MetricScorer:
         plain = Comparison(score=new.score, drop=old.score - new.score)
         if not (self.source.spread and new.inputs == old.inputs and self._is_replayable(new)):
             return plain
-        pieces = range(sum(map(_n_pieces, old.outputs, new.outputs)))
+        pieces = range(sum(sizes := list(map(_n_pieces, old.outputs, new.outputs))))
         n_parts = min(N_PARTS, len(pieces))
-        parts = (pieces[first::n_parts] for first in range(n_parts))
-        drops = [n_parts * self._drop(_mixed_calls(old.outputs, new.outputs, p)) for p in parts]
+        # A metric may compare samples with each other. Two models' vectors for similar samples lie
+        # further apart than one model's, which cancels if the other samples lie halfway. That may
+        # make no sense, as with labels or boxes, and then they stay the source's.
+        halfway = partial(map, _halfway, old.outputs, new.outputs)
+        others = halfway if self._drop(halfway()) <= max(plain.drop, 0) else lambda: old.outputs
+
+        def drop_of(part: range) -> float:
+            before, after = (_mixed_calls(others(), one.outputs, part, sizes) for one in (old, new))
+            return n_parts * (self._drop(after) - self._drop(before))
+
+        drops = [drop_of(pieces[first::n_parts]) for first in range(n_parts)]
         if n_parts < 2 or not all(map(math.isfinite, drops)):
             return plain
         # The worst part may owe all of its excess to a single sample.
@@ -113,10 +122,10 @@ class MetricScorer:
         Find one by spoiling half of the samples, and going on with the half that costs more.
         """
         outputs, drop = self.recording.outputs, 0.0
-        pieces = range(sum(map(_n_pieces, outputs, spoilt)))
+        pieces = range(sum(sizes := list(map(_n_pieces, outputs, spoilt))))
         while len(pieces) > 1:
             halves = pieces[::2], pieces[1::2]
-            drops = [self._drop(_mixed_calls(outputs, spoilt, half)) for half in halves]
+            drops = [self._drop(_mixed_calls(outputs, spoilt, half, sizes)) for half in halves]
             drop, pieces = max(drops), halves[drops[1] > drops[0]]
         return drop
 
@@ -213,11 +222,27 @@ def _n_pieces(source: Any, candidate: Any) -> int:
     return old[0][0] if old == new and len(lengths) == 1 and old[0] else 1
 
 
-def _mixed_calls(sources: list[Any], candidates: list[Any], part: range) -> Iterator[Any]:
-    """Yield the source's outputs, with the candidate's in the pieces that `part` numbers."""
+def _halfway(source: Any, candidate: Any) -> Any:
+    """Average two calls' float outputs, where their shapes agree."""
+    others = iter(tensors_in(candidate))
+
+    def mean(tensor: Tensor) -> Tensor:
+        other = next(others, tensor)
+        can_average = tensor.is_floating_point() and tensor.shape == other.shape
+        return (tensor + other) / 2 if can_average else tensor.clone()
+
+    return mapped(mean, source)
+
+
+def _mixed_calls(
+    sources: Iterable[Any], candidates: list[Any], part: range, sizes: list[int]
+) -> Iterator[Any]:
+    """Yield the source's outputs, with the candidate's in the pieces that `part` numbers. `sizes`
+    has each call's number of pieces.
+    """
     pieces = itertools.count()
-    for source, candidate in zip(sources, candidates, strict=True):
-        is_new = [next(pieces) in part for _ in range(_n_pieces(source, candidate))]
+    for source, candidate, size in zip(sources, candidates, sizes, strict=True):
+        is_new = [next(pieces) in part for _ in range(size)]
         if len(is_new) > 1:
             pairs = zip(tensors_in(source), tensors_in(candidate), strict=True)
             rows = (_with_rows(*pair, torch.tensor(is_new)) for pair in pairs)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from scipy import stats
+from sklearn.metrics import f1_score
 from torch import nn
 
 from runners.compress.metric_scorer import MetricScorer
@@ -95,3 +96,30 @@ def test_a_recall_has_the_margin_of_its_rare_class(classes, is_sorted):
     model = Scores(nn.functional.one_hot(labels).float() - 0.5)
     exact = stats.binomtest(0, 20).proportion_ci(0.95).high / len(classes)
     assert exact <= MetricScorer(mean_recall, model).compare(model).limit(0.025) < 1.5 * exact
+
+
+def test_a_correlation_over_pairs_stays_near_the_bootstraps_error_although_the_vectors_drift():
+    """As after pruning, similar vectors move alike, so their cosine changes little."""
+    generator, n_pairs, width = torch.Generator().manual_seed(0), 1000, 256
+    first, unrelated = torch.randn(2, n_pairs, width, generator=generator)
+    likeness, disagreement = torch.rand(2, n_pairs, generator=generator)
+    old = torch.cat([first, unrelated.lerp(first, likeness[:, None])])
+    new = old + old @ torch.randn(width, width, generator=generator) / 28
+    order = torch.randperm(2 * n_pairs, generator=generator)
+
+    def correlation(vectors, pairs=slice(None)):
+        similarities = torch.cosine_similarity(*vectors.chunk(2))
+        return stats.spearmanr(similarities[pairs], (likeness + disagreement / 2)[pairs]).statistic
+
+    scorer = MetricScorer(lambda model: correlation(model(order)[order.argsort()]), Scores(old))
+    resamples = torch.randint(n_pairs, (100, n_pairs), generator=generator)
+    error = stats.tstd([correlation(old, pairs) - correlation(new, pairs) for pairs in resamples])
+    assert 0.8 < scorer.compare(Scores(new)).spread.error / error < 2.2
+
+
+def test_labels_that_are_floats_get_a_margin_although_their_means_are_no_labels():
+    labels = (torch.arange(100) % 2).float()
+    wrong = torch.where(torch.arange(100) < 5, 1 - labels, labels)
+    scorer = MetricScorer(lambda model: f1_score(labels, model(torch.arange(100))), Scores(labels))
+    comparison = scorer.compare(Scores(wrong))
+    assert comparison.limit(0.025) > 1.5 * comparison.drop > 0
