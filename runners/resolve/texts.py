@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 import reprlib
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -39,7 +39,7 @@ def with_tokenized_texts(own: OwnData, model: nn.Module, tokenizer: Any) -> OwnD
         is_for_model = rows and has_own and isinstance(rows[0], str)
         if rows and (tokenizer is not None or is_for_model or not own.loss):
             splits[field] = tokenized(name, rows, model, tokenizer)
-    is_empty = isinstance(own.train, Sized) and not len(own.train)  # A run refuses that itself.
+    is_empty = isinstance(own.train, Sequence) and not own.train  # A run refuses that itself.
     if tokenizer is not None and not (splits or is_empty):
         raise InputError(f"tokenizer= is for data that is {FORMS}. Pass that, or leave it out.")
     return replace(own, **splits) if splits else own
