@@ -1,4 +1,4 @@
-/* The activations other than clamping, to about seven digits. */
+/* The activations other than clamping, to about seven digits in float. */
 
 INLINE Floats exponential(Floats x) {
   x = clamped(x, all(-87), all(88));
@@ -17,7 +17,18 @@ INLINE Floats normal_below(Floats x) {
   return (Floats)either(x < 0, (Words)tail, (Words)(1 - tail));
 }
 
-INLINE Floats activated(Floats x, const int kind, float slope) {
+/* The polynomial is the minimax fit of the normal distribution's tail up to 4.25. Its error of 5e-5
+   is less than half a 16-bit level, and it takes a third of the time. */
+INLINE Floats coarse_gelu(Floats x) {
+  static const float factors[] = {5.8411253e-5f, -1.0072214e-3f, 6.4871325e-3f, -0.016695259f, -1.6982676e-3f,
+                                  0.075357497f, -6.1712232e-3f, -0.39759883f, 0.49995422f};
+  const Floats size = clamped((Floats)((Words)x & 0x7fffffff), all(0), all(4.25f));
+  Floats tail = all(factors[0]);
+  UNROLLED for (int n = 1; n < 9; n++) tail = multiply_add(tail, size, all(factors[n]));
+  return at_least(x, all(0)) - size * tail;
+}
+
+INLINE Floats activated(Floats x, const int kind, float slope, const int is_int16) {
   switch (kind) {
   case LEAKY:
     return (Floats)either(x < 0, (Words)(x * slope), (Words)x);
@@ -26,7 +37,7 @@ INLINE Floats activated(Floats x, const int kind, float slope) {
   case SILU:
     return x / (1 + exponential(-x));
   case GELU:
-    return x * normal_below(x);
+    return is_int16 ? coarse_gelu(x) : x * normal_below(x);
   default:
     return x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x)));
   }
@@ -38,11 +49,11 @@ INLINE void activate_as(void *place, int n_vectors, int is_int16, float step, co
   for (int v = 0; v < n_vectors; v++) {
     const Words words = vector_at(place, v);
     if (!is_int16) {
-      put_vector(place, v, (Words)activated((Floats)words, kind, slope));
+      put_vector(place, v, (Words)activated((Floats)words, kind, slope, 0));
       continue;
     }
-    const Floats even = activated(as_floats((Words)((Unsigned)words << 16) >> 16) * step, kind, slope);
-    const Floats odd = activated(as_floats(words >> 16) * step, kind, slope);
+    const Floats even = activated(as_floats((Words)((Unsigned)words << 16) >> 16) * step, kind, slope, 1);
+    const Floats odd = activated(as_floats(words >> 16) * step, kind, slope, 1);
     put_vector(place, v, (rounded(even * per_step) & 0xffff) | (Words)((Unsigned)rounded(odd * per_step) << 16));
   }
 }

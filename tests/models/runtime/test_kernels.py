@@ -13,7 +13,7 @@ import torch
 
 from models.export.onnx_model import open_session
 from models.kernels import build
-from models.runtime.program import Arithmetic, Program, Step
+from models.runtime.program import Activation, Arithmetic, Curve, Program, Step
 from tests.support import ROOT
 from tests.support.drawn_steps import as_tensor, check, drawn_program, graph_of, in_onnx_runtime
 from utilities.errors import RunError
@@ -71,6 +71,17 @@ def test_large_terms_that_cancel_in_the_calibration_do_not_saturate():
     has_saturated, (output,) = in_onnx_runtime(linear(weight, rows), rows)
     assert not has_saturated
     torch.testing.assert_close(output, rows @ torch.tensor(weight).T, rtol=0, atol=0.5)
+
+
+@pytest.mark.parametrize("reach", [0.01, 1, 5, 1000])
+def test_gelu_in_16_bits_is_within_a_few_levels(reach):
+    weight, rows = np.ones((1, 1, 1, 1), np.float32), torch.linspace(-reach, reach, 999)[:, None]
+    step = Step("x", "y", 1, weight=weight, activation=Activation(Curve.GELU))
+    program = Program([step], {"x": 1}, ["y"], 0)
+    program.calibrate([rows])
+    has_saturated, (output,) = in_onnx_runtime(program, rows)
+    assert not has_saturated
+    torch.testing.assert_close(output, rows * torch.special.ndtr(rows), rtol=0, atol=reach / 4000)
 
 
 @pytest.mark.parametrize("shape", [(2, 39), (), (2, 40, 1)])
