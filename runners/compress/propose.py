@@ -287,6 +287,9 @@ class Proposer:
         retrained = {c.kept: self._excess(m) for c, m in measured if c.n_steps and is_retrained}
         one_shot = {c.kept: self._excess(m) / recovery for c, m in measured if not c.n_steps}
         drops = _drops(retrained or one_shot, RETRAINED_POWER if retrained else ONE_SHOT_POWER)
+        if retrained:  # Retraining should lose no more than a milder candidate did without it.
+            milder = {c.kept: self._excess(m) for c, m in measured if c.kept > max(retrained)}
+            drops = np.minimum(drops, _drops(retrained | milder, RETRAINED_POWER))
         costs, known = self._costs(method), [_strength(c.kept) for c, _ in measured]
         is_open = (min(known) - reach < STRENGTHS) & (max(known) + reach > STRENGTHS)
         is_open &= self._least_kept(method) <= SHARES

@@ -166,6 +166,24 @@ def test_milder_pruning_is_tried_where_pruning_adds_little_speed_to_the_bits():
     assert following.method == method and following.n_steps and 0.65 < following.kept < 0.9
 
 
+def test_a_retraining_that_went_too_far_does_not_send_the_next_back_to_a_harmless_one_shot():
+    """Figures of a ResNet-56. The drop is 0.06 points at 35% and 1.2 at 17%."""
+    method, trials = Method(pattern="unstructured"), []
+    for candidate, n_lost, speedup in [
+        (Candidate(method=method, kept=0.35), 3, 3.2),
+        (Candidate(method=method, kept=0.166, n_steps=241), 60, 4.3),
+    ]:
+        comparison = Comparison(score=0, drop=n_lost / 50, counts=(5000, n_lost, 0))
+        measured = Measurement(
+            run="", description="", comparison=comparison, n_bytes=1, speedup=speedup
+        )
+        trials.append(Trial(candidate=candidate, seconds=30, measured=measured))
+    target = Target("latency", SOURCE_BYTES, max_drop=1.0)
+    speed = TrainingSpeed(optimizer="muon", step_seconds=0.1)
+    proposer = Proposer(target, "sparse_onnx", ["sparsity"], 1800, 352, lambda: speed, trials)
+    assert 0.2 < proposer.next(lambda: 1200).kept < 0.27
+
+
 def test_the_retrained_candidates_range_from_safe_to_beyond_the_forecast_bound():
     target = Target("size", SOURCE_BYTES, max_drop=1.0)
     drops = [true_drop(f.candidate) for f in searched(target, "compact") if f.candidate.n_steps]
