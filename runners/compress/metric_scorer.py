@@ -24,6 +24,7 @@ from utilities.seeding import generator_for
 
 N_PARTS = 20  # into which a metric's samples are divided
 MOST_RECORDED_BYTES = 2**30
+MOST_MULTIPLIED = 1024  # vectors, each with each
 BLENDS = tuple(2.0**power for power in range(-6, 1))  # the shares of another sample's outputs
 
 
@@ -93,6 +94,16 @@ class MetricScorer:
             worst=max(self.source.spread.worst, observed),
         )
         return plain.model_copy(update={"spread": spread})
+
+    def distance(self, old: list[Any], new: list[Any]) -> float | None:
+        """Measure how far two models' outputs lie apart. A metric that is blind to the sign of
+        vectors reads only their products, as one of retrieval or similarity does.
+        """
+        shapes = {tensor.shape[1:] for tensor in tensors_in((old, new))}
+        are_vectors = len(shapes) == 1 and len(shapes.pop()) == 1
+        if are_vectors and self._drop(_scaled(self.recording.outputs, -1)) == 0:
+            return _distance_of_products(*(torch.cat(tensors_in(calls)) for calls in (old, new)))
+        return _distance_of_values(old, new)
 
     def drop_per_distance(self, bound: float) -> float:
         """Return the factor that turns `distance` into the metric's units near the bound. It comes
@@ -171,7 +182,7 @@ class MetricScorer:
             return math.nan
 
 
-def distance(old: Any, new: Any) -> float | None:
+def _distance_of_values(old: Any, new: Any) -> float | None:
     """Return the squared difference of two models' outputs, as a share of that between two of the
     first one's samples. Return None if they cannot be compared.
     """
@@ -184,6 +195,18 @@ def distance(old: Any, new: Any) -> float | None:
     scatter = sum(float((stack - stack.mean(0)).square().sum()) for stack in stacks)
     apart = sum(float((a - b).square().sum()) for a, b in floats)
     return apart / (2 * scatter) if scatter else None
+
+
+def _distance_of_products(old: Tensor, new: Tensor) -> float | None:
+    """Compare the products of different samples' vectors, in which an error does not show unless
+    it lies where the vectors vary. For such errors, this is about the distance of the values.
+    """
+    if old.shape != new.shape:
+        return None
+    centred = ((rows - rows.mean(0))[:MOST_MULTIPLIED] for rows in (old.double(), new.double()))
+    before, after = ((rows @ rows.T).triu(1) for rows in centred)
+    scatter = float(before.square().sum())
+    return float((after - before).square().sum()) / (4 * scatter) if scatter else None
 
 
 def _scaled(calls: list[Any], factor: float) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from runners.compress import display
 from runners.compress.artifact import Artifact
 from runners.compress.choose import PLANNED_RISK, Target, risk_of_next
 from runners.compress.make import Maker
-from runners.compress.metric_scorer import MetricScorer, distance, sample_hashes
+from runners.compress.metric_scorer import MetricScorer, sample_hashes
 from runners.compress.output_scorer import LEAST_LEAD, NEEDS_A_METRIC, OutputScorer
 from runners.compress.settings import (
     ACCURACY,
@@ -244,7 +244,7 @@ class Scoring:
                 return [arguments(model) for arguments in batches]
 
         def forecast(artifact: Artifact) -> Comparison | None:
-            apart = distance(original, outputs(self._in_pytorch(artifact)))
+            apart = scorer.distance(original, outputs(self._in_pytorch(artifact)))
             return None if apart is None else self.source.model_copy(update={"drop": unit * apart})
 
         assert self.target.max_drop

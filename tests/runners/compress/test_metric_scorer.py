@@ -123,3 +123,19 @@ def test_labels_that_are_floats_get_a_margin_although_their_means_are_no_labels(
     scorer = MetricScorer(lambda model: f1_score(labels, model(torch.arange(100))), Scores(labels))
     comparison = scorer.compare(Scores(wrong))
     assert comparison.limit(0.025) > 1.5 * comparison.drop > 0
+
+
+def test_errors_beside_all_vectors_count_only_for_a_metric_that_reads_the_values():
+    vectors = torch.cat([torch.randn(400, 8), torch.zeros(400, 500)], 1)
+    beside = torch.cat([torch.zeros(400, 8), torch.randn(400, 500) / 25], 1)
+    model, rows = Shifted(vectors), torch.arange(400)
+
+    def of_products(model):
+        return -(model(rows)["values"][1:] * model(rows)["values"][:-1]).sum(1).square().mean()
+
+    by_products = MetricScorer(of_products, model).distance
+    by_values = MetricScorer(lambda model: model(rows)["values"].exp().mean(), model).distance
+    assert by_values([vectors], [vectors + beside]) == pytest.approx(500 / 25**2 / 16, rel=0.1)
+    assert by_products([vectors], [vectors + beside]) < 1e-4
+    blurred = vectors.lerp(vectors.roll(1, 0), 0.1)
+    assert by_products([vectors], [blurred]) == pytest.approx(0.1**2, rel=0.4)
