@@ -138,7 +138,7 @@ class FlagChooser:
         pattern, kept, final = candidate.method.pattern, candidate.kept, base.result()["final"]
         own: Flags = {} if pattern == UNSTRUCTURED else {"pattern": pattern}
         own |= {"set_aside": candidate.set_aside} if candidate.set_aside else {}
-        size = self._calibration_size(start)
+        size = self._calibration_size(start, pattern)
         if size != USUAL_CALIBRATION and "calibration_size" not in self.given:
             own["calibration_size"] = size
         # The flags count from the dense model, or from the one that a call from Python is given.
@@ -172,11 +172,12 @@ class FlagChooser:
         own = {**FAST, **own, **self._retraining_flags}
         return self._completed(own | {"save_every": 0}, *FOR_PRUNING, *FOR_RETRAINING)
 
-    def _calibration_size(self, start: Run) -> int:
+    def _calibration_size(self, start: Run, pattern: str | None) -> int:
         most = USUAL_CALIBRATION
         if self.is_transformer:
             affordable = min(SAMPLES_A_SECOND * self.settings.time_budget, MOST_CALIBRATION)
-            most = max(most, int(affordable))
+            # A fit to zeros runs two models side by side, and so holds twice the activations.
+            most = max(most, int(affordable if pattern == CHANNEL else affordable / 2))
         n_bytes = sum(tensor.nbytes for tensor in self.task.example(self.model).tensors)
         affordable = min(CALIBRATION_FLOPS / flops_of(start), CALIBRATION_BYTES / max(1, n_bytes))
         return min(max(LEAST_CALIBRATION, int(affordable)), most)

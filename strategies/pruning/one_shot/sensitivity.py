@@ -62,10 +62,10 @@ class OutputError:
             found = torch.autograd.grad(outputs, tensors, signs, materialize_grads=True)
             for (key, weight), gradient in zip(weights.items(), found, strict=True):
                 kept, matrices = self._gradients[key], self.rows(key, as_matrices(weight, gradient))
-                if len(kept) < MOST_GRADIENTS:
-                    kept.append(matrices)
+                if len(kept) < MOST_GRADIENTS:  # Two digits suffice, and halve the memory.
+                    kept.append(matrices.to(torch.bfloat16, copy=True))
                 else:
-                    kept[number % MOST_GRADIENTS] = kept[number % MOST_GRADIENTS] + matrices
+                    kept[number % MOST_GRADIENTS] += matrices
 
     def reaches(self, key: str) -> bool:
         """A weight that acts only in training, or feeds a layer of zeros, shows no error."""

@@ -38,14 +38,23 @@ def test_few_outputs_lower_the_rate(monkeypatch, n_classes, expected):
 
 
 @pytest.mark.drill
-@pytest.mark.parametrize(("budget", "n_samples"), [(300, 512), (1000, 1200), (10**5, 2048)])
-def test_strings_are_spliced_and_the_fit_grows_with_the_budget(script, budget, n_samples):
-    narrowed = Method(pattern="channel")
-    script(Candidate(method=narrowed, kept=0.6, n_steps=8, optimizer="adamw", rate=1e-4))
+@pytest.mark.parametrize(
+    ("pattern", "budget", "n_samples"),
+    [
+        ("channel", 300, 512),
+        ("channel", 1000, 1200),
+        ("channel", 10**5, 2048),
+        ("unstructured", 10**5, 1024),
+    ],
+)
+def test_strings_are_spliced_and_the_fit_grows_with_the_budget(script, pattern, budget, n_samples):
+    script(
+        Candidate(method=Method(pattern=pattern), kept=0.6, n_steps=8, optimizer="adamw", rate=1e-4)
+    )
     settings = SEARCH | {"time_budget": budget, "out_dir": "runs", "output": "a.safetensors"}
     prunelab.compress(classifier(4), texts(300), tokenizer=tokenizer(), **settings)
     configs = [yaml.safe_load(path.read_text()) for path in Path("runs").glob("*/config.yaml")]
-    (retrained,) = (config for config in configs if config.get("pattern") == "channel")
+    (retrained,) = (config for config in configs if config.get("distill_splices"))
     assert (retrained["calibration_size"], retrained["distill_splices"]) == (n_samples, 0.75)
 
 
