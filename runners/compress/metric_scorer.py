@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -101,9 +101,13 @@ class MetricScorer:
         """
         shapes = {tensor.shape[1:] for tensor in tensors_in((old, new))}
         are_vectors = len(shapes) == 1 and len(shapes.pop()) == 1
-        if are_vectors and self._drop(_scaled(self.recording.outputs, -1)) == 0:
+        if are_vectors and self._is_blind_to_signs:
             return _distance_of_products(*(torch.cat(tensors_in(calls)) for calls in (old, new)))
         return _distance_of_values(old, new)
+
+    @cached_property
+    def _is_blind_to_signs(self) -> bool:
+        return self._drop(_scaled(self.recording.outputs, -1)) == 0
 
     def drop_per_distance(self, bound: float) -> float:
         """Return the factor that turns `distance` into the metric's units near the bound. It comes
