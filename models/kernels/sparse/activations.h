@@ -18,7 +18,7 @@ INLINE Floats normal_below(Floats x) {
 }
 
 /* The polynomial is the minimax fit of the normal distribution's tail up to 4.25. Its error of 5e-5
-   is less than half a 16-bit level, and it takes a third of the time. */
+   is less than half a 16-bit level, and it needs no division or exponential. */
 INLINE Floats coarse_gelu(Floats x) {
   static const float factors[] = {5.8411253e-5f, -1.0072214e-3f, 6.4871325e-3f, -0.016695259f, -1.6982676e-3f,
                                   0.075357497f, -6.1712232e-3f, -0.39759883f, 0.49995422f};
